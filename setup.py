@@ -1,0 +1,44 @@
+"""Puts the SYCL sources, and the images and launchers if DPC++ is at hand, into the package."""
+
+import importlib
+import importlib.util
+import shutil
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from setuptools import setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+
+ROOT = Path(__file__).resolve().parent
+
+
+def build_module(name: str) -> ModuleType:
+    """A module of `xpunorm._build`, without `xpunorm` itself, which imports torch."""
+    if "xpunorm_build" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("xpunorm_build", ROOT / "xpunorm" / "_build" / "__init__.py")
+        sys.modules["xpunorm_build"] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"xpunorm_build.{name}")
+
+
+class BuildWithKernels(build_py):
+    def run(self) -> None:
+        if self.editable_mode:  # a checkout is built by `xpunorm build`
+            return super().run()
+        package = Path(self.build_lib) / "xpunorm"
+        shutil.rmtree(package, ignore_errors=True)
+        super().run()
+        shutil.copytree(ROOT / "sycl_src", package / "_sycl_src")
+        build_module("driver").build(package / "_built", fetch_compiler=False)
+
+
+class PlatformWheel(bdist_wheel):
+    """The launchers tie a wheel to a platform, but not to a version of Python."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        toolchain = build_module("toolchain")
+        return "py3", "none", "linux_x86_64" if not toolchain.unsupported_host() and toolchain.find() else "any"
+
+
+setup(cmdclass={"build_py": BuildWithKernels, "bdist_wheel": PlatformWheel})

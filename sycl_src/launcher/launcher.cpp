@@ -1,0 +1,105 @@
+// Loads a SPIR-V image and submits it to a sycl::queue, behind a C ABI. It links no torch library,
+// so one build serves every torch that uses the same major version of libsycl.
+//
+// Each function returns null, or a message that lasts until the thread's next failure.
+
+#include <cstdint>
+#include <cstring>
+#include <exception>
+#include <map>
+#include <mutex>
+#include <string>
+#include <sycl/sycl.hpp>
+#include <vector>
+
+#define XPUNORM_API extern "C" __attribute__((visibility("default"))) const char*
+
+namespace {
+
+namespace syclex = sycl::ext::oneapi::experimental;
+
+template <class Body>
+const char* guarded(Body body) noexcept {
+  thread_local std::string message;
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = error.what();
+  } catch (...) {
+    message = "the SYCL runtime threw an unknown exception";
+  }
+  return message.c_str();
+}
+
+struct Loaded {
+  sycl::context context;
+  sycl::device device;
+  sycl::kernel kernel;
+};
+
+// Never destroyed: at exit the runtime may be gone before our destructors run.
+auto& loaded = *new std::multimap<std::vector<std::byte>, Loaded>;
+std::mutex loaded_lock;
+
+Loaded& find_or_build(const sycl::queue& queue, const std::vector<std::byte>& image, const char* entry) {
+  const std::lock_guard hold(loaded_lock);
+  const sycl::context context = queue.get_context();
+  sycl::device device = queue.get_device();
+  for (auto [at, end] = loaded.equal_range(image); at != end; ++at) {
+    if (at->second.context == context && at->second.device == device) return at->second;
+  }
+  // For this device alone: the context may hold another GPU that cannot compile the image.
+  auto source = syclex::create_kernel_bundle_from_source(context, syclex::source_language::spirv, image);
+  auto bundle = syclex::build(source, std::vector<sycl::device>{device});
+  return loaded.emplace(image, Loaded{context, device, bundle.ext_oneapi_get_kernel(entry)})->second;
+}
+
+}  // namespace
+
+XPUNORM_API xpunorm_cpu_queue(sycl::queue** queue) {
+  return guarded([&] { *queue = new sycl::queue(sycl::cpu_selector_v, sycl::property::queue::in_order()); });
+}
+
+// One "key=value" line for each fact that the planner needs.
+XPUNORM_API xpunorm_describe(const sycl::queue* queue, const char** text) {
+  return guarded([&] {
+    namespace info = sycl::info::device;
+    thread_local std::string lines;
+    const sycl::device device = queue->get_device();
+    lines = "name=" + device.get_info<info::name>();
+    lines += "\ndriver=" + device.get_info<info::driver_version>();
+    lines += "\ncompute_units=" + std::to_string(device.get_info<info::max_compute_units>());
+    lines += "\nmax_group=" + std::to_string(device.get_info<info::max_work_group_size>());
+    lines += "\nlocal_memory=" + std::to_string(device.get_info<info::local_mem_size>());
+    lines += "\nfloat64=" + std::to_string(device.has(sycl::aspect::fp64));
+    lines += "\nmatrix=" + std::to_string(device.has(sycl::aspect::ext_intel_matrix));
+    lines += "\nsub_groups=";
+    for (const size_t size : device.get_info<info::sub_group_sizes>()) lines += std::to_string(size) + " ";
+    *text = lines.c_str();
+  });
+}
+
+XPUNORM_API xpunorm_load(const sycl::queue* queue, const std::byte* image, size_t size, const char* entry,
+                         const sycl::kernel** kernel, size_t* max_group, size_t* sub_group) {
+  return guarded([&] {
+    namespace info = sycl::info::kernel_device_specific;
+    const Loaded& found = find_or_build(*queue, {image, image + size}, entry);
+    *kernel = &found.kernel;
+    *max_group = found.kernel.get_info<info::work_group_size>(found.device);
+    *sub_group = found.kernel.get_info<info::compile_sub_group_size>(found.device);
+  });
+}
+
+// The runtime copies `args` before this returns. Only the CPU queue is waited on: a wait on a GPU's
+// would stall the host, and throws during graph capture.
+XPUNORM_API xpunorm_submit(sycl::queue* queue, const sycl::kernel* kernel, const void* args, size_t size,
+                           size_t groups, size_t group_size, int wait) {
+  return guarded([&] {
+    sycl::event done = queue->submit([&](sycl::handler& handler) {
+      handler.set_arg(0, syclex::raw_kernel_arg(args, size));
+      handler.parallel_for(sycl::nd_range<1>(groups * group_size, group_size), *kernel);
+    });
+    if (wait) done.wait_and_throw();
+  });
+}

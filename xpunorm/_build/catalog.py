@@ -1,0 +1,141 @@
+"""Every SYCL kernel that is built. The planner names kernels through the same classes."""
+
+from ctypes import Structure
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from . import abi
+
+
+class Target(NamedTuple):
+    format: str
+    sub_group: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.format}{self.sub_group}"
+
+
+SPIRV8, SPIRV16, PTX = TARGETS = (Target("spv", 8), Target("spv", 16), Target("ptx", 32))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    header: str
+    function: str
+    args: type[Structure]
+    targets: tuple[Target, ...] = TARGETS
+
+    @property
+    def entry(self) -> str:
+        return f"__sycl_kernel_{self.name}"
+
+    def file(self, target: Target) -> str:
+        return f"{self.name}.sg{target.sub_group}.{target.format}"
+
+
+STREAMED = 0  # as a vector count: the row is read again for each pass, not kept in registers
+
+# Elements per access -> the vector counts per work-item that are built.
+FORWARD_VECTORS = {1: (STREAMED, 8), 4: (STREAMED, 1, 2, 3, 4, 8), 8: (STREAMED, 1, 2, 3, 4), 16: (STREAMED, 1, 2)}
+BACKWARD_VECTORS = {1: (4, 8), 4: (1, 2, 3, 4), 8: (1, 2, 3, 4)}
+FLOAT64_BACKWARD_VECTORS = 2
+
+
+def _real(float64: bool) -> tuple[str, str]:
+    return ("f64", "double") if float64 else ("f32", "float")
+
+
+def norm(stage: str, float64: bool, elements: int, vectors: int) -> Kernel:
+    tag, real = _real(float64)
+    return Kernel(
+        f"{stage}_{tag}_{elements}x{vectors or 'n'}",
+        f"norm/{stage}.hpp",
+        f"{stage}<{real}, {elements}, {vectors}>",
+        abi.ForwardArgs if stage == "forward" else abi.BackwardArgs,
+    )
+
+
+def sum_partials(float64: bool) -> Kernel:
+    tag, real = _real(float64)
+    return Kernel(f"sum_partials_{tag}", "norm/sum_partials.hpp", f"sum_partials<{real}>", abi.SumArgs)
+
+
+class GemmShape(NamedTuple):
+    """A work-group's share of a GEMM: `across` x `splits` sub-groups, each with one tile."""
+
+    rows: int
+    tile_columns: int
+    tile_depth: int
+    across: int
+    splits: int = 1
+    depth_lanes: int = 0  # 0 on the matrix engine; see plain_tile.hpp
+
+    @property
+    def matrix(self) -> bool:
+        return not self.depth_lanes
+
+    @property
+    def columns(self) -> int:
+        return self.tile_columns * self.across
+
+    def local_bytes(self, target: Target) -> int:
+        """As gemm.hpp lays it out."""
+        depth = self.tile_depth * self.splits
+        pass_rows = (16 if target is PTX else 8) if self.matrix else min(self.rows, 8)
+        staged = self.rows * (depth + 8) * (2 if self.matrix else 4)
+        return max(staged, 4 * self.splits * pass_rows * self.columns) + 4 * self.rows * (depth // 8 + 1)
+
+
+def _plain_shapes(lanes: int) -> tuple[GemmShape, ...]:
+    return (
+        GemmShape(1, 2, lanes * 32, across=4, depth_lanes=lanes),
+        GemmShape(16, lanes // 4, 128, across=8, depth_lanes=8),
+        GemmShape(8, lanes * 2, 64, across=128 // lanes, depth_lanes=1),
+        GemmShape(8, lanes * 4, 64, across=256 // lanes, depth_lanes=1),
+    )
+
+
+# For decoding, for many rows, and then as wide as local memory allows, for a norm after the GEMM.
+GEMM_SHAPES = {
+    SPIRV8: (*_plain_shapes(8), GemmShape(16, 16, 64, 1, 8), GemmShape(32, 16, 64, 8), GemmShape(16, 32, 64, 32)),
+    SPIRV16: (*_plain_shapes(16), GemmShape(16, 16, 64, 1, 8), GemmShape(32, 32, 64, 4), GemmShape(16, 64, 64, 16)),
+    PTX: (
+        *_plain_shapes(32),
+        GemmShape(1, 4, 1024, across=4, depth_lanes=32),
+        GemmShape(16, 16, 64, 1, 8),
+        GemmShape(16, 32, 64, 1, 8),
+        GemmShape(16, 48, 32, 1, 12),
+        GemmShape(16, 64, 64, 1, 8),
+        GemmShape(64, 32, 64, 4),
+        GemmShape(32, 80, 64, 8),
+    ),
+}
+MATRIX_TYPES = ("bfloat16", "float16")
+
+
+def gemm(shape: GemmShape, element: str, target: Target) -> Kernel:
+    sizes = f"{shape.rows}, {shape.tile_columns}, {shape.tile_depth}"
+    if shape.matrix:
+        engine, tile = element, f"MatrixTile<xpunorm::Type::{element}, {sizes}>"
+    else:
+        engine, tile = "plain", f"PlainTile<{sizes}, {shape.depth_lanes}>"
+    function = f"gemm<xpunorm::{tile}, {shape.across}, {shape.splits}>"
+    return Kernel(f"gemm_{engine}_{shape.rows}x{shape.columns}", "gemm/gemm.hpp", function, abi.GemmArgs, (target,))
+
+
+KERNELS = (
+    *(
+        gemm(shape, element, target)
+        for target, shapes in GEMM_SHAPES.items()
+        for shape in shapes
+        for element in (MATRIX_TYPES if shape.matrix else ("any",))
+    ),
+    *(norm("forward", False, e, v) for e, counts in FORWARD_VECTORS.items() for v in counts),
+    *(norm("backward", False, e, v) for e, counts in BACKWARD_VECTORS.items() for v in counts),
+    norm("forward", True, 1, STREAMED),
+    norm("backward", True, 1, FLOAT64_BACKWARD_VECTORS),
+    sum_partials(False),
+    sum_partials(True),
+)

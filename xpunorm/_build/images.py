@@ -1,0 +1,115 @@
+"""Compiles `sycl_src` to one SPIR-V or PTX image per kernel and target."""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from . import abi, paths, spirv
+from .catalog import KERNELS, TARGETS, Kernel, Target
+from .toolchain import BuildError, run
+
+# DPC++ defaults to fast math, flushed denormals and 32-bit ids; each would break the contract.
+_FLAGS = (
+    "-fsycl -fsycl-device-only -std=c++20 -O3 -fno-fast-math -no-ftz -ffp-contract=on -fno-math-errno"
+    " -fno-sycl-id-queries-fit-in-int -fno-sycl-instrument-device-code -Wall -Wno-pass-failed"
+).split()
+_PTX_FLAGS = (
+    "-fsycl-targets=nvptx64-nvidia-cuda -Xsycl-target-backend --cuda-gpu-arch=sm_80 -nocudalib"
+    " -Xclang -target-feature -Xclang +ptx80 -Xclang -mlink-builtin-bitcode -Xclang"
+).split()
+_PTX_BUILTINS = "lib/clc/remangled-l64-signed_char.libspirv-nvptx64-nvidia-cuda.bc"
+# Only what the kernels need, so that older drivers accept the images.
+_SPIRV_FLAGS = (
+    "-spirv-max-version=1.3",
+    "-spirv-ext=-all,+SPV_KHR_no_integer_wrap_decoration,+SPV_INTEL_subgroups,+SPV_INTEL_joint_matrix"
+    ",+SPV_KHR_cooperative_matrix",
+)
+
+
+def _unit(kernels: list[Kernel]) -> str:
+    """One translation unit: the SYCL headers cost more than the kernels, so kernels share one."""
+    lines = [f'#include "{kernels[0].header}"']
+    lines += [f"XPUNORM_KERNEL({k.name}, {k.args.__name__}, {k.function})" for k in kernels]
+    return "\n".join([*lines, ""])
+
+
+def check(image: bytes, kernel: Kernel, target: Target) -> None:
+    """Refuses an image that would load on one device and misbehave on another."""
+    if target.format == "ptx":
+        imports = re.findall(r"\.extern \.func.*?(\w+)\s*\(\s*$", image.decode(), re.MULTILINE)
+        holds_double = b".f64" in image
+    else:
+        module = spirv.Module(image)
+        imports, holds_double = module.imports, module.holds_double
+        if module.sub_group_size != target.sub_group:
+            raise BuildError(f"{kernel.file(target)} asks for sub-group size {module.sub_group_size}")
+    if imports:
+        raise BuildError(f"{kernel.file(target)} imports {imports}, and no device library is linked")
+    if holds_double and "f64" not in kernel.name:
+        raise BuildError(f"{kernel.file(target)} holds a double, which Arc A-series GPUs cannot compile")
+
+
+def compile_kernels(prefix: Path, kernels: list[Kernel], target: Target, out: Path, sources: Path) -> None:
+    """Compiles kernels that share a header."""
+    tools = prefix / "bin" / "compiler"
+    flags = [*_FLAGS, f"-DXPUNORM_SUB_GROUP={target.sub_group}", "-I.", f"-I{sources}"]
+    if target.format == "ptx":
+        flags += [*_PTX_FLAGS, str(prefix / _PTX_BUILTINS)]
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        (work / "abi.hpp").write_text(abi.header())
+        (work / "unit.cpp").write_text(_unit(kernels))
+        run(prefix / "bin" / "icpx", *flags, "unit.cpp", "-o", "unit.bc", cwd=work)
+        split = ("-split=kernel", "-emit-only-kernels-as-entry-points", "-symbols", "-O2")
+        run(tools / "sycl-post-link", *split, "-o", "unit.table", "unit.bc", cwd=work)
+        modules = {symbols.read_text().strip(): symbols.with_suffix(".bc") for symbols in work.glob("*.sym")}
+        for kernel in kernels:
+            image = work / kernel.file(target)
+            if target.format == "ptx":
+                run(tools / "llc", "-O3", "-mcpu=sm_80", "-mattr=+ptx80", modules[kernel.entry], "-o", image)
+            else:
+                run(tools / "llvm-spirv", *_SPIRV_FLAGS, modules[kernel.entry], "-o", image)
+            check(image.read_bytes(), kernel, target)
+            shutil.copyfile(image, out / image.name)
+
+
+def _cache_folder(prefix: Path, kernels: list[Kernel], target: Target) -> Path:
+    """Named by all that the unit is built from, so that a change rebuilds only what it touches."""
+    folders = ("common", Path(kernels[0].header).parent)
+    files = [Path(__file__), *(f for folder in folders for f in sorted((paths.sources() / folder).glob("*.hpp")))]
+    recipe = f"{prefix}{target}{abi.header()}{_unit(kernels)}".encode() + b"".join(f.read_bytes() for f in files)
+    return paths.user_cache() / "images" / hashlib.sha256(recipe).hexdigest()[:16]
+
+
+def build(prefix: Path, out: Path) -> None:
+    targets = TARGETS
+    if not all((prefix / needed).exists() for needed in (_PTX_BUILTINS, "bin/compiler/llc")):
+        print(f"The DPC++ in {prefix} cannot make PTX, so the sycl backend will not run on NVIDIA GPUs.")
+        targets = tuple(target for target in TARGETS if target.format != "ptx")  # type: ignore[assignment]
+    units: dict[tuple[str, Target], list[Kernel]] = {}
+    for kernel in KERNELS:
+        for target in kernel.targets:
+            if target in targets:
+                units.setdefault((kernel.header, target), []).append(kernel)
+
+    def build_unit(unit: tuple[str, Target]) -> str:
+        kernels, target = units[unit], unit[1]
+        folder = _cache_folder(prefix, kernels, target)
+        cached = (folder / "complete").exists()
+        if not cached:
+            folder.mkdir(parents=True, exist_ok=True)
+            compile_kernels(prefix, kernels, target, folder, paths.sources())
+            (folder / "complete").touch()
+        for kernel in kernels:
+            shutil.copyfile(folder / kernel.file(target), out / kernel.file(target))
+        return f"{unit[0]} for {target.name}: {len(kernels)} images{', up to date' if cached else ''}"
+
+    for stale in (*out.glob("*.spv"), *out.glob("*.ptx")):
+        stale.unlink()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for done, line in enumerate(pool.map(build_unit, units), 1):
+            print(f"[{done}/{len(units)}] {line}", flush=True)

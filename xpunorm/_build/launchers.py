@@ -1,0 +1,69 @@
+"""Compiles the launcher, once for each major version of libsycl."""
+
+import hashlib
+import os
+import re
+import shutil
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from . import paths
+from .toolchain import LICENCE, run
+
+# libsycl major -> its oldest runtime that torch uses. What is built on that runs on the later ones.
+OLDEST_RUNTIME = {8: "2025.1.1", 9: "2026.0.0"}
+
+
+def installed_libsycl() -> Path | None:
+    """The libsycl of this environment's `intel-sycl-rt` package."""
+    try:
+        files = metadata.files("intel-sycl-rt") or []
+    except metadata.PackageNotFoundError:
+        return None
+    found = (Path(str(file.locate())) for file in files if re.fullmatch(r"libsycl\.so\.\d+", file.name))
+    return next((Path(os.path.normpath(path)) for path in found), None)
+
+
+def major_of(libsycl: Path) -> int:
+    return int(libsycl.name.split(".")[2])
+
+
+def _fetch_runtime(version: str) -> Path:
+    prefix = paths.user_cache() / f"sycl-rt-{version}"
+    if not (prefix / "complete").exists():
+        print(f"Fetching the SYCL {version} headers and library from PyPI (about 60 MB; {LICENCE})", flush=True)
+        with tempfile.TemporaryDirectory() as work:
+            run(sys.executable, "-m", "pip", "download", "--no-deps", "--dest", work, f"intel-sycl-rt=={version}")
+            shutil.unpack_archive(next(Path(work).glob("*.whl")), work, "zip")
+            shutil.copytree(next(Path(work).glob("*.data")) / "data", prefix, dirs_exist_ok=True)
+        (prefix / "complete").touch()
+    return prefix
+
+
+def _compile(prefix: Path, major: int, out: Path) -> None:
+    source = paths.sources() / "launcher" / "launcher.cpp"
+    # No run path: the launcher must bind to the libsycl that is already in the process.
+    flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-s", "-w"]
+    flags += ["-DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING", f"-I{prefix}/include", f"-I{prefix}/include/sycl"]
+    library = prefix / "lib" / f"libsycl.so.{major}"
+    digest = hashlib.sha256(source.read_bytes() + str(flags).encode()).hexdigest()[:16]
+    cached = paths.user_cache() / "launchers" / f"{digest}.so"
+    if not cached.exists():
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cached.parent) as work:
+            run(os.environ.get("CXX", "g++"), *flags, source, library, "-o", Path(work) / "out")
+            (Path(work) / "out").replace(cached)
+    # Replaced, not overwritten: a running process may have the old one mapped.
+    (out / paths.launcher_name(major)).unlink(missing_ok=True)
+    shutil.copy(cached, out / paths.launcher_name(major))
+    print(f"launcher for libsycl {major}", flush=True)
+
+
+def build(out: Path) -> None:
+    """Builds for the known majors, and for this environment's if it is another."""
+    for major, version in OLDEST_RUNTIME.items():
+        _compile(_fetch_runtime(version), major, out)
+    if (libsycl := installed_libsycl()) and major_of(libsycl) not in OLDEST_RUNTIME:
+        _compile(libsycl.parent.parent, major_of(libsycl), out)

@@ -1,0 +1,30 @@
+"""Fixes an image's constants, just before the driver compiles it.
+
+Both formats are compiled again on the user's machine, so an option costs nothing at run time, and
+adds no kernel to the wheel.
+"""
+
+import re
+from collections.abc import Mapping
+
+from . import abi, spirv
+
+
+def _values(constants: Mapping[str, int]) -> list[int]:
+    if unknown := constants.keys() - set(abi.CONSTANTS):
+        raise KeyError(f"abi.py declares no constant named {sorted(unknown)}")
+    return [int(constants.get(name, 0)) for name in abi.CONSTANTS]
+
+
+def specialise_spirv(image: bytes, constants: Mapping[str, int]) -> bytes:
+    return spirv.Module(image).with_constants(_values(constants))
+
+
+def specialise_ptx(image: bytes, constants: Mapping[str, int], group_size: int, resident_groups: int) -> bytes:
+    """Also caps the registers, so that `resident_groups` work-groups fit on a multiprocessor."""
+    values = _values(constants)
+    text = re.sub(r"XPUNORM_CONSTANT_(\d+)", lambda match: str(values[int(match[1])]), image.decode())
+    bounds = f".maxntid {group_size}, 1, 1\n"
+    if resident_groups:
+        bounds += f".minnctapersm {resident_groups}\n"
+    return re.sub(r"(\.entry [^{]*)\{", rf"\1{bounds}{{", text).encode()
