@@ -1,0 +1,76 @@
+// A sub-group's tile of the product on the matrix engine: XMX, AMX or tensor cores.
+#pragma once
+
+#include "gemm/operands.hpp"
+
+namespace xpunorm {
+
+// The weight is read where it lies, as a column-major B. The planner checks that its address, pitch
+// and shape suit that.
+template <Type Element, int Rows, int Columns, int Depth>
+class MatrixTile {
+  // The engine's own shape: 8x8x16 on Arc A, 8x16x16 on Xe2 and Max, and 16x16x16 on NVIDIA.
+  static constexpr int kM = kSubGroup == 32 ? 16 : 8, kN = kSubGroup == 8 ? 8 : 16, kK = 16;
+  static_assert(Element == Type::bfloat16 || Element == Type::float16);
+  static_assert(Rows % kM == 0 && Columns % kN == 0 && Depth % kK == 0);
+
+  using T = std::conditional_t<Element == Type::float16, sycl::half, sycl::ext::oneapi::bfloat16>;
+  using Use = sycl::ext::oneapi::experimental::matrix::use;
+  using Layout = sycl::ext::oneapi::experimental::matrix::layout;
+  template <class Value, Use Role, int Height, int Width, Layout Order>
+  using Matrix = sycl::ext::oneapi::experimental::matrix::joint_matrix<sycl::sub_group, Value, Role, Height,
+                                                                       Width, Order>;
+
+  Matrix<float, Use::accumulator, kM, kN, Layout::dynamic> sums_[Rows / kM][Columns / kN];
+
+ public:
+  using Staged = uint16_t;
+  static constexpr int kRows = Rows, kColumns = Columns, kDepth = Depth, kPassRows = kM;
+  static constexpr bool kNarrowRange = Element == Type::float16;
+
+  XPUNORM_INLINE MatrixTile() {
+    repeat<Rows / kM>([&](int i) {
+      repeat<Columns / kN>([&](int j) { joint_matrix_fill(sub_group(), sums_[i][j], 0.0f); });
+    });
+  }
+
+  static XPUNORM_INLINE void stage(Local<Staged>* at, const Chunk& x) {
+    using Words = uint32_t __attribute__((ext_vector_type(kChunk / 2), may_alias));
+    Words words;
+    repeat<kChunk / 2>([&](int i) { words[i] = pack_pair(Element, x[2 * i], x[2 * i + 1]); });
+    *(Local<Words>*)at = words;
+  }
+
+  XPUNORM_INLINE void accumulate(Local<Staged>* a, int pitch, const Product& b, int column, int k,
+                                 int depth) {
+    // Intel GPUs have the registers for one step's operands, and hide latency with more threads.
+#pragma unroll(kSubGroup == 32 ? Depth / kK : 1)
+    for (int offset = 0; offset < Depth; offset += kK) {
+      Matrix<T, Use::a, kM, kK, Layout::row_major> left[Rows / kM];
+      repeat<Rows / kM>([&](int i) {
+        Local<T>* at = (Local<T>*)(a + i * kM * pitch + offset);
+        joint_matrix_load(sub_group(), left[i], sycl::decorated_local_ptr<T>(at), pitch);
+      });
+      repeat<Columns / kN>([&](int j) {
+        const int64_t row = b.start + smaller(column + j * kN, b.n - kN) * b.pitch;
+        Global<T>* at = global<T>(b.weight) + row + smaller(k + offset, depth - kK);
+        Matrix<T, Use::b, kK, kN, Layout::col_major> right;
+        joint_matrix_load(sub_group(), right, sycl::decorated_global_ptr<T>(at), b.pitch);
+        repeat<Rows / kM>(
+            [&](int i) { joint_matrix_mad(sub_group(), sums_[i][j], left[i], right, sums_[i][j]); });
+      });
+    }
+  }
+
+  XPUNORM_INLINE void unload(int pass, Local<float>* c, int pitch) {
+    repeat<Rows / kM>([&](int i) {
+      if (i != pass) return;
+      repeat<Columns / kN>([&](int j) {
+        const sycl::decorated_local_ptr<float> at(c + j * kN);
+        joint_matrix_store(sub_group(), sums_[i][j], at, pitch, Layout::row_major);
+      });
+    });
+  }
+};
+
+}  // namespace xpunorm
