@@ -1,0 +1,1 @@
+"""One small interface (base.py) and three implementations, none of which imports another."""

@@ -1,0 +1,1 @@
+"""SYCL kernels: planning in Python, then a launch through libsycl or the CUDA driver."""

@@ -1,0 +1,81 @@
+"""Runs PTX images on torch's current CUDA stream, through the driver API."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from typing import Any
+
+import torch
+
+from ..._build import catalog
+from ..base import Unsupported
+from .limits import Limits
+from .runtime import Runtime, Submit
+from .step import Step
+
+_STATIC_SHARED_MEMORY = 48 * 1024
+_Parameters = c_char_p * 1
+
+
+class CudaRuntime(Runtime):
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        if torch.version.hip:
+            raise Unsupported("there are no SYCL images for AMD GPUs")
+        if not torch.cuda.is_available() or index >= torch.cuda.device_count():
+            raise Unsupported("torch sees no such CUDA device")
+        properties = torch.cuda.get_device_properties(index)
+        if properties.major < 8:
+            raise Unsupported(f"its PTX needs compute capability 8.0, got {properties.major}.{properties.minor}")
+        self._index, self._driver = index, ctypes.CDLL("libcuda.so.1")
+        self._driver.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
+        device, self._context = c_int(), c_void_p()
+        self._call("cuDeviceGet", byref(device), index)
+        self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)
+        units = properties.multi_processor_count
+        self.limits = Limits(
+            properties.name, "nvidia", units, 1024, _STATIC_SHARED_MEMORY, (32,), True, catalog.MATRIX_TYPES
+        )
+
+    def _error(self, status: int) -> str:
+        text = c_char_p()
+        self._driver.cuGetErrorString(status, byref(text))
+        return (text.value or b"unknown error").decode()
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if status := getattr(self._driver, name)(*arguments):
+            raise Unsupported(f"{name} failed: {self._error(status)}")
+
+    @contextlib.contextmanager
+    def _own_context(self) -> Iterator[None]:
+        self._call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def _load(self, step: Step, *scope: Any) -> c_void_p:
+        module, function = c_void_p(), c_void_p()
+        with self._own_context():
+            self._call("cuModuleLoadData", byref(module), step.image())
+            self._call("cuModuleGetFunction", byref(function), module, step.kernel.entry.encode())
+        return function
+
+    def bind(self, step: Step) -> Submit:
+        geometry = (self.kernel(step), *map(c_uint, (step.groups, 1, 1, step.group_size, 1, 1, 0)))
+        launch, get_context = self._driver.cuLaunchKernel, self._driver.cuCtxGetCurrent
+        raw_stream, index, context = torch._C._cuda_getCurrentRawStream, self._index, self._context.value
+
+        def submit(args: bytes) -> None:
+            current = c_void_p()
+            get_context(byref(current))
+            if current.value == context:
+                status = launch(*geometry, raw_stream(index), _Parameters(args), None)
+            else:  # another device is current, or this thread has not touched CUDA yet
+                with self._own_context():
+                    status = launch(*geometry, raw_stream(index), _Parameters(args), None)
+            if status:
+                raise RuntimeError(f"xpunorm: launching {step} failed: {self._error(status)}")
+
+        return submit

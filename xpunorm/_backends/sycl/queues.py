@@ -1,0 +1,102 @@
+"""Runs SPIR-V images on a `sycl::queue`: torch's on an Intel GPU, our own on the CPU."""
+
+import re
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from ..._build import catalog
+from ..base import Unsupported
+from . import launcher
+from .limits import Limits
+from .runtime import GroupTooLarge, Runtime, Submit
+from .step import Step
+
+
+def _check(message: bytes | None, doing: str) -> None:
+    if message is not None:
+        raise Unsupported(f"{doing} failed: {message.decode(errors='replace').strip()}")
+
+
+def _amx_types() -> tuple[str, ...]:
+    flags = set(re.findall(r"amx_\w+", Path("/proc/cpuinfo").read_text()))
+    return tuple(name for name, flag in (("bfloat16", "amx_bf16"), ("float16", "amx_fp16")) if flag in flags)
+
+
+class QueueRuntime(Runtime):
+    """`current_queue` gives a queue's address, and is asked at every launch."""
+
+    def __init__(self, current_queue: Callable[[], int], kind: Literal["cpu", "intel"], *, wait: bool) -> None:
+        super().__init__()
+        self._library, self._current_queue, self._wait = launcher.library(), current_queue, wait
+        text = c_char_p()
+        _check(self._library.xpunorm_describe(current_queue(), byref(text)), "asking for the device's limits")
+        self.facts = dict(line.split("=", 1) for line in (text.value or b"").decode().splitlines())
+        engine = _amx_types() if kind == "cpu" else catalog.MATRIX_TYPES
+        self.limits = Limits(
+            name=self.facts["name"].strip(),
+            kind=kind,
+            compute_units=int(self.facts["compute_units"]),
+            max_group=int(self.facts["max_group"]),
+            local_memory=int(self.facts["local_memory"]),
+            sub_groups=tuple(map(int, self.facts["sub_groups"].split())),
+            float64=self.facts["float64"] == "1",
+            matrix_types=engine if self.facts["matrix"] == "1" else (),
+        )
+        if self.limits.sub_group not in self.limits.sub_groups:
+            raise Unsupported(f"{self.limits.name} has no sub-groups of {self.limits.sub_group}")
+
+    def _load(self, step: Step, *scope: Any) -> tuple[int | None, int]:
+        (queue,) = scope
+        image, kernel, most, sub_group = step.image(), c_void_p(), c_size_t(), c_size_t()
+        results = (byref(kernel), byref(most), byref(sub_group))
+        _check(
+            self._library.xpunorm_load(queue, image, len(image), step.kernel.entry.encode(), *results),
+            f"building {step}",
+        )
+        if sub_group.value != step.target.sub_group:
+            raise Unsupported(f"{step} was built for sub-groups of {sub_group.value}, not {step.target.sub_group}")
+        return kernel.value, most.value
+
+    def bind(self, step: Step) -> Submit:
+        current_queue, enqueue = self._current_queue, self._library.xpunorm_submit
+        groups, group_size, wait = step.groups, step.group_size, self._wait
+        kernels: dict[int, int] = {}
+
+        # A kernel belongs to a context, and an external stream may bring its own. The launcher builds
+        # once for each context, however many queues ask.
+        def kernel_for(queue: int) -> int:
+            kernels[queue], most = self.kernel(step, queue)
+            if most < group_size:
+                raise GroupTooLarge(step, most)
+            return kernels[queue]
+
+        def submit(args: bytes) -> None:
+            queue = current_queue()
+            kernel = kernels.get(queue) or kernel_for(queue)
+            if message := enqueue(queue, kernel, args, len(args), groups, group_size, wait):
+                raise RuntimeError(f"xpunorm: launching {step} failed: {message.decode(errors='replace')}")
+
+        kernel_for(current_queue())
+        return submit
+
+
+def open_cpu() -> QueueRuntime:
+    launcher.expose_cpu_device(launcher.find_libsycl())
+    queue = c_void_p()
+    if launcher.library().xpunorm_cpu_queue(byref(queue)) is not None:
+        raise Unsupported(f"the SYCL runtime sees no CPU device; {launcher.INSTALL_CPU_RUNTIME}")
+    address = queue.value or 0
+    return QueueRuntime(lambda: address, "cpu", wait=True)
+
+
+def open_xpu(index: int) -> QueueRuntime:
+    """A queue carries its device, so no device guard is needed."""
+    if not torch.xpu.is_available() or index >= torch.xpu.device_count():
+        raise Unsupported("torch sees no such XPU; install torch's XPU build and Intel's GPU driver")
+    torch.xpu.init()
+    raw_stream = torch._C._xpu_getCurrentRawStream
+    return QueueRuntime(lambda: raw_stream(index), "intel", wait=False)

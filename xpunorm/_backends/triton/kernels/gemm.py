@@ -1,0 +1,197 @@
+"""The fused GEMMs: one main loop, with an RMSNorm before it or after it."""
+
+import triton
+import triton.language as tl
+
+from .steps import INTERPRETED, all_finite, inverse_root, is_finite, narrow, read, round_to, shrink_factor, write
+
+
+@triton.jit
+def _row_rstd(rows, width, scale, eps, BLOCK: tl.constexpr):
+    """rstd of whole rows, from their values times `scale`. `rows` is a column of pointers."""
+    squares = tl.zeros((rows.shape[0], BLOCK), tl.float32)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, :]
+        x = read(rows + columns, columns < width, tl.float32) * scale
+        squares += x * x
+    return inverse_root(tl.sum(squares, 1)[:, None] / width + eps * scale * scale) * scale
+
+
+@triton.jit
+def _rstd(total, rows, width, eps):
+    """From the sum of squares. In the rare tile where that overflowed, the rows are read again."""
+    rstd = inverse_root(total / width + eps)
+    if not all_finite(total):
+        rstd = tl.where(is_finite(total), rstd, _row_rstd(rows, width, shrink_factor(tl.float32), eps, 32))
+    return rstd
+
+
+@triton.jit
+def _multiply(
+    input, weight, norm_weight, early_rstd, k, weight_offset,
+    NORM: tl.constexpr, EVEN: tl.constexpr, DEPTH: tl.constexpr, FOLD: tl.constexpr,
+):  # fmt: skip
+    """The product of a column of input rows and a row of weight rows, and the input's squares."""
+    lanes = tl.arange(0, DEPTH)
+    sums = tl.zeros((input.shape[0], weight.shape[1]), tl.float32)
+    squares = tl.zeros((input.shape[0], 1 if FOLD else DEPTH), tl.float32)
+    for start in range(0, k, DEPTH):
+        at = start + lanes
+        inside = tl.full((DEPTH,), True, tl.int1) if EVEN else at < k
+        a = tl.load(input + at[None, :], inside[None, :], other=0.0)
+        b = tl.load(weight + at[:, None], inside[:, None], other=0.0)
+        if NORM:
+            x = a.to(tl.float32)
+            if early_rstd is None:
+                squares += tl.sum(x * x, 1)[:, None] if FOLD else x * x
+            else:
+                x *= early_rstd
+            if norm_weight is not None:
+                x *= read(norm_weight + at[None, :], inside[None, :], tl.float32) + weight_offset
+            a = narrow(x, b.dtype)
+        if INTERPRETED:
+            a, b = a.to(tl.float32), b.to(tl.float32)
+        sums = tl.dot(a, b, sums, input_precision="ieee")
+    return sums, tl.sum(squares, 1)[:, None]
+
+
+@triton.jit
+def _multiply_swapped(input, weight, norm_weight, k, weight_offset, EVEN: tl.constexpr, DEPTH: tl.constexpr):
+    lanes = tl.arange(0, DEPTH)
+    sums = tl.zeros((weight.shape[0], input.shape[0]), tl.float32)
+    squares = tl.zeros((input.shape[0], DEPTH), tl.float32)
+    for start in range(0, k, DEPTH):
+        at = start + lanes
+        inside = tl.full((DEPTH,), True, tl.int1) if EVEN else at < k
+        a = tl.load(input + at[None, :], inside[None, :], other=0.0)
+        b = tl.load(weight + at[None, :], inside[None, :], other=0.0)
+        b = narrow(
+            b.to(tl.float32) * (read(norm_weight + at[None, :], inside[None, :], tl.float32) + weight_offset), b.dtype
+        )
+        sums = tl.dot(b, tl.trans(a), sums, input_precision="ieee")
+        x = a.to(tl.float32)
+        squares += x * x
+    return tl.trans(sums), tl.sum(squares, 1)[:, None]
+
+
+@triton.jit
+def _pick(tile, chosen, weight, bias, out, pitch, n, COLUMNS: tl.constexpr):
+    """Moves on to this weight if the tile lies past the chosen one. Each weight begins a new tile."""
+    own_weight, own_bias, has_bias, own_out, own_pitch, own_n = chosen
+    if weight is not None:
+        if tile >= tl.cdiv(own_n, COLUMNS):
+            tile -= tl.cdiv(own_n, COLUMNS)
+            own_weight, own_out, has_bias = weight, out, tl.cast(bias is not None, tl.int1)
+            own_pitch, own_n = tl.cast(pitch, tl.int64), tl.cast(n, tl.int32)
+            if bias is not None:
+                own_bias = bias
+    return tile, (own_weight, own_bias, has_bias, own_out, own_pitch, own_n)
+
+
+@triton.jit(do_not_specialize=["m", "tiles"])
+def rms_norm_linear(
+    input, norm_weight, weight0, weight1, weight2, weight3, bias0, bias1, bias2, bias3, out0, out1, out2, out3,
+    input_pitch, pitches, ns, m, k, tiles, eps, weight_offset,
+    BIASED: tl.constexpr, EVEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    FOLD: tl.constexpr,
+):  # fmt: skip
+    # Columns vary fastest, so that programs that run together share their input rows in cache.
+    tile = tl.program_id(0) % tiles
+    rows = (tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    chosen = (
+        weight0, weight0 if bias0 is None else bias0, tl.cast(bias0 is not None, tl.int1),
+        out0, tl.cast(pitches[0], tl.int64), tl.cast(ns[0], tl.int32),
+    )  # fmt: skip
+    tile, chosen = _pick(tile, chosen, weight1, bias1, out1, pitches[1], ns[1], COLUMNS)
+    tile, chosen = _pick(tile, chosen, weight2, bias2, out2, pitches[2], ns[2], COLUMNS)
+    tile, chosen = _pick(tile, chosen, weight3, bias3, out3, pitches[3], ns[3], COLUMNS)
+    weight, bias, has_bias, out, pitch, n = chosen
+    columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    # Rows and columns past the end repeat the last one, so the main loop masks neither.
+    input += tl.minimum(rows, m - 1) * input_pitch
+    weight_rows = weight + tl.minimum(tile * COLUMNS + tl.arange(0, COLUMNS), n - 1)[:, None] * pitch
+    weight += tl.minimum(columns, n - 1) * pitch
+    eps, weight_offset = tl.cast(eps, tl.float32), tl.cast(weight_offset, tl.float32)
+
+    # In float16, input * weight overflows for large rows and vanishes for small ones, where the
+    # normalised value does neither. So there, rstd is taken first and applied before the rounding.
+    early_rstd = None
+    if weight0.dtype.element_ty == tl.float16:
+        early_rstd = _row_rstd(input, k, 1.0, eps, DEPTH)
+        if tl.min(early_rstd) == 0:
+            early_rstd = tl.where(early_rstd == 0, _row_rstd(input, k, shrink_factor(tl.float32), eps, 32), early_rstd)
+    if FOLD == 3:
+        y, squares = _multiply_swapped(input, weight_rows, norm_weight, k, weight_offset, EVEN, DEPTH)
+        y *= _rstd(squares, input, k, eps)
+    elif FOLD == 2:
+        r = _row_rstd(input, k, 1.0, eps, DEPTH * 2)
+        y, squares = _multiply(input, weight, norm_weight, 1.0, k, weight_offset, True, EVEN, DEPTH, FOLD)
+        y *= r
+    else:
+        y, squares = _multiply(input, weight, norm_weight, early_rstd, k, weight_offset, True, EVEN, DEPTH, FOLD)
+        if early_rstd is None:
+            y *= _rstd(squares, input, k, eps)
+    if BIASED:
+        y += read(bias + columns, has_bias & (columns < n), tl.float32)
+    write(out + rows * n + columns, y, (rows < m) & (columns < n))
+
+
+@triton.jit(do_not_specialize=["m"])
+def linear_rms_norm(
+    input, norm_weight, residual, weight, bias, total, stats, out,
+    pitches, batch_steps, m, k, eps, weight_offset, alpha, beta,
+    N: tl.constexpr, SPAN: tl.constexpr, EVEN: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """A program covers SPAN columns, a tile at a time, and writes their sum to `total` if that is given.
+
+    With `out`, it spans the row and normalises it too: from registers if the row is one tile, and
+    otherwise from `total`, which is still in cache.
+    """
+    SPANS: tl.constexpr = (N + SPAN - 1) // SPAN
+    row_tiles = tl.cdiv(m, ROWS)
+    batch = (tl.program_id(0) // SPANS // row_tiles).to(tl.int64)
+    rows = (tl.program_id(0) // SPANS % row_tiles * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    live, last_or_own = rows < m, tl.minimum(rows, m - 1)
+    dense = (batch * m + last_or_own) * N
+    input += batch * batch_steps[0] + last_or_own * pitches[0]
+    weight += batch * batch_steps[1]
+    lanes = tl.arange(0, COLUMNS)[None, :]
+    eps, weight_offset = tl.cast(eps, tl.float32), tl.cast(weight_offset, tl.float32)
+
+    squares = tl.zeros((ROWS, 1), tl.float32)
+    x = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, SPAN, COLUMNS):
+        columns = tl.program_id(0) % SPANS * SPAN + start + lanes
+        weight_rows = weight + tl.minimum(columns, N - 1).to(tl.int64) * pitches[1]
+        x, _ = _multiply(input, weight_rows, None, None, k, 0.0, False, EVEN, DEPTH, True)
+        x *= tl.cast(alpha, tl.float32)
+        if bias is not None:
+            x += read(bias + batch * batch_steps[3] + columns, columns < N, tl.float32)
+        if residual is not None:
+            residual_rows = residual + batch * batch_steps[2] + last_or_own * pitches[2]
+            x += read(residual_rows + columns, columns < N, tl.float32) * tl.cast(beta, tl.float32)
+        if total is not None:
+            write(total + dense + columns, x, live & (columns < N))
+            x = round_to(x, total.dtype.element_ty)
+        x = tl.where(columns < N, x, 0.0)
+        squares += tl.sum(x * x, 1)[:, None]
+
+    if out is not None:
+        if N <= COLUMNS:
+            rstd = inverse_root(squares / N + eps)
+            if not all_finite(squares):  # rare: the squares overflowed
+                small = x * shrink_factor(tl.float32)
+                rescaled = inverse_root(tl.sum(small * small, 1)[:, None] / N) * shrink_factor(tl.float32)
+                rstd = tl.where(is_finite(squares), rstd, rescaled)
+        else:
+            tl.debug_barrier()  # other threads of this program wrote the row
+            rstd = _rstd(squares, total + dense, N, eps)
+        if stats is not None:
+            tl.store(stats + batch * m + rows, rstd, live)
+        for start in range(0, N, COLUMNS):
+            columns = start + lanes
+            y = (x if N <= COLUMNS else read(total + dense + columns, columns < N, tl.float32)) * rstd
+            if norm_weight is not None:
+                y *= read(norm_weight + batch * batch_steps[4] + columns, columns < N, tl.float32) + weight_offset
+            write(out + dense + columns, y, live & (columns < N))

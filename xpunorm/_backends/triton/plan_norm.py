@@ -1,0 +1,144 @@
+"""Plans a norm for the Triton kernels: a pure function of the task and the device's limits."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..._spec import QUANTISED_MAX
+from ..plan import Plan, backward_blocks, backward_scratch, divide_up, next_power_of_two, require
+from ..rows import STRIDED_SLOTS, NormTask, Strides
+from .step import Limits, Step, check_config
+
+_MAX_STEPS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class NormConfig:
+    rows: int  # that a program takes at once
+    columns: int  # likewise; a wider row is taken in pieces
+    warps: int
+    stages: int = 1  # backward: loads run this many steps ahead, less one
+    resident: int = 1  # backward: programs per compute unit
+    reload: int = 0  # backward: 1 reads the weight again for each row, to save registers
+
+
+def _warps(elements: int, per_thread: int, limits: Limits) -> int:
+    return max(1, min(elements // (32 * per_thread), limits.max_warps))
+
+
+def _stages(task: NormTask, limits: Limits, tile: int, resident: int, reload: int, wanted: int) -> int:
+    if limits.kind != "cuda":
+        return 1
+    per_stage = tile * (
+        task.bytes_read + (task.layouts["weight"].dtype.itemsize if reload and "weight" in task.layouts else 0)
+    )
+    return min(wanted, 1 + limits.pipelined_bytes // resident // per_stage)
+
+
+def default_config(task: NormTask, limits: Limits) -> NormConfig:
+    """Never depends on the row count, so neither do the bits of a row's result."""
+    padded = next_power_of_two(task.width)
+    slim = task.real == torch.float32 and limits.kind == "cuda"
+    if task.stage == "forward":
+        columns = padded if padded <= (32768 if slim and task.vector > 1 else 8192) else 4096
+        rows = max(1, 1024 // columns)
+        per_thread = 16 if task.vector == 1 or columns <= 4096 or task.bytes_read > 2 else 32
+        return NormConfig(rows, columns, max(4, _warps(rows * columns, per_thread, limits)))
+    light = len(task.parameter_grads) <= 1 and "gate" not in task.layouts
+    columns = padded if padded <= ((16384 if light and task.vector > 1 else 8192) if slim else 4096) else 4096
+    rows = max(1, 4096 // columns)
+    reload = int(columns > 8192)
+    warps = _warps(rows * columns, 32 if reload else 16, limits)
+    resident = 1 if limits.kind == "cuda" and columns >= padded and task.vector > 1 else 2
+    return NormConfig(
+        rows, columns, warps, _stages(task, limits, rows * columns, resident, reload, 4), resident, reload
+    )
+
+
+def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
+    found, padded = [default_config(task, limits)], next_power_of_two(task.width)
+    if task.stage == "forward":
+        for tile, per_thread in itertools.product((1024, 2048, 4096), (8, 16, 32, 64)):
+            columns = padded if padded <= 32768 else tile * 4
+            rows = max(1, tile // columns)
+            found.append(NormConfig(rows, columns, _warps(rows * columns, per_thread, limits)))
+        return list(dict.fromkeys(found))
+    for tile, per_thread, resident in itertools.product((2048, 4096), (8, 16, 32), (1, 2)):
+        columns = padded if padded <= 16384 else tile * 2
+        rows, reload = max(1, tile // columns), int(columns > 8192)
+        stages = _stages(task, limits, rows * columns, resident, reload, 4)
+        found.append(NormConfig(rows, columns, _warps(rows * columns, per_thread, limits), stages, resident, reload))
+    return list(dict.fromkeys(found))
+
+
+def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[Step]:
+    check_config(config, limits, ("rows", "columns"))
+    require(1 <= config.resident <= 64, f"resident must be from 1 to 64, got {config.resident}")
+    require(
+        divide_up(task.rows, config.rows) * task.groups <= _MAX_STEPS, f"it takes at most {_MAX_STEPS} tiles of rows"
+    )
+    spec = task.spec
+    values: dict[str, Any] = {
+        f"{slot}_strides": tuple(task.strides.get(slot, Strides())) for slot in STRIDED_SLOTS[task.stage]
+    }
+    values |= {"rows": task.rows, "middle": task.middle, "inner": task.inner if task.strided else 1}
+    values |= {
+        "WIDTH": task.width,
+        "GROUPS": task.groups,
+        "STRIDED": task.strided,
+        "ALIGN": task.vector,
+        "REAL": task.real,
+        "CENTER": spec.center,
+        "WEIGHT_OFFSET": spec.weight_offset,
+        "GATE_FIRST": spec.gate_first,
+        "SILU": spec.silu,
+        "ROWS": config.rows,
+        "BLOCK": config.columns,
+    }
+    if task.stage == "forward":
+        values |= {
+            "EPS": spec.eps,
+            "SUM": spec.sum_dtype,
+            "NORMALISED": spec.normalised_dtype,
+            "PRODUCT": spec.product_dtype,
+        }
+        values |= {"LIMIT": QUANTISED_MAX.get(spec.out_dtype, 0), "NATIVE_FP8": limits.native_fp8}
+        programs = divide_up(task.rows, config.rows) * task.groups
+        return Plan([Step("forward", "forward", {slot: slot for slot in task.layouts}, values, programs, config.warps)])
+
+    tiles = divide_up(task.width, config.columns)
+    blocks = backward_blocks(task, config.rows, tiles, limits.compute_units * config.resident)
+    scratch = backward_scratch(task, blocks, tiles)
+    slots = {slot: slot for slot in (*task.layouts, *scratch)}
+    values |= {"blocks": blocks, "FROM_OUTPUT": task.from_output, "TILE_SLOTS": next_power_of_two(tiles)}
+    values |= {"STAGES": config.stages, "RELOAD": bool(config.reload)}
+    steps = []
+    for measure in (True, False) if tiles > 1 else (False,):
+        sums = {
+            f"SUM_{name.upper()}": f"grad_{name}" in slots and not measure for name in ("weight", "bias", "input_bias")
+        }
+        steps.append(
+            Step(
+                "backward",
+                "backward",
+                slots,
+                values | sums | {"MEASURE": measure},
+                blocks * tiles * task.groups,
+                config.warps,
+            )
+        )
+    if task.parameter_grads:
+        columns = task.groups * task.width
+        block = 4096 if limits.kind == "cpu" else 16 if columns <= 4096 else 32
+        sizes = {
+            "blocks": blocks,
+            "COLUMNS": columns,
+            "ROWS": {"cuda": 256, "cpu": 2}.get(limits.kind, 64),
+            "BLOCK": block,
+        }
+        steps.append(
+            Step("backward", "sum_partials", slots, sizes, divide_up(columns, block) * len(task.parameter_grads), 8)
+        )
+    return Plan(steps, scratch)

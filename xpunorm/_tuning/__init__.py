@@ -1,0 +1,1 @@
+"""Launch tables: the shipped defaults, the user's file, and the tuner that writes them."""
