@@ -1,0 +1,1 @@
+"""Finds the norms in other people's models, and runs them on xpunorm."""

@@ -1,0 +1,46 @@
+"""The forward of a patched norm."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .recipe import Recipe, apply, situation
+
+
+class NormState(NamedTuple):
+    recipe: Recipe
+    dtypes: dict[tuple[Any, ...], torch.dtype]
+    backend: str | None
+
+
+def out_dtype(module: Any, input: Any) -> torch.dtype | None:
+    """What the module would return for `input`; None where only its own forward can say."""
+    state = module._xpunorm
+    if state is None or not isinstance(input, Tensor):
+        return None
+    if (name := state.recipe.weight) is not None:
+        weight = getattr(module, name)
+        if not isinstance(weight, Tensor) or input.shape[-weight.ndim :] != weight.shape:  # it broadcasts, or raises
+            return None
+    return state.dtypes.get(situation(module, state.recipe, input))
+
+
+def make_forward(original: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        dtype = out_dtype(self, args[0]) if args else None
+        if dtype is not None:
+            recipe, _, backend = self._xpunorm
+            by_name = recipe.gate is not None and recipe.gate in kwargs
+            gate = kwargs[recipe.gate] if by_name else args[1] if len(args) > 1 else None
+            if recipe.gate is None:
+                usual = len(args) + len(kwargs) == 1
+            elif gate is None:
+                usual = recipe.gate_is_optional and len(args) + len(kwargs) <= 2 and len(kwargs) == by_name
+            else:
+                usual = len(args) + len(kwargs) == 2 and isinstance(gate, Tensor) and gate.shape == args[0].shape
+            if usual:
+                return apply(self, recipe, args[0], gate, None, dtype, backend)
+        return original(self, *args, **kwargs)
+
+    return forward

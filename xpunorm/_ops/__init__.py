@@ -1,0 +1,1 @@
+"""The ops: the eager route, `torch.ops.xpunorm`, autograd and sharding."""

@@ -1,0 +1,262 @@
+"""The public functions. docs/api.md gives the formulas and the contract.
+
+Options that several functions share:
+    weight_offset: scale by `weight + weight_offset`, added in the statistics dtype.
+    rounding: "once" rounds only the result. "llama" also rounds the normalised value, and its
+        product with the weight, as Llama's reference code does.
+    group_size: take statistics over each run of this many elements of the row.
+    out_dtype: the result's dtype.
+    out: write the result into this tensor. Refused where a gradient is needed.
+    memory_efficient: where it is safe, keep the output for the backward instead of the input.
+    backend: "sycl", "triton" or "torch". A named backend runs or raises; it never falls back.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._ops import linear as _linear
+from ._ops.norm import norm as _norm
+from ._spec import Activation as _Activation
+from ._spec import GemmCall as _GemmCall
+from ._spec import InPlace as _InPlace
+from ._spec import NormCall as _Call
+from ._spec import Rounding as _Rounding
+
+__all__ = [
+    "Quantized",
+    "add_layer_norm",
+    "add_rms_norm",
+    "gated_rms_norm",
+    "layer_norm",
+    "layer_norm_quant",
+    "linear_rms_norm",
+    "rms_norm",
+    "rms_norm_linear",
+    "rms_norm_quant",
+]
+
+
+class Quantized(NamedTuple):
+    """`data * scale` is about the norm's result; `amax` is that result's largest magnitude."""
+
+    data: Tensor
+    scale: Tensor
+    amax: Tensor
+    residual_out: Tensor | None
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    weight_offset: float = 0.0,
+    rounding: _Rounding = "once",
+    group_size: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    memory_efficient: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """`input / sqrt(mean(input^2) + eps) * weight + bias` over the trailing dimensions, as `F.rms_norm`."""
+    shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
+    call = _Call("rms_norm", shape, eps, weight_offset, backend, rounding, group_size, out_dtype, memory_efficient)
+    return _norm(call, (input, None, None, weight, bias, None, None, out))[0]
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    weight_offset: float = 0.0,
+    rounding: _Rounding = "once",
+    group_size: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    memory_efficient: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """`(input - mean) / sqrt(var + eps) * weight + bias` over the trailing dimensions, as `F.layer_norm`."""
+    shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
+    call = _Call("layer_norm", shape, eps, weight_offset, backend, rounding, group_size, out_dtype, memory_efficient)
+    return _norm(call, (input, None, None, weight, bias, None, None, out))[0]
+
+
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    input_bias: Tensor | None = None,
+    residual_dtype: torch.dtype | None = None,
+    return_residual: bool = True,
+    inplace: _InPlace = False,
+    weight_offset: float = 0.0,
+    rounding: _Rounding = "once",
+    group_size: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    memory_efficient: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """`residual_out = input + input_bias + residual`, then `out = rms_norm(residual_out)`, in one kernel.
+
+    Returns `(out, residual_out)`, or `out` alone with `return_residual=False`. The sum is rounded to
+    `residual_dtype` before the statistics. `inplace=True` overwrites `input` with `out` and `residual`
+    with `residual_out`; `inplace="residual"` does only the latter.
+    """
+    options = (eps, weight_offset, backend, rounding, group_size, out_dtype, memory_efficient)
+    call = _Call("add_rms_norm", None, *options, residual_dtype, return_residual, inplace)
+    results = _norm(call, (input, residual, None, weight, bias, input_bias, None, out))
+    return (results[0], results[1]) if return_residual else results[0]
+
+
+def add_layer_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    input_bias: Tensor | None = None,
+    residual_dtype: torch.dtype | None = None,
+    return_residual: bool = True,
+    inplace: _InPlace = False,
+    weight_offset: float = 0.0,
+    rounding: _Rounding = "once",
+    group_size: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    memory_efficient: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """As `add_rms_norm`, with `out = layer_norm(residual_out)`."""
+    options = (eps, weight_offset, backend, rounding, group_size, out_dtype, memory_efficient)
+    call = _Call("add_layer_norm", None, *options, residual_dtype, return_residual, inplace)
+    results = _norm(call, (input, residual, None, weight, bias, input_bias, None, out))
+    return (results[0], results[1]) if return_residual else results[0]
+
+
+def gated_rms_norm(
+    input: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    gate_first: bool = False,
+    activation: _Activation = "silu",
+    weight_offset: float = 0.0,
+    rounding: _Rounding = "once",
+    group_size: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    memory_efficient: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """`rms_norm(input) * activation(gate)`, or `rms_norm(input * activation(gate))` with `gate_first`."""
+    options = (eps, weight_offset, backend, rounding, group_size, out_dtype, memory_efficient)
+    call = _Call("gated_rms_norm", None, *options, gate_first=gate_first, activation=activation)
+    return _norm(call, (input, None, gate, weight, None, None, None, out))[0]
+
+
+def _quantize(call: _Call, input: Tensor, residual: Any, weight: Any, bias: Any, scale: Any) -> Quantized:
+    data, residual_out, _, row_scale, amax = _norm(call, (input, residual, None, weight, bias, None, scale, None))[:5]
+    return Quantized(data, row_scale if scale is None else scale, amax, None if residual is None else residual_out)
+
+
+def rms_norm_quant(
+    input: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    dtype: torch.dtype,
+    scale: Tensor | None = None,
+    residual: Tensor | None = None,
+    weight_offset: float = 0.0,
+    backend: str | None = None,
+) -> Quantized:
+    """`rms_norm(input + residual) / scale`, saturated to float8_e4m3fn, float8_e5m2 or int8. For inference.
+
+    Without a `scale`, each row gets the one that takes its largest magnitude to the dtype's maximum.
+    """
+    call = _Call("rms_norm_quant", None, eps, weight_offset, backend, out_dtype=dtype)
+    return _quantize(call, input, residual, weight, None, scale)
+
+
+def layer_norm_quant(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    dtype: torch.dtype,
+    scale: Tensor | None = None,
+    residual: Tensor | None = None,
+    weight_offset: float = 0.0,
+    backend: str | None = None,
+) -> Quantized:
+    """As `rms_norm_quant`, of `layer_norm(input + residual)`."""
+    call = _Call("layer_norm_quant", None, eps, weight_offset, backend, out_dtype=dtype)
+    return _quantize(call, input, residual, weight, bias, scale)
+
+
+def rms_norm_linear(
+    input: Tensor,
+    norm_weight: Tensor | None,
+    weight: Tensor | Sequence[Tensor],
+    bias: Tensor | Sequence[Tensor | None] | None = None,
+    eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    fuse: bool | None = None,
+    backend: str | None = None,
+) -> Any:
+    """`F.linear(rms_norm(input, norm_weight), weight, bias)`. A sequence of weights gives a tuple.
+
+    `fuse=True` runs one fused kernel or raises, `False` runs the norm kernel and the vendor's GEMM, and
+    `None` fuses where a tuning table says that it is faster on this device.
+    """
+    call = _GemmCall("rms_norm_linear", eps, weight_offset, out_dtype, fuse, backend)
+    if isinstance(weight, (list, tuple)):
+        return tuple(_linear.norm_linear(call, input, norm_weight, weight, bias))
+    return _linear.norm_linear(call, input, norm_weight, (weight,), (bias,))[0]
+
+
+def linear_rms_norm(
+    input: Tensor,
+    weight: Tensor,
+    norm_weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    residual: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    return_residual: bool = False,
+    residual_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    fuse: bool | None = None,
+    backend: str | None = None,
+) -> Any:
+    """`rms_norm(alpha * input @ weight.mT + bias + beta * residual, norm_weight)`.
+
+    With `return_residual` the sum is rounded to `residual_dtype` before the statistics, and the result
+    is `(out, residual_out)`. A weight of shape (L, out, in) takes an input of shape (L, M, in). `fuse`
+    is as in `rms_norm_linear`.
+    """
+    options = (eps, weight_offset, out_dtype, fuse, backend)
+    call = _GemmCall("linear_rms_norm", *options, alpha, beta, residual_dtype, return_residual)
+    out, residual_out = _linear.linear_norm(call, input, norm_weight, residual, weight, bias)
+    return (out, residual_out) if return_residual else out
