@@ -1,0 +1,80 @@
+import os
+from collections import Counter
+from functools import cache
+
+import pytest
+import torch
+
+if not (torch.cuda.is_available() or torch.xpu.is_available()):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+for variable in ("XPUNORM_BACKEND", "XPUNORM_TUNING"):
+    os.environ.pop(variable, None)
+os.environ["XDG_CONFIG_HOME"] = os.devnull  # the developer's own tuning file is not under test
+torch.set_num_threads(1)
+
+from xpunorm import _dispatch, testing  # noqa: E402
+
+_ran = Counter()
+
+
+@cache
+def _pairs():
+    return testing.pairs()
+
+
+def pytest_generate_tests(metafunc):
+    """`backend` takes every backend, and `kernels` those with kernels of their own; both with `device`."""
+    for name in {"backend", "kernels"} & set(metafunc.fixturenames):
+        pairs = [pair for pair in _pairs() if name == "backend" or pair[0] != "torch"]
+        metafunc.parametrize((name, "device"), pairs, ids=["-".join(pair) for pair in pairs])
+
+
+@pytest.fixture(autouse=True)
+def _note_what_runs(request):
+    """So that a test of one backend fails if it launched nothing there."""
+    ran = set()
+    torch.manual_seed(0)
+    with _dispatch.watching(lambda call, _: ran.add((call.explanation.backend, call.problem.device.type))):
+        request.node.user_properties.append(("ran", ran))
+        yield
+    request.node.user_properties[:] = []
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    ran = sorted(dict(report.user_properties).get("ran", ()))
+    report.user_properties = [("ran", ["/".join(pair) for pair in ran])]
+    params = getattr(getattr(item, "callspec", None), "params", {})
+    pair = (params.get("backend") or params.get("kernels"), params.get("device"))
+    if report.when == "call" and report.passed and all(pair) and pair not in ran:
+        report.outcome, report.longrepr = "failed", f"this test of {pair} launched only on {ran}"
+    return report
+
+
+def pytest_runtest_logreport(report):
+    if report.when == "call" and report.passed:
+        _ran.update(dict(report.user_properties).get("ran", ()))
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.section("backends and devices that ran")
+    for pair, count in sorted(_ran.items()):
+        backend, device = pair.split("/")
+        kind = "rocm" if device == "cuda" and torch.version.hip else device
+        interpreted = " (interpreter)" if pair == "triton/cpu" else ""
+        terminalreporter.line(f"{backend} on {kind}{interpreted}: {count} tests passed")
+
+
+@pytest.fixture
+def sycl_cpu():
+    if reason := _dispatch.get_backend("sycl").unavailable(torch.device("cpu")):
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def fresh_plans():
+    """For a test that changes what a cached plan was made from."""
+    _dispatch.forget()
+    yield
+    _dispatch.forget()

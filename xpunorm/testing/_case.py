@@ -1,0 +1,176 @@
+"""One call to check, and the tensors for it."""
+
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._tuning.table import GEMM_OPS, dtype_name
+
+Allocate = Callable[..., Tensor]
+
+
+class SkipCase(Exception):
+    """The device cannot hold the case's tensors."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """Take these from `cases()`; only `name` and `op` are public."""
+
+    op: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    operands: dict[str, torch.dtype | None] = field(default_factory=dict)  # optional tensors; None: `dtype`
+    options: dict[str, Any] = field(default_factory=dict)
+    layout: str = "dense"
+    values: str = "normal"
+    grads: str = "all"  # or none, input (no parameter's), out or residual_out (only that is used), sum
+    dims: int = 1
+    outputs: tuple[int, ...] = ()  # a GEMM's out_features, one for each weight
+    batched: tuple[str, ...] = ()  # a GEMM's tensors that differ from batch to batch
+
+    @property
+    def name(self) -> str:
+        def short(value: Any) -> str:
+            return dtype_name(value) if isinstance(value, torch.dtype) else str(value)
+
+        words = [self.op, "x".join(map(str, self.shape)), *(f"n{n}" for n in self.outputs), short(self.dtype)]
+        words += [slot if dtype is None else f"{slot}:{short(dtype)}" for slot, dtype in self.operands.items()]
+        words += [f"{option}={short(value)}" for option, value in self.options.items()]
+        usual = {"layout": "dense", "values": "normal", "grads": "all", "dims": 1}
+        words += [f"{name}={getattr(self, name)}" for name, value in usual.items() if getattr(self, name) != value]
+        return "-".join(words + [f"batched:{slot}" for slot in self.batched])
+
+    @property
+    def differentiable(self) -> bool:
+        writes = self.options.get("inplace") or self.options.get("out")
+        return not (self.grads == "none" or writes or self.op.endswith("_quant"))
+
+
+def _strides(shape: tuple[int, ...], layout: str) -> tuple[list[int], int]:
+    """The strides, and the storage offset."""
+    order = list(range(len(shape)))  # slowest first
+    if layout == "heads" and len(shape) >= 3:  # as (batch, heads, tokens, width) views are
+        order[-3], order[-2] = order[-2], order[-3]
+    if layout == "transposed" or (layout == "shuffled" and len(shape) >= 2):
+        order = order[::-1] if layout == "transposed" else [*order[-2::-1], order[-1]]
+    strides, step = [0] * len(shape), 2 if layout == "spaced" else 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+        if layout == "padded" and dim == len(shape) - 1:
+            step += 32
+        if layout == "odd_pitch" and dim == len(shape) - 1:
+            step += 3
+        if layout == "sliced" and dim == 1:  # as q is, of a fused QKV
+            step *= 2
+    if layout == "far" and len(shape) > 1:
+        strides[0] = 2**30
+    if layout == "expanded" and len(shape) > 1:
+        strides[0] = 0
+    return strides, int(layout == "offset")
+
+
+def lay_out(values: Tensor, layout: str, device: torch.device, allocate: Allocate) -> Tensor:
+    strides, offset = _strides(tuple(values.shape), layout)
+    size = offset + 1 + sum(step * (count - 1) for step, count in zip(strides, values.shape, strict=True))
+    try:
+        # Filling a far layout would touch gigabytes.
+        storage = (torch.empty if layout == "far" else allocate)(
+            (size if values.numel() else offset,), dtype=values.dtype, device=device
+        )
+    except RuntimeError as error:
+        if layout != "far":
+            raise
+        raise SkipCase(f"{device} cannot allocate {size} elements") from error
+    tensor = storage.as_strided(values.shape, strides, storage.storage_offset() + offset)
+    rows = slice(0, 1) if layout == "expanded" and values.ndim > 1 else slice(None)
+    tensor[rows] = values[rows].to(device)
+    return tensor.detach()
+
+
+def _input_values(case: Case, normal: Callable[..., Tensor]) -> Tensor:
+    x = normal(*case.shape) + 0.25
+    rows = torch.arange(math.prod(case.shape[:-1])).view(*case.shape[:-1], 1)
+    if case.values == "huge":
+        return x * (2e29 if case.dtype != torch.float64 else 1e300)
+    if case.values == "some_huge":
+        return x * torch.where(rows % 3 == 1, 1e20, 1.0)
+    if case.values == "large_mean":
+        return x + 1e5
+    if case.values == "outliers":  # as a language model's residual stream: rows up to 26,000, and tiny ones
+        x[..., 0] = 200
+        return x * torch.tensor([130.0, 1.0, 1e-4])[rows % 3]
+    return x * (1 + rows % 3)
+
+
+def _shapes(case: Case) -> dict[str, tuple[int, ...]]:
+    if case.op not in GEMM_OPS:
+        row = case.shape[len(case.shape) - case.dims :]
+        return {"residual": case.shape, "gate": case.shape, "weight": row, "bias": row, "input_bias": row}
+    n, k = case.outputs[0], case.shape[-1]
+    shapes = {"norm_weight": (k if case.op == "rms_norm_linear" else n,), "residual": (*case.shape[:-1], n)}
+    for index, n in enumerate(case.outputs):
+        shapes |= {f"weight{index}": (n, k), f"bias{index}": (n,)}
+    return {slot: (case.shape[0], *shape) if slot in case.batched else shape for slot, shape in shapes.items()}
+
+
+def make_tensors(case: Case, device: torch.device, allocate: Allocate) -> dict[str, Tensor]:
+    """Of ordinary size, with weights that are not all ones, so that a wrong kernel cannot pass."""
+    generator = torch.Generator().manual_seed(zlib.crc32(case.name.encode()))
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    shapes, values = _shapes(case), {"input": _input_values(case, normal).to(case.dtype)}
+    for slot, dtype in ({f"weight{index}": None for index in range(len(case.outputs))} | case.operands).items():
+        if slot == "scale":  # small enough that the largest values saturate
+            value = torch.tensor(
+                [
+                    0.02
+                    if case.options["dtype"] == torch.int8
+                    else 0.008
+                    if case.options["dtype"] == torch.float8_e4m3fn
+                    else 6e-5
+                ]
+            )
+        elif slot in ("weight", "norm_weight"):
+            magnitude = (0.5 + normal(*shapes[slot]).abs()) * (8 if case.values == "outliers" else 1)
+            value = magnitude * (normal(*shapes[slot]) + 1).sign() - case.options.get("weight_offset", 0)
+            if case.values == "dead_weights":
+                value.view(-1)[:3] = torch.tensor([0.0, 1e-7, -1e-20]) - case.options.get("weight_offset", 0)
+        elif slot.startswith("weight"):
+            value = normal(*shapes[slot]) / max(case.shape[-1], 1) ** 0.5
+        else:
+            value = normal(*shapes[slot]) * (0.3 if "bias" in slot else 1)
+        values[slot] = value.to(dtype or case.dtype)
+
+    tensors = {}
+    for slot, value in values.items():
+        strided = value.ndim > 1 or case.layout in ("spaced", "offset")
+        layout = case.layout if strided and (slot == "input" or case.layout not in ("far", "expanded")) else "dense"
+        tensors[slot] = lay_out(value, layout, device, allocate)
+        if case.differentiable and (case.grads != "input" or slot == "input"):
+            tensors[slot].requires_grad_()
+    return tensors
+
+
+def arguments(case: Case, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """For `getattr(xpunorm, case.op)`."""
+    made: dict[str, Any] = {slot: t for slot, t in tensors.items() if not slot[-1].isdigit()}
+    made |= {option: value for option, value in case.options.items() if option != "out"}
+    if case.op in ("rms_norm", "layer_norm"):
+        made["normalized_shape"] = case.shape[len(case.shape) - case.dims :]
+    if case.op.startswith("add_"):
+        made.setdefault("residual", None)
+    if case.op in GEMM_OPS:
+        made.setdefault("norm_weight", None)
+        for name in ("weight", "bias"):
+            several = [tensors.get(f"{name}{index}") for index in range(len(case.outputs))]
+            made[name] = several if len(several) > 1 else several[0]
+    return made

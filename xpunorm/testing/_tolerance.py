@@ -1,0 +1,61 @@
+"""The contract's accuracy rule."""
+
+import torch
+from torch import Tensor
+
+from .._spec import QUANTISED_MAX
+
+_EPSILONS = 8
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().to(torch.float64)
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.abs().max()) if tensor.numel() else 0.0
+
+
+def _last_place(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """The spacing of `dtype` at each value."""
+    info = torch.finfo(dtype)
+    # finfo gives float8_e5m2 half of its true epsilon.
+    eps = 0.25 if dtype == torch.float8_e5m2 else info.eps
+    return torch.exp2(exact.abs().clamp(min=info.tiny).log2().floor()) * eps
+
+
+def assert_accurate(
+    name: str, got: Tensor, exact: Tensor, usual: Tensor, real: torch.dtype, scale: Tensor, extra: float = 0
+) -> None:
+    """The error is at most twice `usual`'s, plus one rounding, plus (8 epsilons + `extra`) times the scale."""
+    assert got.shape == exact.shape, f"{name} has shape {list(got.shape)}, not {list(exact.shape)}"
+    exact = _wide(exact)
+    error, usual_error = _largest(_wide(got) - exact), _largest(_wide(usual) - exact)
+    rounding = _largest(_last_place(exact, got.dtype)) / 2
+    allowed = 2 * usual_error + rounding + (_EPSILONS * torch.finfo(real).eps + extra) * _largest(_wide(scale))
+    assert allowed < float("inf"), f"{name}: the reference itself is not finite"
+    assert error <= allowed, (
+        f"{name} is off by {error:.3g}; {allowed:.3g} is allowed, and torch's ops are off by {usual_error:.3g}"
+    )
+
+
+def assert_within_last_place(name: str, got: Tensor, exact: Tensor) -> None:
+    places = _largest((_wide(got) - _wide(exact)) / _last_place(_wide(exact), got.dtype))
+    assert places <= 1, f"{name} is off by {places:.2f} units in the last place"
+
+
+def assert_quantised(data: Tensor, scale: Tensor, amax: Tensor, exact: Tensor, per_row: bool) -> None:
+    exact, limit = _wide(exact), QUANTISED_MAX[data.dtype]
+    assert scale.dtype == amax.dtype == torch.float32 and amax.shape == () and data.is_contiguous()
+    slack = _EPSILONS * torch.finfo(torch.float32).eps * _largest(exact)
+    assert abs(float(amax) - _largest(exact)) <= slack, f"amax is {float(amax)}, not {_largest(exact)}"
+    step = _wide(scale)
+    if per_row:
+        assert scale.shape == (*data.shape[:-1], 1), f"scale has shape {list(scale.shape)}"
+        largest = exact.abs().amax(-1, keepdim=True)
+        error = torch.where(largest == 0, step - 1, step * limit - largest)
+        assert _largest(error) <= 2 * slack, f"a row's scale misses its largest magnitude by {_largest(error):.3g}"
+    wanted = (exact / step).clamp(-128 if data.dtype == torch.int8 else -limit, limit)
+    spacing = 1 if data.dtype == torch.int8 else _last_place(wanted, data.dtype)
+    excess = ((_wide(data) - wanted).abs() - spacing / 2).clamp(min=0) * step
+    assert _largest(excess) <= 2 * slack, f"data is {_largest(excess):.3g} further off than rounding explains"
