@@ -1,0 +1,1 @@
+"""Measuring: what `xpunorm bench` and `xpunorm tune` share, and the benchmark itself."""

@@ -1,0 +1,61 @@
+"""Checks each implementation's result for a workload, and then times them side by side."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from . import peers, timing, workload
+from .workload import Op, Workload
+
+
+class Job(NamedTuple):
+    work: Workload
+    device: torch.device
+    backends: tuple[str, ...]
+    with_compile: bool
+
+
+def _ours(job: Job) -> dict[str, Op]:
+    variants = {backend: workload.ours(job.work, backend=backend) for backend in job.backends}
+    for backend in job.backends if job.work.is_gemm else ():
+        variants[f"{backend} fused"] = workload.ours(job.work, backend=backend, fuse=True)
+        variants[f"{backend} split"] = workload.ours(job.work, backend=backend, fuse=False)
+    return variants
+
+
+def _checked(job: Job) -> tuple[dict[str, list[Any]], float, dict[str, str]]:
+    """The functions to time, the floor's factor, and why any peer is left out."""
+    work, copies = job.work, workload.make_data(job.work, job.device)
+    incoming = workload.incoming_gradients(work, copies[0]) if work.stage == "backward" else []
+    wanted, allowed = workload.expected(work, copies[0], incoming)
+    floors = [peers.floor(work, data, incoming) for data in copies]
+    variants, left_out, ours = {"floor": [function for function, _ in floors]}, {}, _ours(job)
+    for name, op in (ours | peers.peers(work, job.device, job.with_compile)).items():
+        try:
+            functions = [workload.timed_part(work, op, data, incoming) for data in copies]
+            error = workload.relative_error(functions[0](), wanted)
+            if not error <= allowed:
+                raise RuntimeError(f"{name} is wrong on {work}: its relative error is {error:.2g}")
+            variants[name] = functions
+        except Exception as failure:
+            if name in ours:
+                raise
+            left_out[name] = f"{type(failure).__name__}: {str(failure).strip().splitlines()[:1]}"
+    return variants, floors[0][1], left_out
+
+
+def warm(job: Job) -> None:
+    with timing.side_stream(job.device):
+        _checked(job)
+
+
+def measure(job: Job) -> dict[str, Any]:
+    with timing.side_stream(job.device):
+        variants, factor, left_out = _checked(job)
+        times = timing.device_microseconds(variants, job.device)
+    times["floor"] = round(times["floor"] * factor, 2)
+    return (
+        job.work._asdict()
+        | {"bytes": job.work.bytes_moved, "microseconds": times}
+        | ({"left_out": left_out} if left_out else {})
+    )

@@ -1,0 +1,83 @@
+"""The other implementations that a benchmark runs beside ours, where they are installed."""
+
+import contextlib
+import importlib
+import types
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .workload import EPS, Data, Op, Workload, in_torch_ops
+
+
+def _optional(module: str) -> Any:
+    # A peer that is built for another torch or another device fails in ways of its own.
+    with contextlib.suppress(Exception):
+        return importlib.import_module(module)
+    return None
+
+
+@cache
+def _compiled(work: Workload) -> Op:
+    # Each shape gets static code of its own, and its backward is run many times.
+    torch._functorch.config.donated_buffer = False  # type: ignore[attr-defined]
+    function: Any = in_torch_ops(work.op)
+    fresh = types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+    return torch.compile(fresh, dynamic=False, fullgraph=True)
+
+
+def _liger(work: Workload, device: torch.device) -> Op | None:
+    api = _optional("liger_kernel.transformers.functional") if device.type != "cpu" and work.width <= 65536 else None
+    ops: dict[str, Op] = {
+        "rms_norm": lambda d: (api.liger_rms_norm(d["input"], d["weight"], EPS, in_place=False),),
+        "layer_norm": lambda d: (api.liger_layer_norm(d["input"], d["weight"], d["bias"], EPS),),
+        "add_rms_norm": lambda d: api.liger_fused_add_rms_norm(
+            d["input"], d["residual"], d["weight"], EPS, in_place=False
+        ),
+    }
+    return ops.get(work.op) if api else None
+
+
+def _ipex(work: Workload) -> Op | None:
+    api = _optional("intel_extension_for_pytorch.llm.functional") if work.stage == "forward" else None
+    ops: dict[str, Op] = {
+        "rms_norm": lambda d: (api.rms_norm(d["input"], d["weight"], EPS),),
+        "layer_norm": lambda d: (api.fast_layer_norm(d["input"], (work.width,), d["weight"], d["bias"], EPS),),
+    }
+    return ops.get(work.op) if api else None
+
+
+def _vllm(work: Workload, device: torch.device) -> Op | None:
+    if (device.type, work.op, work.stage) != ("xpu", "rms_norm", "forward") or not _optional("vllm_xpu_kernels._C"):
+        return None
+
+    def run(d: Data) -> tuple[Tensor, ...]:
+        out = torch.empty(d["input"].shape, dtype=work.torch_dtype, device=device)
+        torch.ops._C.rms_norm(out, d["input"], d["weight"], EPS)
+        return (out,)
+
+    return run
+
+
+def peers(work: Workload, device: torch.device, with_compile: bool) -> dict[str, Op]:
+    found = {
+        "torch": in_torch_ops(work.op),
+        "compile": _compiled(work) if with_compile else None,
+        "liger": _liger(work, device),
+        "ipex": _ipex(work),
+        "vllm": _vllm(work, device),
+    }
+    return {name: op for name, op in found.items() if op is not None}
+
+
+def floor(work: Workload, data: Data, incoming: list[Tensor]) -> tuple[Any, float]:
+    """The cheapest thing like the op, and what to multiply its time by to move as many bytes."""
+    if work.is_gemm:
+        return lambda: F.linear(data["input"], data["matrix"]), 1.0
+    x = data["input"].detach().contiguous()
+    if work.stage == "forward":
+        return x.clone, work.bytes_moved / (2 * x.nbytes)
+    return lambda: torch.add(x, incoming[0]), work.bytes_moved / (3 * x.nbytes)

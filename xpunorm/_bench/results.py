@@ -1,0 +1,108 @@
+"""The results file, and its tables. docs/benchmarking.md describes the format."""
+
+import datetime
+import json
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import _environment
+from .workload import Workload
+
+VERSION = 1
+OURS = ("sycl", "triton")
+PEERS = ("torch", "compile", "liger", "ipex", "vllm")
+Record = dict[str, Any]
+
+
+def new(device: torch.device, commit: str | None) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "date": datetime.date.today().isoformat(),
+        "device": _environment.device_name(device),
+        "commit": commit or _environment.commit(),
+        "versions": _environment.versions(),
+        "kernels": [],
+        "overheads": [],
+    }
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(document, dict) or not {"version", "kernels", "overheads"} <= document.keys():
+        raise ValueError(f"{path} is not a results file of `xpunorm bench`")
+    if document["version"] != VERSION:
+        raise ValueError(f"{path} has format version {document['version']}, and this xpunorm reads version {VERSION}")
+    return document
+
+
+def workload_of(record: Record) -> Workload:
+    return Workload(*(record[name] for name in Workload._fields))
+
+
+def best_peer(record: Record) -> float:
+    return float(min(time for name, time in record["microseconds"].items() if name in PEERS))
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Padded, so that it also reads in a terminal."""
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(len(row[at]) for row in cells) for at in range(len(header))]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(c.ljust(w) for c, w in zip(row, widths, strict=True)) + " |" for row in cells)
+
+
+def kernel_table(records: Sequence[Record]) -> str:
+    """Microseconds. Ours are followed by their ratio to the floor, and by * where a peer is over 3% faster."""
+    names = [name for name in dict.fromkeys(n for r in records for n in r["microseconds"])]
+
+    def cell(record: Record, name: str) -> str:
+        times = record["microseconds"]
+        if name not in times:
+            return "-"
+        if not name.startswith(OURS):
+            return f"{times[name]:.1f}"
+        behind = " *" if name in OURS and times[name] > 1.03 * best_peer(record) else ""
+        return f"{times[name]:.1f} ({times[name] / times['floor']:.2f}x){behind}"
+
+    def row(record: Record) -> list[str]:
+        ours = min(time for name, time in record["microseconds"].items() if name.startswith(OURS))
+        summary = [f"{record['bytes'] / ours / 1e3:.0f}", f"{best_peer(record) / ours:.2f}x"]
+        return [str(workload_of(record)), *(cell(record, name) for name in names), *summary]
+
+    return markdown(["workload", *names, "our GB/s", "speed-up on best peer"], map(row, records))
+
+
+def overhead_table(records: Sequence[Record]) -> str:
+    names = list(dict.fromkeys(name for record in records for name in record["values"]))
+    rows = (
+        [record["name"], record["unit"], *(record["values"].get(name, "-") for name in names)] for record in records
+    )
+    return markdown(["measure", "unit", *names], rows)
+
+
+def summary_table(records: Sequence[Record]) -> str:
+    """For each op, stage and backend, over all its shapes and dtypes."""
+    rows = []
+    for op, stage in dict.fromkeys((record["op"], record["stage"]) for record in records):
+        group = [record for record in records if (record["op"], record["stage"]) == (op, stage)]
+        for backend in (name for name in OURS if name in group[0]["microseconds"]):
+            times = [(record["microseconds"][backend], record["microseconds"], best_peer(record)) for record in group]
+            floors = [ours / others["floor"] for ours, others, _ in times]
+            gains = [peer / ours for ours, _, peer in times]
+            on_torch = statistics.geometric_mean(others["torch"] / ours for ours, others, _ in times)
+            figures = (
+                statistics.geometric_mean(floors),
+                max(floors),
+                on_torch,
+                statistics.geometric_mean(gains),
+                min(gains),
+            )
+            rows.append([f"{op} {stage}", backend, *(f"{figure:.2f}x" for figure in figures)])
+    return markdown(["op", "backend", "time / floor", "worst", "speed-up on torch", "on best peer", "worst"], rows)

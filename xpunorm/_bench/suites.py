@@ -1,0 +1,63 @@
+"""The sets of shapes that `xpunorm bench --suite` names."""
+
+from .._tuning.table import NORM_OPS
+from .workload import Workload
+
+_STAGES = ("forward", "backward")
+WIDTHS = (64, 128, 576, 768, 1024, 2048, 2880, 3584, 4096, 5120, 7168, 8192, 12288, 16384)
+_HEADLINE = ((524288, 128), (65536, 1024), (16384, 4096), (16384, 5120), (8192, 8192), (4096, 16384), (2048, 32768))
+_NORM_LINEAR = (
+    (1, 4096, 6144),
+    (16, 4096, 6144),
+    (16, 2048, 3072),
+    (16, 4096, 28672),
+    (4096, 4096, 6144),
+    (16384, 1024, 1024),
+    (32768, 512, 512),
+)
+_LINEAR_NORM = (
+    (1, 4096, 4096),
+    (16, 14336, 4096),
+    (4096, 4096, 4096),
+    (32768, 1536, 576),
+    (32768, 512, 512),
+    (65536, 1024, 128),
+)
+
+
+def large(op: str, stage: str, dtype: str, width: int, input_bytes: int = 2**27) -> Workload:
+    """With 128 MiB of input, which no cache holds."""
+    return Workload(op, stage, dtype, -(-input_bytes // (width * (4 if dtype == "float32" else 2))), width)
+
+
+def _trainable(op: str) -> tuple[str, ...]:
+    return _STAGES[:1] if op.endswith("_quant") else _STAGES
+
+
+SUITES = {
+    "quick": [Workload("rms_norm", stage, "bfloat16", 4096, 4096) for stage in _STAGES],
+    "rms": [Workload("rms_norm", stage, "bfloat16", *shape) for stage in _STAGES for shape in _HEADLINE],
+    "family": [
+        large(op, stage, "bfloat16", width)
+        for op in NORM_OPS
+        for stage in _trainable(op)
+        for width in (1024, 4096, 8192)
+    ],
+    "widths": [
+        large(op, stage, dtype, width)
+        for op in ("rms_norm", "layer_norm", "add_rms_norm")
+        for stage in _STAGES
+        for dtype in ("bfloat16", "float32")
+        for width in WIDTHS
+    ],
+    "awkward": [
+        *(large("rms_norm", stage, "bfloat16", width) for stage in _STAGES for width in (4097, 32768, 131072)),
+        *(Workload("rms_norm", stage, "bfloat16", 524288, 128, heads=32) for stage in _STAGES),
+    ],
+    "few-rows": [Workload("rms_norm", "forward", "bfloat16", rows, 4096) for rows in (1, 16, 64, 256)],
+    "scaling": [Workload("rms_norm", stage, "bfloat16", rows, 4096) for stage in _STAGES for rows in (8192, 81920)],
+    "gemm": [
+        *(Workload("rms_norm_linear", "forward", "bfloat16", *shape) for shape in _NORM_LINEAR),
+        *(Workload("linear_rms_norm", "forward", "bfloat16", *shape) for shape in _LINEAR_NORM),
+    ],
+}

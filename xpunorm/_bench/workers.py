@@ -1,0 +1,63 @@
+"""Spreads compilation over processes, while only one of them at a time uses the device for timing."""
+
+import multiprocessing
+import queue
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+_Item = TypeVar("_Item")
+
+
+def _release_memory() -> None:
+    for kind in ("cuda", "xpu"):
+        if getattr(torch, kind).is_initialized():
+            getattr(torch, kind).empty_cache()
+
+
+def _work(warm: Any, measure: Any, items: Sequence[tuple[int, Any]], barrier: Any, turn: Any, results: Any) -> None:
+    try:
+        for _, item in items:
+            warm(item)
+            _release_memory()
+        barrier.wait()
+        with turn:
+            for at, item in items:
+                results.put((at, measure(item)))
+                _release_memory()
+    except Exception:
+        results.put((None, traceback.format_exc()))
+
+
+def measure_all(
+    warm: Callable[[_Item], object], measure: Callable[[_Item], Any], items: Sequence[_Item], jobs: int
+) -> Iterator[tuple[_Item, Any]]:
+    """Each item with measure(item), in any order. With several jobs, every item is warmed up first."""
+    jobs = min(jobs, len(items))
+    if jobs <= 1:
+        yield from ((item, measure(item)) for item in items)
+        return
+    context = multiprocessing.get_context("spawn")
+    shared = (context.Barrier(jobs), context.Lock(), results := context.Queue())
+    shares = [list(enumerate(items))[first::jobs] for first in range(jobs)]
+    processes = [context.Process(target=_work, args=(warm, measure, share, *shared)) for share in shares]
+    for process in processes:
+        process.start()
+    try:
+        remaining = len(items)
+        while remaining:
+            try:
+                at, result = results.get(timeout=1)
+            except queue.Empty:
+                if any(process.exitcode for process in processes):
+                    raise RuntimeError("a measuring process died") from None
+                continue
+            if at is None:
+                raise RuntimeError(f"a measuring process failed:\n{result}")
+            remaining -= 1
+            yield items[at], result
+    finally:
+        for process in processes:
+            process.kill()

@@ -1,0 +1,146 @@
+"""One shape of one op: its tensors, the bytes it must move, and its formula in torch ops."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import functional
+from .._tuning.table import GEMM_OPS
+
+EPS = 1e-6
+Data = dict[str, Tensor]
+Op = Callable[[Data], tuple[Tensor, ...]]
+_COLD_BYTES = 2**28  # of weights to rotate through: several times any cache
+_FP8 = torch.float8_e4m3fn
+
+
+class Workload(NamedTuple):
+    op: str
+    stage: str
+    dtype: str
+    rows: int
+    width: int  # in_features, for a GEMM
+    out_features: int = 0
+    heads: int = 0  # if set, the input is this many heads of a fused QKV with half as many again
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)  # type: ignore[no-any-return]
+
+    @property
+    def is_gemm(self) -> bool:
+        return self.op in GEMM_OPS
+
+    @property
+    def bytes_moved(self) -> int:
+        """Each tensor of the rows' shape once; for a GEMM, the weight too."""
+        size = self.torch_dtype.itemsize
+        if self.is_gemm:
+            outputs = 3 if self.op == "linear_rms_norm" else 1
+            return size * (self.rows * (self.width + outputs * self.out_features) + self.width * self.out_features)
+        forward, backward = {"add": (4, 4), "gated": (3, 5)}.get(self.op.split("_")[0], (2, 3))
+        each = size + 1 if self.op.endswith("_quant") else size * (forward if self.stage == "forward" else backward)
+        return each * self.rows * self.width
+
+    def __str__(self) -> str:
+        shape = "x".join(str(size) for size in (self.rows, self.width, self.out_features) if size)
+        return f"{self.op} {self.stage} {self.dtype} {shape}{f' ({self.heads} heads)' if self.heads else ''}"
+
+
+def make_data(work: Workload, device: torch.device) -> list[Data]:
+    """Several copies, where a GEMM's weight would otherwise stay in cache."""
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=work.torch_dtype, device=device)
+
+    torch.manual_seed(0)
+    width = work.out_features if work.op == "linear_rms_norm" else work.width
+    data = {"input": normal(work.rows, work.width), "weight": 1 + normal(width) / 4}
+    if work.heads:
+        data["input"] = normal(work.rows // work.heads, work.heads * 3 // 2, width)[:, : work.heads]
+    if "layer_norm" in work.op:
+        data["bias"] = normal(width) / 8
+    if work.op.startswith(("add_", "linear_")):
+        data["residual"] = normal(work.rows, width)
+    if work.op.startswith("gated_"):
+        data["gate"] = normal(work.rows, width)
+    if not work.is_gemm:
+        return [{name: tensor.detach().requires_grad_(work.stage == "backward") for name, tensor in data.items()}]
+    copies = 1 if device.type == "cpu" else min(32, math.ceil(_COLD_BYTES / work.bytes_moved))
+    shape = (work.out_features, work.width)
+    return [
+        {name: t.clone() for name, t in data.items()} | {"matrix": normal(*shape) / work.width**0.5}
+        for _ in range(copies)
+    ]
+
+
+def ours(work: Workload, **options: Any) -> Op:
+    function = getattr(functional, work.op)
+
+    def run(d: Data) -> tuple[Tensor, ...]:
+        if work.op == "rms_norm_linear":
+            return (function(d["input"], d["weight"], d["matrix"], eps=EPS, **options),)
+        if work.op == "linear_rms_norm":
+            return function(
+                d["input"], d["matrix"], d["weight"], eps=EPS, residual=d["residual"], return_residual=True, **options
+            )  # type: ignore[no-any-return]
+        if work.op.endswith("_quant"):
+            return function(**d, eps=EPS, dtype=_FP8, **options)[:3]  # type: ignore[no-any-return]
+        shape = {"normalized_shape": (work.width,)} if work.op in ("rms_norm", "layer_norm") else {}
+        result = function(**d, **shape, eps=EPS, **options)
+        return result if isinstance(result, tuple) else (result,)
+
+    return run
+
+
+def in_torch_ops(op: str) -> Op:
+    def run(d: Data) -> tuple[Tensor, ...]:
+        x = F.linear(d["input"], d["matrix"]) if op == "linear_rms_norm" else d["input"]
+        x = x + d["residual"] if "residual" in d else x
+        if "layer_norm" in op:
+            y = F.layer_norm(x, x.shape[-1:], d["weight"], d["bias"], EPS)
+        else:
+            y = F.rms_norm(x, x.shape[-1:], d["weight"], EPS)
+        if op.endswith("_quant"):
+            largest = y.float().abs().amax(-1, keepdim=True)
+            scale = largest / torch.finfo(_FP8).max
+            return (y / scale).to(_FP8), scale, largest.amax()
+        y = y * F.silu(d["gate"]) if "gate" in d else y
+        y = F.linear(y, d["matrix"]) if op == "rms_norm_linear" else y
+        return (y, x) if "residual" in d else (y,)
+
+    return run
+
+
+def incoming_gradients(work: Workload, data: Data) -> list[Tensor]:
+    return [
+        torch.randn(data["input"].shape, dtype=work.torch_dtype, device=data["input"].device)
+        for _ in range(1 + ("residual" in data))
+    ]
+
+
+def timed_part(work: Workload, op: Op, data: Data, incoming: list[Tensor]) -> Callable[[], tuple[Tensor, ...]]:
+    """The forward; or the backward, of a forward that is run now."""
+    if work.stage == "forward":
+        return lambda: op(data)
+    outputs = op(data)
+    return lambda: torch.autograd.grad(outputs, list(data.values()), incoming, retain_graph=True)
+
+
+def relative_error(got: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> float:
+    """The worst tensor's, in the 2-norm; NaN if any is."""
+    pairs = zip(got, wanted, strict=True)
+    return float(
+        torch.stack([(a.detach().float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max().detach()
+    )
+
+
+def expected(work: Workload, data: Data, incoming: list[Tensor]) -> tuple[tuple[Tensor, ...], float]:
+    """The float32 result, and the relative error that shows a wrong kernel. The harness is far stricter."""
+    wide = {name: tensor.detach().float().requires_grad_(tensor.requires_grad) for name, tensor in data.items()}
+    results = timed_part(work, in_torch_ops(work.op), wide, [grad.float() for grad in incoming])()
+    return results, 4e-2 if work.op.endswith("_quant") else max(2 * torch.finfo(work.torch_dtype).eps, 1e-4)

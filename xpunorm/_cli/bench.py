@@ -1,0 +1,64 @@
+"""Check each result, then time it beside the floor, torch, torch.compile and installed peers."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from .._bench import measure, overheads, plot, results, suites, workers
+from .._files import write_json
+from . import shared
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_workloads(parser)
+    names = (*suites.SUITES, *overheads.SUITES)
+    parser.add_argument("--suite", nargs="+", choices=(*names, "all"), default=[], help="default: quick")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes a while")
+    parser.add_argument("--output", type=Path, help="write the results to this JSON file")
+    parser.add_argument("--commit", help="the commit to record, where the code is not in a git checkout")
+    parser.add_argument("--read", type=Path, help="show this results file instead of measuring")
+    parser.add_argument(
+        "--plot", type=Path, nargs="?", const=Path("bandwidth.png"), help="draw bandwidth against width"
+    )
+
+
+def _measure(options: argparse.Namespace) -> dict[str, Any]:
+    device = shared.device(options)
+    chosen = options.suite or ([] if options.shape else ["quick"])
+    chosen = [*suites.SUITES, *overheads.SUITES] if "all" in chosen else chosen
+    works = [work for name in chosen for work in suites.SUITES.get(name, []) if not options.op or work.op in options.op]
+    works = list(dict.fromkeys(works + shared.workloads(options.shape, options, ("rms_norm",))))
+    backends = shared.backends(options, device)
+    document = results.new(device, options.commit)
+    for name, suite in overheads.SUITES.items():
+        document["overheads"] += suite(device, backends) if name in chosen else []
+    jobs = [measure.Job(work, device, backends, not options.no_compile) for work in works]
+    measured = dict(
+        tqdm(workers.measure_all(measure.warm, measure.measure, jobs, options.jobs), total=len(jobs), disable=None)
+    )
+    return document | {"kernels": [measured[job] for job in jobs]}
+
+
+def run(options: argparse.Namespace) -> int:
+    for path in filter(None, (options.output, options.plot)):
+        shared.check_writable(path)
+    document = results.read(options.read) if options.read else _measure(options)
+    if options.output:
+        write_json(options.output, document)
+    print(f"{document['device']}, torch {document['versions']['torch']}")
+    for gemms in (False, True):
+        if records := [record for record in document["kernels"] if bool(record["out_features"]) == gemms]:
+            print(
+                f"\nMicroseconds (ratio to the floor; * where a peer is over 3% faster)\n{results.kernel_table(records)}"
+            )
+    for name, reason in {
+        name: why for record in document["kernels"] for name, why in record.get("left_out", {}).items()
+    }.items():
+        print(f"{name} is left out where it failed: {reason}")
+    if document["overheads"]:
+        print(f"\n{results.overhead_table(document['overheads'])}")
+    if options.plot:
+        plot.draw(document["kernels"], document["device"], options.plot)
+    return 0

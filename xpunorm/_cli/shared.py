@@ -1,0 +1,82 @@
+"""Arguments that several subcommands take."""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+
+from .. import _dispatch, _environment
+from .._bench.workload import Workload
+from .._tuning.table import GEMM_OPS, NORM_OPS
+
+KERNEL_BACKENDS = ("sycl", "triton")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a positive whole number, got {text!r}")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if text.count("x") not in (1, 2):
+        raise argparse.ArgumentTypeError(f"needs ROWSxWIDTH or MxKxN, got {text!r}")
+    return tuple(map(positive, text.split("x")))
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as xpu, cuda:1 or cpu (default: the first GPU, else the CPU)")
+
+
+def add_workloads(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+    parser.add_argument("--backend", nargs="+", choices=KERNEL_BACKENDS, help="default: those that are available")
+    parser.add_argument("--shape", nargs="+", type=_shape, default=[], help="ROWSxWIDTH for a norm, MxKxN for a GEMM")
+    parser.add_argument("--op", nargs="+", choices=NORM_OPS + GEMM_OPS, metavar="OP", help="public functions, by name")
+    parser.add_argument(
+        "--dtype", nargs="+", choices=("float16", "bfloat16", "float32"), default=["bfloat16"], help="for shapes"
+    )
+    parser.add_argument("--jobs", type=positive, default=1, help="processes that compile; one at a time measures")
+
+
+def device(options: argparse.Namespace) -> torch.device:
+    present = _environment.devices()
+    chosen = present[0] if options.device is None else _dispatch.indexed(options.device)
+    if chosen not in present:
+        raise ValueError(f"--device must be one of {', '.join(map(str, present))}, got {options.device}")
+    return chosen
+
+
+def backends(options: argparse.Namespace, chosen: torch.device) -> tuple[str, ...]:
+    # Triton's interpreter is for checking results, and its times mean nothing.
+    names = options.backend or (KERNEL_BACKENDS if chosen.type != "cpu" else KERNEL_BACKENDS[:1])
+    refusals = {name: _dispatch.get_backend(name).unavailable(chosen) for name in names}
+    usable = tuple(name for name, reason in refusals.items() if reason is None)
+    if not usable or (options.backend and len(usable) < len(refusals)):
+        raise RuntimeError(
+            "; ".join(f"{name} is unavailable on {chosen}: {why}" for name, why in refusals.items() if why)
+        )
+    return usable
+
+
+def workloads(shapes: list[tuple[int, ...]], options: argparse.Namespace, norms: tuple[str, ...]) -> list[Workload]:
+    """Each op of `--op` that fits a shape, forward and backward; without `--op`, `norms` and both GEMMs."""
+    found = []
+    for shape in shapes:
+        ops = [op for op in options.op or norms + GEMM_OPS if (op in GEMM_OPS) == (len(shape) == 3)]
+        if not ops:
+            raise ValueError(
+                f"no --op takes the shape {'x'.join(map(str, shape))}; norms take two sizes, and GEMMs three"
+            )
+        for op in ops:
+            stages = ("forward",) if op in GEMM_OPS or op.endswith("_quant") else ("forward", "backward")
+            found += [Workload(op, stage, dtype, *shape) for stage in stages for dtype in options.dtype]
+    return found
+
+
+def check_writable(path: Path) -> None:
+    """Before a long run, not after it."""
+    existing = next(each for each in (path.resolve(), *path.resolve().parents) if each.exists())
+    if existing.is_dir() == (existing == path.resolve()) or not os.access(existing, os.W_OK):
+        raise ValueError(f"{path} must be a file that can be written")
