@@ -20,6 +20,7 @@ _CACHED_CALLS = 4096
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _caches: list[Any] = []
+_environment, _VARIABLE = os.environ._data, os.environ.encodekey("XPUNORM_BACKEND")  # type: ignore[attr-defined]
 _ambient = threading.local()
 _warned: set[tuple[torch.device, str]] = set()
 
@@ -82,12 +83,13 @@ def scoped(backend: str | None) -> str | None:
 
 
 def from_environment() -> str | None:
-    return os.environ.get("XPUNORM_BACKEND") or None
+    # os.environ.get takes a microsecond to miss, and this runs on every call.
+    return (os.environ["XPUNORM_BACKEND"] or None) if _VARIABLE in _environment else None
 
 
 def requested(backend: str | None) -> str | None:
     """The backend that was asked for by name, in any of the three ways."""
-    return (getattr(_ambient, "name", None) or from_environment()) if backend is None else backend
+    return (_ambient.__dict__.get("name") or from_environment()) if backend is None else backend
 
 
 def defaults(device: torch.device) -> tuple[str, ...]:

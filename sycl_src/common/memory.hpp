@@ -93,6 +93,14 @@ XPUNORM_INLINE void store(Type type, void* base, int64_t index, const Pack<Real,
 
 template <class Real, int N>
 XPUNORM_INLINE void store_quantised(Type type, void* base, int64_t index, const Pack<Real, N>& x) {
+#ifdef __NVPTX__
+  if (N > 1 && option::native_fp8() && type != Type::int8) {
+    return Packed<1, N>::write(base, index, [&](int i) {
+      const auto pair = [&](int at) { return pack_float8(type == Type::float8_e4m3fn, x[at % N], x[(at + 1) % N]); };
+      return pair(4 * i) | pair(4 * i + 2) << 16;
+    });
+  }
+#endif
   const auto codes = type == Type::int8 ? generate<N>([&](int i) { return narrow_int8(x[i]); })
                                         : generate<N>([&](int i) { return narrow_float8(type, x[i]); });
   Packed<1, N>::write(base, index, [&](int i) {

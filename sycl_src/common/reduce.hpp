@@ -68,11 +68,15 @@ class Team {
     barrier();
     const int parts = lanes / kSubGroup;
     x = {};
+    // Each run of `span` lanes adds up all the parts, so a small team takes few steps.
+    const int span = parts <= 2 ? 2 : parts <= 4 ? 4 : parts <= 8 || kSubGroup == 8 ? 8 : parts <= 16 ? 16 : kSubGroup;
     XPUNORM_NO_UNROLL
-    for (int part = sub_group_lane(); part < parts; part += kSubGroup) {
+    for (int first = 0; first < parts; first += span) {
+      const int part = first + (sub_group_lane() & (span - 1));
+      if (part >= parts) continue;
       repeat<N>([&](int i) { x[i] = op(x[i], buffer[(slot * parts + part) * N + i]); });
     }
-    return generate<N>([&](int i) { return reduce_lanes(x[i], kSubGroup, op); });
+    return generate<N>([&](int i) { return reduce_lanes(x[i], span, op); });
   }
 };
 

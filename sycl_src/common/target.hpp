@@ -11,7 +11,7 @@
 
 // The sub-group size must come first: in the other order DPC++ silently drops it.
 #define XPUNORM_KERNEL(name, Args, ...)                                                                   \
-  extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY(                                             \
+  extern "C" __attribute__((always_inline)) SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY(                                             \
       (sycl::ext::oneapi::experimental::sub_group_size<XPUNORM_SUB_GROUP>))                               \
       SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::nd_range_kernel<1>)) void name( \
           xpunorm::Args args) {                                                                           \
@@ -120,6 +120,19 @@ XPUNORM_INLINE double exponential(double x) {
   for (int term = 13; term > 0; --term) series = 1 + series * r * (1.0 / term);
   return series * sycl::bit_cast<double>(int64_t(n + 1023) << 52);
 }
+
+#ifdef __NVPTX__
+// Two floats as two float8, saturating. The host makes comments of these lines for an older GPU.
+XPUNORM_INLINE uint32_t pack_float8(bool e4m3, float low, float high) {
+  uint16_t pair;
+  if (e4m3) {
+    asm("XPUNORM_SM89 cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("XPUNORM_SM89 cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+#endif
 
 // Two floats as two bfloat16 in one word, rounded to nearest even.
 XPUNORM_INLINE uint32_t pack_bfloat16(float low, float high) {

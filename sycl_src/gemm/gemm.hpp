@@ -1,7 +1,7 @@
 // A GEMM with an RMSNorm before it, after it, or neither, over either kind of tile.
 //
 // The input passes through local memory, which is where it meets the norm's weight and where its
-// squares are summed. The weight goes from global memory straight to the tile.
+// squares are summed. The tile reads the weight, as it is stored.
 #pragma once
 
 #include "gemm/epilogue.hpp"
@@ -31,12 +31,13 @@ XPUNORM_INLINE void gemm(const GemmArgs& args) {
                 kPerItem = (kChunks - 1) / kItems + 1;
   constexpr int kPitch = kDepth + kChunk;  // padded, so that rows start in different banks
   constexpr int kSplitPitch = Tile::kPassRows * kColumns;
-  constexpr int kStagedFloats = kRows * kPitch * sizeof(Staged) / sizeof(float);
+  constexpr int kStagedFloats = (kRows * kPitch + kSubGroups * Tile::kScratch) * sizeof(Staged) / sizeof(float);
   constexpr int kSharedFloats = std::max(kStagedFloats, Splits * kSplitPitch);
 
   // The staged input and the accumulators use the same memory, one after the other.
   Local<float>* shared = local_array<float, kSharedFloats + kChunks + kRows>();
   Local<Staged>* staged = (Local<Staged>*)shared;
+  Local<Staged>* scratch = staged + kRows * kPitch + sub_group_id() * Tile::kScratch;
   Local<float>*chunk_squares = shared + kSharedFloats, *early_rstd = chunk_squares + kChunks;
 
   // Columns vary fastest, so that work-groups that run together share their input rows in cache.
@@ -66,6 +67,7 @@ XPUNORM_INLINE void gemm(const GemmArgs& args) {
   }
 
   Tile tile;
+  tile.fetch(product, column, split * Tile::kDepth, args.k);
   Pack<float, kPerItem> squares = {};
   XPUNORM_NO_UNROLL
   for (int k = -option::prefetch() * kDepth; k < args.k; k += kDepth) {
@@ -89,8 +91,10 @@ XPUNORM_INLINE void gemm(const GemmArgs& args) {
       }
       Tile::stage(staged + r * kPitch + offset, x);
     });
+    tile.commit(scratch);
+    if (k + kDepth < args.k) tile.fetch(product, column, own_k + kDepth, args.k);
     barrier();
-    tile.accumulate(staged + split * Tile::kDepth, kPitch, product, column, own_k, args.k);
+    tile.accumulate(staged + split * Tile::kDepth, kPitch, scratch, product, column, own_k, args.k);
   }
   repeat<kPerItem>([&](int i) {
     if (local_id() + i * kItems < kChunks) chunk_squares[local_id() + i * kItems] = squares[i];

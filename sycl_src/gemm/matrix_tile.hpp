@@ -23,9 +23,17 @@ class MatrixTile {
 
   Matrix<float, Use::accumulator, kM, kN, Layout::dynamic> sums_[Rows / kM][Columns / kN];
 
+  // Intel's engines have block loads from global memory. NVIDIA's would read it 4 bytes at a time, so
+  // there the weight comes through local memory, 16 bytes a lane and a stage ahead.
+  static constexpr bool kThroughLocal = kSubGroup == 32;
+  static constexpr int kRowQuads = Depth / kChunk, kScratchPitch = Depth + kChunk;
+  static constexpr int kQuads = kThroughLocal ? Columns * kRowQuads / kSubGroup : 0;
+  Quad fetched_[kQuads ? kQuads : 1];
+
  public:
   using Staged = uint16_t;
   static constexpr int kRows = Rows, kColumns = Columns, kDepth = Depth, kPassRows = kM;
+  static constexpr int kScratch = kThroughLocal ? Columns * kScratchPitch : 0;
   static constexpr bool kNarrowRange = Element == Type::float16;
 
   XPUNORM_INLINE MatrixTile() {
@@ -35,29 +43,43 @@ class MatrixTile {
   }
 
   static XPUNORM_INLINE void stage(Local<Staged>* at, const Chunk& x) {
-    using Words = uint32_t __attribute__((ext_vector_type(kChunk / 2), may_alias));
-    Words words;
+    Quad words;
     repeat<kChunk / 2>([&](int i) { words[i] = pack_pair(Element, x[2 * i], x[2 * i + 1]); });
-    *(Local<Words>*)at = words;
+    *(Local<Quad>*)at = words;
   }
 
-  XPUNORM_INLINE void accumulate(Local<Staged>* a, int pitch, const Product& b, int column, int k,
-                                 int depth) {
+  XPUNORM_INLINE void fetch(const Product& b, int column, int k, int depth) {
+    repeat<kQuads>([&](int i) {
+      const uint32_t quad = i * kSubGroup + sub_group_lane();
+      const int64_t row = b.start + smaller<int>(column + quad / kRowQuads, b.n - 1) * b.pitch;
+      fetched_[i] = *(Global<Quad>*)(global<Staged>(b.weight) + row + smaller<int>(k + quad % kRowQuads * kChunk, depth - kChunk));
+    });
+  }
+
+  XPUNORM_INLINE void commit(Local<Staged>* scratch) {
+    repeat<kQuads>([&](int i) {
+      const uint32_t quad = i * kSubGroup + sub_group_lane();
+      *(Local<Quad>*)(scratch + quad / kRowQuads * kScratchPitch + quad % kRowQuads * kChunk) = fetched_[i];
+    });
+  }
+
+  XPUNORM_INLINE void accumulate(Local<Staged>* a, int pitch, Local<Staged>* scratch, const Product& b, int column, int k, int depth) {
+    const auto local = [](Local<Staged>* at) XPUNORM_LAMBDA { return sycl::decorated_local_ptr<T>((Local<T>*)at); };
     // Intel GPUs have the registers for one step's operands, and hide latency with more threads.
-#pragma unroll(kSubGroup == 32 ? Depth / kK : 1)
+#pragma unroll(kThroughLocal ? Depth / kK : 1)
     for (int offset = 0; offset < Depth; offset += kK) {
       Matrix<T, Use::a, kM, kK, Layout::row_major> left[Rows / kM];
-      repeat<Rows / kM>([&](int i) {
-        Local<T>* at = (Local<T>*)(a + i * kM * pitch + offset);
-        joint_matrix_load(sub_group(), left[i], sycl::decorated_local_ptr<T>(at), pitch);
-      });
+      repeat<Rows / kM>([&](int i) { joint_matrix_load(sub_group(), left[i], local(a + i * kM * pitch + offset), pitch); });
       repeat<Columns / kN>([&](int j) {
-        const int64_t row = b.start + smaller(column + j * kN, b.n - kN) * b.pitch;
-        Global<T>* at = global<T>(b.weight) + row + smaller(k + offset, depth - kK);
         Matrix<T, Use::b, kK, kN, Layout::col_major> right;
-        joint_matrix_load(sub_group(), right, sycl::decorated_global_ptr<T>(at), b.pitch);
-        repeat<Rows / kM>(
-            [&](int i) { joint_matrix_mad(sub_group(), sums_[i][j], left[i], right, sums_[i][j]); });
+        if constexpr (kThroughLocal) {
+          joint_matrix_load(sub_group(), right, local(scratch + j * kN * kScratchPitch + offset), kScratchPitch);
+        } else {
+          const int64_t row = b.start + smaller(column + j * kN, b.n - kN) * b.pitch;
+          Global<T>* at = global<T>(b.weight) + row + smaller(k + offset, depth - kK);
+          joint_matrix_load(sub_group(), right, sycl::decorated_global_ptr<T>(at), b.pitch);
+        }
+        repeat<Rows / kM>([&](int i) { joint_matrix_mad(sub_group(), sums_[i][j], left[i], right, sums_[i][j]); });
       });
     }
   }

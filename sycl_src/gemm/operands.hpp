@@ -10,6 +10,7 @@ namespace xpunorm {
 
 inline constexpr int kChunk = 8;  // elements along K that a lane reads at once
 using Chunk = Pack<float, kChunk>;
+using Quad = uint32_t __attribute__((ext_vector_type(4), may_alias));  // one 16-byte access
 
 // Elements k to k + 7 of a row of `depth`. Past the end it repeats earlier elements, which needs no
 // branch; the input is zeroed there, so they add nothing.
@@ -30,21 +31,23 @@ struct Product {
   int64_t pitch, start;  // row n of the weight begins at element start + n * pitch
   int n, first_column;
 
-  // Each weight begins a new tile, so a tile never spans two.
+  // Each weight begins a new tile, so a tile never spans two. Masks, as with ?: the compiler
+  // picks among the fields' addresses, and copies the whole argument struct to the stack.
   XPUNORM_INLINE Product(const GemmArgs& args, int batch, int tile, int columns)
-      : start(batch * args.weight_batch) {
-    const auto offer = [&](void* a_weight, void* a_bias, void* an_out, int64_t a_pitch, int an_n)
-                           XPUNORM_LAMBDA {
-                             if (tile < 0) return;
-                             weight = a_weight, bias = a_bias, out = an_out, pitch = a_pitch, n = an_n,
-                             first_column = tile * columns;
-                             tile -= divide_up(an_n, columns);
-                           };
-    __builtin_assume(tile >= 0);
-    offer(args.weight0, args.bias0, args.out0, args.pitch0, args.n0);
-    if (type::weight1() != Type::absent) offer(args.weight1, args.bias1, args.out1, args.pitch1, args.n1);
-    if (type::weight2() != Type::absent) offer(args.weight2, args.bias2, args.out2, args.pitch2, args.n2);
-    if (type::weight3() != Type::absent) offer(args.weight3, args.bias3, args.out3, args.pitch3, args.n3);
+      : weight(args.weight0), bias(args.bias0), out(args.out0), pitch(args.pitch0), start(batch * args.weight_batch), n(args.n0) {
+    const auto offer = [&](void* next_weight, void* next_bias, void* next_out, int64_t next_pitch, int next_n) XPUNORM_LAMBDA {
+      const bool past = tile >= divide_up(n, columns);
+      tile -= past ? divide_up(n, columns) : 0;
+      const auto pick = [past](auto own, auto next) XPUNORM_LAMBDA {
+        return decltype(own)(uint64_t(own) ^ ((uint64_t(own) ^ uint64_t(next)) & -uint64_t(past)));
+      };
+      weight = pick(weight, next_weight), bias = pick(bias, next_bias), out = pick(out, next_out);
+      pitch = pick(pitch, next_pitch), n = pick(n, next_n);
+    };
+    offer(args.weight1, args.bias1, args.out1, args.pitch1, args.n1);
+    offer(args.weight2, args.bias2, args.out2, args.pitch2, args.n2);
+    offer(args.weight3, args.bias3, args.out3, args.pitch3, args.n3);
+    first_column = tile * columns;
   }
 };
 

@@ -21,13 +21,20 @@ class PlainTile {
   using Staged = float;
   static constexpr int kRows = Rows, kColumns = Columns, kDepth = Depth;
   static constexpr int kPassRows = Rows < 8 ? Rows : 8;
+  static constexpr int kScratch = 0;
   static constexpr bool kNarrowRange = false;
 
   static XPUNORM_INLINE void stage(Local<Staged>* at, const Chunk& x) {
-    repeat<kChunk>([&](int i) { at[i] = x[i]; });
+    repeat<2>([&](int i) {
+      ((Local<Quad>*)at)[i] = Quad{bits_of(x[4 * i]), bits_of(x[4 * i + 1]), bits_of(x[4 * i + 2]), bits_of(x[4 * i + 3])};
+    });
   }
 
-  XPUNORM_INLINE void accumulate(Local<Staged>* a, int pitch, const Product& b, int column, int k,
+  // This tile reads the weight as it multiplies.
+  XPUNORM_INLINE void fetch(const Product&, int, int, int) {}
+  XPUNORM_INLINE void commit(Local<Staged>*) {}
+
+  XPUNORM_INLINE void accumulate(Local<Staged>* a, int pitch, Local<Staged>*, const Product& b, int column, int k,
                                  int depth) {
     // One row leaves the registers to have every load of the stage in flight at once.
 #pragma unroll(Rows == 1 ? Depth / kStep : 1)
@@ -38,7 +45,9 @@ class PlainTile {
         return read_chunk(type::weight0(), b.weight, b.start + n * b.pitch, k + offset, depth);
       });
       repeat<Rows>([&](int r) {
-        const Chunk x = generate<kChunk>([&](int i) { return float(a[r * pitch + offset + i]); });
+        Local<Quad>* at = (Local<Quad>*)(a + r * pitch + offset);
+        const Quad low = at[0], high = at[1];
+        const Chunk x = generate<kChunk>([&](int i) { return float_of(i < 4 ? low[i] : high[i - 4]); });
         repeat<kPerLane>([&](int j) { sums_[r][j] += dot(x, weights[j]); });
       });
     }

@@ -51,7 +51,7 @@ XPUNORM_INLINE void backward(const BackwardArgs& args) {
 
   const Tensor weight{type::weight(), args.weight, group * width};
   const Tensor bias{type::bias(), args.bias, group * width};
-  const Real offset = real_of<Real>(args.weight_offset), inverse_width = 1 / Real(width);
+  const Real inverse_width = 1 / Real(width);
   const bool wants_weight = type::grad_weight() != Type::absent,
              wants_bias = type::grad_bias() != Type::absent;
   const bool wants_input_bias = type::grad_input_bias() != Type::absent;
@@ -81,6 +81,8 @@ XPUNORM_INLINE void backward(const BackwardArgs& args) {
     // All loads come before any use, so that they are in flight together.
     auto xhat = generate<V>([&](int v) { return in.source[columns[v]]; });
     auto g = generate<V>([&](int v) { return in.grad_out[columns[v]]; });
+    Pack<Values, V> early = {};
+    if (in.grad_residual_out && option::early()) early = generate<V>([&](int v) { return in.grad_residual_out[columns[v]]; });
     if (option::prefetch()) {
       const Inputs next =
           inputs_at(Place(args.space, first + team.slot + stride * option::prefetch(), group));
@@ -95,7 +97,7 @@ XPUNORM_INLINE void backward(const BackwardArgs& args) {
     Pack<Real, 2> sums = {};
     repeat<V>([&](int v) {
       const int column = columns[v];
-      const Values w = weight ? weight[column] + offset : filled<E>(Real(1));
+      const Values w = weight ? with_offset(weight[column], args.weight_offset) : filled<E>(Real(1));
       if (option::from_output()) {
         if (bias) xhat[v] = xhat[v] - bias[column];
         xhat[v] = xhat[v] * generate<E>([&](int e) { return reciprocal(w[e]); });
@@ -138,7 +140,7 @@ XPUNORM_INLINE void backward(const BackwardArgs& args) {
       Values dx = multiply_add(xhat[v], filled<E>(-sums[0] * inverse_width), g[v]);
       if (option::center()) dx = dx - sums[1] * inverse_width;
       dx = dx * moments.rstd;
-      if (in.grad_residual_out) dx = dx + in.grad_residual_out[column];
+      if (in.grad_residual_out) dx = dx + (option::early() ? early[v] : in.grad_residual_out[column]);
       if (!place.live || !columns.inside(v)) return;
       if (in.gate && option::gate_first()) {
         const Activation activation(in.gate[column]);

@@ -31,15 +31,16 @@ XPUNORM_INLINE Moments<Real> measure(Team<Real>& team, const Values& row, int wi
   return {variance < 0 ? 0 : variance, mean, rest};
 }
 
-template <class Real, class Values>
-XPUNORM_INLINE Moments<Real> moments_of(Team<Real>& team, const Values& row, int width, Real eps) {
+// `again` is the same row, read from memory, so that the rare branch costs the usual one no registers.
+template <class Real, class Values, class Again>
+XPUNORM_INLINE Moments<Real> moments_of(Team<Real>& team, const Values& row, const Again& again, int width, Real eps) {
   Moments<Real> moments = measure(team, row, width, Real(1));
   const bool overflowed = !(moments.rstd <= std::numeric_limits<Real>::max());
   moments.rstd = inverse_root(moments.rstd + eps);
   // Rare. A team wider than a sub-group has its work-group to itself, so all take the branch or none.
   if (sycl::any_of_group(sub_group(), overflowed)) {
     constexpr Real kShrink = shrink_factor<Real>(), kGrow = 1 / kShrink;
-    const Moments<Real> small = measure(team, row, width, kShrink);
+    const Moments<Real> small = measure(team, again, width, kShrink);
     const Real rstd = small.rstd == 0 ? inverse_root(eps) : inverse_root(small.rstd) * kShrink;
     if (overflowed) moments = {rstd, small.mean * kGrow, small.mean_rest * kGrow};
   }
@@ -98,16 +99,17 @@ XPUNORM_INLINE void forward(const ForwardArgs& args) {
   const Tensor bias{type::bias(), args.bias, group_start};
   const Tensor input_bias{type::input_bias(), args.input_bias, group_start};
 
-  const auto source = make_row<V>(columns, [&](int, int column) {
+  const auto read_source = [&](int, int column) {
     Values x = input[column];
     if (input_bias) x = x + input_bias[column];
     if (residual) x = x + residual[column];
     x = round_to(type::source(), x);
     if (gate && option::gate_first()) x = x * Activation(gate[column]).value();
     return x;
-  });
+  };
+  const auto source = make_row<V>(columns, read_source);
 
-  const Moments<Real> moments = moments_of(team, source, width, real_of<Real>(args.eps));
+  const Moments<Real> moments = moments_of(team, source, make_row<0>(columns, read_source), width, real_of<Real>(args.eps));
   if (type::stats() != Type::absent && place.live && team.lane == 0) moments.store(args.stats, place.index);
 
   const auto result = make_row<V>(columns, [&](int v, int column) {
@@ -115,7 +117,7 @@ XPUNORM_INLINE void forward(const ForwardArgs& args) {
     // Not earlier: a streamed row is read again, and in place this overwrites the residual.
     if (residual_out && place.live && (V == 0 || columns.inside(v))) residual_out.put(column, x);
     Values y = round_to(type::normalised(), moments.normalise(x));
-    if (weight) y = round_to(type::product(), y * (weight[column] + real_of<Real>(args.weight_offset)));
+    if (weight) y = round_to(type::product(), y * with_offset(weight[column], args.weight_offset));
     if (bias) y = y + bias[column];
     if (gate && !option::gate_first()) y = y * Activation(gate[column]).value();
     return y;

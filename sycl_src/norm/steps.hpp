@@ -2,7 +2,7 @@
 #pragma once
 
 #include "abi.hpp"
-#include "common/pack.hpp"
+#include "common/convert.hpp"
 
 namespace xpunorm {
 
@@ -30,6 +30,11 @@ struct Moments {
     if (option::center()) saved[1] = mean, saved[2] = mean_rest;
   }
 };
+
+template <class Real, int E>
+XPUNORM_INLINE Pack<Real, E> with_offset(const Pack<Real, E>& weight, uint64_t offset_bits) {
+  return option::offset() ? weight + real_of<Real>(offset_bits) : weight;
+}
 
 template <class Real, int E>
 struct Activation {

@@ -71,6 +71,9 @@ def pointers(struct: type[Structure]) -> tuple[str, ...]:
 # removes the steps a call does not use. Each is 0 unless the plan sets it.
 OPTIONS = (
     "center",  # LayerNorm: subtract the mean
+    "offset",  # weight_offset is not zero
+    "native_fp8",  # PTX: the GPU converts to float8 itself
+    "early",  # backward: read grad_residual_out before the reduction, at a cost in registers
     "gate_first",  # the gate multiplies the input, not the result
     "silu",  # the activation is silu, not sigmoid
     "from_output",  # backward: `source` is the forward's output

@@ -80,11 +80,17 @@ class GemmShape(NamedTuple):
     def columns(self) -> int:
         return self.tile_columns * self.across
 
+    @property
+    def depth(self) -> int:
+        return self.tile_depth * self.splits
+
     def local_bytes(self, target: Target) -> int:
         """As gemm.hpp lays it out."""
-        depth = self.tile_depth * self.splits
+        depth = self.depth
         pass_rows = (16 if target is PTX else 8) if self.matrix else min(self.rows, 8)
         staged = self.rows * (depth + 8) * (2 if self.matrix else 4)
+        if self.matrix and target is PTX:
+            staged += 2 * self.columns * self.splits * (self.tile_depth + 8)
         return max(staged, 4 * self.splits * pass_rows * self.columns) + 4 * self.rows * (depth // 8 + 1)
 
 
@@ -104,12 +110,15 @@ GEMM_SHAPES = {
     PTX: (
         *_plain_shapes(32),
         GemmShape(1, 4, 1024, across=4, depth_lanes=32),
+        GemmShape(1, 2, 2048, across=4, depth_lanes=32),
+        GemmShape(1, 1, 4096, across=8, depth_lanes=32),
         GemmShape(16, 16, 64, 1, 8),
-        GemmShape(16, 32, 64, 1, 8),
-        GemmShape(16, 48, 32, 1, 12),
-        GemmShape(16, 64, 64, 1, 8),
+        GemmShape(16, 16, 64, 2, 4),
+        GemmShape(16, 16, 64, 3, 4),
+        GemmShape(16, 16, 128, 2, 3),
+        GemmShape(16, 16, 64, 4, 4),
         GemmShape(64, 32, 64, 4),
-        GemmShape(32, 80, 64, 8),
+        GemmShape(32, 80, 16, 8),
     ),
 }
 MATRIX_TYPES = ("bfloat16", "float16")
@@ -122,7 +131,7 @@ def gemm(shape: GemmShape, element: str, target: Target) -> Kernel:
     else:
         engine, tile = "plain", f"PlainTile<{sizes}, {shape.depth_lanes}>"
     function = f"gemm<xpunorm::{tile}, {shape.across}, {shape.splits}>"
-    return Kernel(f"gemm_{engine}_{shape.rows}x{shape.columns}", "gemm/gemm.hpp", function, abi.GemmArgs, (target,))
+    return Kernel(f"gemm_{engine}_{shape.rows}x{shape.columns}x{shape.depth}", "gemm/gemm.hpp", function, abi.GemmArgs, (target,))
 
 
 KERNELS = (

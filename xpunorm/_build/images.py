@@ -21,6 +21,8 @@ _PTX_FLAGS = (
     "-fsycl-targets=nvptx64-nvidia-cuda -Xsycl-target-backend --cuda-gpu-arch=sm_80 -nocudalib"
     " -Xclang -target-feature -Xclang +ptx80 -Xclang -mlink-builtin-bitcode -Xclang"
 ).split()
+# DPC++ adds a copy of each kernel for launches with a global offset, which the driver would compile too.
+_OFFSET_TWIN = re.compile(r"^\.visible \.entry \w+_with_offset\(.*?^}$", re.MULTILINE | re.DOTALL)
 _PTX_BUILTINS = "lib/clc/remangled-l64-signed_char.libspirv-nvptx64-nvidia-cuda.bc"
 # Only what the kernels need, so that older drivers accept the images.
 _SPIRV_FLAGS = (
@@ -42,6 +44,8 @@ def check(image: bytes, kernel: Kernel, target: Target) -> None:
     if target.format == "ptx":
         imports = re.findall(r"\.extern \.func.*?(\w+)\s*\(\s*$", image.decode(), re.MULTILINE)
         holds_double = b".f64" in image
+        if b"__local_depot" in image:
+            raise BuildError(f"{kernel.file(target)} keeps an array or its arguments on the stack, which is slow")
     else:
         module = spirv.Module(image)
         imports, holds_double = module.imports, module.holds_double
@@ -71,6 +75,7 @@ def compile_kernels(prefix: Path, kernels: list[Kernel], target: Target, out: Pa
             image = work / kernel.file(target)
             if target.format == "ptx":
                 run(tools / "llc", "-O3", "-mcpu=sm_80", "-mattr=+ptx80", modules[kernel.entry], "-o", image)
+                image.write_text(_OFFSET_TWIN.sub("", image.read_text()))
             else:
                 run(tools / "llvm-spirv", *_SPIRV_FLAGS, modules[kernel.entry], "-o", image)
             check(image.read_bytes(), kernel, target)

@@ -24,6 +24,9 @@ def specialise_ptx(image: bytes, constants: Mapping[str, int], group_size: int, 
     """Also caps the registers, so that `resident_groups` work-groups fit on a multiprocessor."""
     values = _values(constants)
     text = re.sub(r"XPUNORM_CONSTANT_(\d+)", lambda match: str(values[int(match[1])]), image.decode())
+    if constants.get("native_fp8"):
+        text = text.replace(".version 8.0", ".version 8.1").replace(".target sm_80", ".target sm_89")
+    text = text.replace("XPUNORM_SM89", "" if constants.get("native_fp8") else "//")
     bounds = f".maxntid {group_size}, 1, 1\n"
     if resident_groups:
         bounds += f".minnctapersm {resident_groups}\n"

@@ -18,6 +18,7 @@ from .._spec import ALIGNMENT, Layout
 # For each tensor, the fields of its Layout or None. Plain tuples, because this is built on every call.
 Signature = tuple[Any, ...]
 
+_PLAIN = (Tensor, Parameter)
 _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
@@ -26,22 +27,25 @@ _jit_tracing = torch._C._get_tracing_state  # type: ignore[attr-defined]
 
 
 def signature(tensors: Iterable[Tensor | None]) -> Signature:
-    return tuple(
-        [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT) for t in tensors]
-    )
+    return tuple([None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT) for t in tensors])
 
 
 def plain_signature(tensors: Sequence[Any]) -> Signature | None:
-    """None unless the tensors are ordinary and nothing is watching."""
+    """`signature`, or None unless the tensors are ordinary and nothing is watching."""
     if _is_compiling() or _dispatch_modes() or _has_function_mode() or is_transformed() or _jit_tracing():
         return None
-    for tensor in tensors:
-        if tensor is not None and ((type(tensor) is not Tensor and type(tensor) is not Parameter) or tensor.is_meta):
-            return None
+    fields: list[Any] = []
     try:
-        return signature(tensors)
+        for t in tensors:
+            if t is None:
+                fields.append(None)
+            elif type(t) in _PLAIN and ((address := t.data_ptr()) or not t.is_meta):
+                fields.append((t.shape, t.stride(), t.dtype, t.device, address % ALIGNMENT))
+            else:
+                return None
     except RuntimeError:  # sparse or nested, which validation reports
         return None
+    return tuple(fields)
 
 
 def is_transformed() -> bool:

@@ -16,6 +16,7 @@ class Limits:
     sub_groups: tuple[int, ...]
     float64: bool
     matrix_types: tuple[str, ...]  # what the matrix engine multiplies
+    native_fp8: bool = False
 
     @property
     def target(self) -> catalog.Target:

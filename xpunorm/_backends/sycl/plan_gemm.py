@@ -23,9 +23,11 @@ _DECODING_ROWS = 16
 @dataclass(frozen=True)
 class GemmConfig:
     matrix: int  # 1 uses the matrix engine, where the operands allow it
-    rows: int  # with `columns`, one of the built tiles
+    rows: int  # with `columns` and `depth`, one of the built tiles
     columns: int
+    depth: int
     prefetch: int  # stages ahead
+    resident: int = 0  # NVIDIA: caps the registers, so that this many work-groups fit on a multiprocessor
 
 
 def _element(task: GemmTask) -> str:
@@ -67,7 +69,7 @@ def default_config(task: GemmTask, limits: Limits) -> GemmConfig:
         return (2, not shape.matrix, for_decoding != (task.m <= _DECODING_ROWS), -shape.rows, shape.columns)
 
     shape = min(_usable_shapes(task, limits), key=cost)
-    return GemmConfig(int(shape.matrix), shape.rows, shape.columns, int(limits.kind != "cpu" and shape.rows > 1))
+    return GemmConfig(int(shape.matrix), shape.rows, shape.columns, shape.depth, int(limits.kind == "intel" and shape.rows > 1))
 
 
 def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
@@ -77,15 +79,19 @@ def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
     few = task.m <= _DECODING_ROWS
     shapes = [s for s in shapes if (s.rows > 1 or task.m == 1) and (few or s.splits == 1)]
     return [
-        GemmConfig(int(s.matrix), s.rows, s.columns, ahead) for s in shapes for ahead in ((0, 1, 2) if few else (0, 1))
+        GemmConfig(int(s.matrix), s.rows, s.columns, s.depth, ahead, resident)
+        for s in shapes
+        for ahead in (0, 1)
+        for resident in {0, 24 // (s.across * s.splits) if few and s.matrix and limits.kind == "nvidia" else 0}
     ]
 
 
 def _shape_of(task: GemmTask, config: GemmConfig, limits: Limits) -> GemmShape:
-    built = {(int(shape.matrix), shape.rows, shape.columns): shape for shape in _shapes(limits)}
-    chosen = (config.matrix, config.rows, config.columns)
-    require(chosen in built, f"(matrix, rows, columns) must be one of {list(built)}, got {chosen}")
+    built = {(int(shape.matrix), shape.rows, shape.columns, shape.depth): shape for shape in _shapes(limits)}
+    chosen = (config.matrix, config.rows, config.columns, config.depth)
+    require(chosen in built, f"(matrix, rows, columns, depth) must be one of {list(built)}, got {chosen}")
     require(config.prefetch <= 8, f"prefetch must be at most 8, got {config.prefetch}")
+    require(config.resident <= 8, f"resident must be at most 8, got {config.resident}")
     if config.matrix and not engine_can_run(task, limits):  # an entry does not know this call's alignment
         return _shape_of(task, default_config(task, limits), limits)
     return built[chosen]
@@ -120,13 +126,15 @@ def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Step]:
     }
     for index, n in enumerate(task.ns):
         fields |= {f"n{index}": n, f"pitch{index}": task.pitches[WEIGHTS[index]]}
+    group_size = shape.across * shape.splits * limits.sub_group
     step = Step(
         catalog.gemm(shape, _element(task), limits.target),
         limits.target,
         type_constants(types) | options,
         fields,
         groups=tiles * divide_up(task.m, shape.rows) * task.batch,
-        group_size=shape.across * shape.splits * limits.sub_group,
+        group_size=group_size,
+        resident=config.resident,
         slots=slots,
     )
     return Plan([step, *later], scratch)

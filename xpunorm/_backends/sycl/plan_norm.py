@@ -1,7 +1,7 @@
 """Plans a norm: a pure function from a task and a device's limits to kernels and their geometry."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class NormConfig:
     vectors: int  # accesses per work-item; 0 streams the row (forward only)
     lanes: int  # work-items per row
     rows: int  # rows per work-group
-    resident: int = 0  # work-groups per compute unit (per 8 vector engines on Intel GPUs); backward
+    resident: int = 0  # work-groups per compute unit (per 8 vector engines on Intel GPUs)
     prefetch: int = 0  # rows ahead; backward
 
 
@@ -42,16 +42,17 @@ def _built_vectors(task: NormTask, elements: int) -> tuple[int, ...]:
     return (catalog.FORWARD_VECTORS if task.stage == "forward" else catalog.BACKWARD_VECTORS)[elements]
 
 
-def _live_words(task: NormTask) -> int:
+def _live_words(task: NormTask, limits: Limits) -> int:
     """Registers that each element takes in a work-item."""
-    extra = ("gate" in task.layouts) + task.from_output
     if task.stage == "forward":
-        return 1 + (task.bytes_read > task.dtype.itemsize or "bias" in task.layouts or task.quantised)
-    return 2 + len(task.parameter_grads) + 2 * extra
+        more_operands = task.bytes_read > task.dtype.itemsize or "bias" in task.layouts or task.quantised
+        return 1 + (limits.kind == "intel" and more_operands)
+    early = limits.kind == "nvidia" and "grad_residual_out" in task.layouts
+    return 2 + len(task.parameter_grads) + early + 2 * (("gate" in task.layouts) + task.from_output)
 
 
 def _fits_registers(task: NormTask, limits: Limits, elements: int, vectors: int, lanes: int) -> bool:
-    words = elements * vectors * _live_words(task)
+    words = elements * vectors * _live_words(task, limits)
     if limits.kind == "intel":
         # Of 128 words a lane, addresses and operands in flight take the rest; see docs/hardware.md.
         return words <= (32 if task.stage == "forward" else 48) or vectors == 1
@@ -76,11 +77,12 @@ def _rows_for(task: NormTask, lanes: int, limits: Limits) -> int:
 
 
 def _resident(task: NormTask, limits: Limits, held: int, group: int) -> int:
+    if limits.kind == "nvidia":
+        registers = held * _live_words(task, limits) + _NVIDIA_SPARE_REGISTERS
+        most = 1024 if task.stage == "backward" or not held else 2048
+        return max(1, min(_NVIDIA_REGISTERS // (registers * group), most // group, 32))
     if task.stage == "forward":
         return 0
-    if limits.kind == "nvidia":
-        registers = held * _live_words(task) + _NVIDIA_SPARE_REGISTERS
-        return max(1, min(_NVIDIA_REGISTERS // (registers * group), 1024 // group))
     return 2 if limits.kind == "cpu" else max(1, 8 * _INTEL_THREADS_PER_ENGINE * limits.sub_group // group)
 
 
@@ -132,10 +134,10 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
 def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
     found = [default_config(task, limits), *_whole_row_configs(task, limits)]
     if task.stage == "forward":
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(found + [replace(config, resident=0) for config in found]))
     varied = [
         NormConfig(c.vectors, c.lanes, c.rows, max(1, c.resident + more), prefetch)
-        for c, more, prefetch in itertools.product(found, (0, -1), (0, 1))
+        for c, more, prefetch in itertools.product(found, (0, -1, -2), (0, 1))
     ]
     return list(dict.fromkeys(found + varied))
 
@@ -193,6 +195,9 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[Step]:
     tile = config.vectors * config.lanes * elements
     constants = type_constants(task.layouts) | {
         "center": spec.center,
+        "offset": spec.weight_offset != 0,
+        "native_fp8": task.quantised and limits.native_fp8,
+        "early": limits.kind == "nvidia" and "grad_residual_out" in task.layouts,
         "gate_first": spec.gate_first,
         "silu": spec.silu,
         "from_output": task.from_output,

@@ -82,19 +82,27 @@ def bind(step: Step, layouts: Mapping[str, Layout], index: Mapping[str, int], de
     try:
         with module.device(device):
             # Triton's own dispatch costs more than a launch, and the layouts have settled all it would ask.
-            run = compile_step(step, layouts)[(step.programs, 1, 1)]
+            compiled = compile_step(step, layouts)
+            run = compiled.run  # which loads it
     except Exception as error:
         raise Unsupported(f"building {step} failed: {type(error).__name__}: {error}") from error
     raw_stream = getattr(torch._C, f"_{device.type}_getCurrentRawStream")
     current_device = getattr(torch._C, f"_{device.type}_getDevice")
     alone = module.device_count() == 1
 
+    # As Inductor calls it: the grid, the stream, the kernel, then no launch metadata and no hooks.
+    programs, arguments = step.programs, [compiled.function, compiled.packed_metadata, None, None, None, *positions, *values]
+    first = len(arguments) - len(values) - len(positions)
+    present = [(first + place, at) for place, at in enumerate(positions) if at is not None]
+
     def launch(tensors: Tensors) -> None:
-        pointers = [None if at is None else tensors[at].data_ptr() for at in positions]
+        filled = arguments.copy()
+        for place, at in present:
+            filled[place] = tensors[at].data_ptr()
         if alone or current_device() == number:
-            run(*pointers, *values, stream=raw_stream(number))
+            run(programs, 1, 1, raw_stream(number), *filled)
         else:
             with module.device(number):
-                run(*pointers, *values, stream=raw_stream(number))
+                run(programs, 1, 1, raw_stream(number), *filled)
 
     return launch

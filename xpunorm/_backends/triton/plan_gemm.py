@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ..._spec import BIASES, MAX_WEIGHTS, WEIGHTS
 from .. import matrices
 from ..matrices import GemmTask
@@ -22,12 +24,13 @@ class GemmConfig:
     warps: int
     stages: int
     sweep: int = 0  # linear_rms_norm: 1 has a program take every tile of its rows, so one kernel does it all
-    fold: int = 0
+    prescale: int = 0  # rms_norm_linear: 1 first makes a copy of the weight times the norm's weight
 
 
 def _shared_bytes(task: GemmTask, config: GemmConfig) -> int:
+    """Small tiles do not use the asynchronous matrix instructions, and hold one stage fewer."""
     per_step = config.rows * task.layouts["input"].dtype.itemsize + config.columns * task.dtype.itemsize
-    return per_step * config.depth * config.stages
+    return per_step * config.depth * max(1, config.stages - (config.rows < 64))
 
 
 def _fitted(
@@ -39,7 +42,7 @@ def _fitted(
     warps: int,
     stages: int,
     sweep: int = 0,
-    fold: int = 0,
+    prescale: int = 0,
 ) -> GemmConfig:
     """Cut down to the problem, and to the device's shared memory."""
     depth, columns = (
@@ -48,8 +51,8 @@ def _fitted(
     )
     stages = stages if limits.kind == "cuda" else min(stages, 2)
     while (
-        _shared_bytes(task, config := GemmConfig(rows, columns, depth, warps, stages, sweep, fold))
-        > limits.pipelined_bytes
+        _shared_bytes(task, config := GemmConfig(rows, columns, depth, warps, stages, sweep, prescale))
+        > limits.shared_memory - 8192
     ):
         if depth == _SMALLEST_TILE and stages == 1:
             break
@@ -62,33 +65,32 @@ def default_config(task: GemmTask, limits: Limits) -> GemmConfig:
     if task.dtype.itemsize == 4:  # without the matrix engine, large tiles only spill
         return _fitted(task, limits, 16 if task.m <= 16 else 64, 64, 32, 4, 3, sweep)
     if task.m <= 16:
-        return _fitted(task, limits, 16, 128 if sweep else 32, 128 if sweep else 256, 4, 4, sweep)
-    return _fitted(task, limits, 128 if task.m > 64 else 64, 128, 64, 8, 3, sweep)
+        columns = 128 if sweep else 64 if sum(task.ns) >= 32 * limits.compute_units else 32
+        return _fitted(task, limits, 16, columns, 128 if sweep else 256, 4, 4, sweep)
+    rows = 64 if sweep or task.m <= 64 else 128
+    return _fitted(task, limits, rows, 128, 64, rows // 16, 4, sweep)
 
 
+# (rows, columns, depth, warps, stages)
 _FOR_DECODING = (
-    (16, 16, 256, 4, 5), (16, 16, 512, 4, 4), (16, 32, 128, 4, 8), (16, 32, 256, 4, 4), (16, 32, 256, 4, 6),
-    (16, 32, 512, 4, 4), (16, 32, 512, 8, 3), (16, 64, 128, 4, 6), (16, 64, 256, 4, 5), (16, 64, 256, 8, 4), (16, 128, 128, 8, 4),
+    (16, 16, 256, 4, 5), (16, 32, 256, 4, 3), (16, 32, 256, 4, 4), (16, 32, 256, 4, 6), (16, 32, 512, 4, 4),
+    (16, 64, 128, 4, 6), (16, 64, 256, 4, 3), (16, 64, 256, 4, 4), (16, 64, 256, 4, 5), (16, 64, 256, 8, 4),
+    (16, 64, 512, 4, 3), (16, 128, 128, 8, 4),
 )  # fmt: skip
 _FOR_MANY_ROWS = (
-    (64, 128, 64, 4, 3), (64, 256, 64, 4, 3), (128, 64, 64, 4, 3), (128, 128, 64, 4, 3), (128, 128, 64, 8, 3), (128, 128, 32, 4, 5),
-    (128, 128, 64, 8, 4), (128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 64, 64, 8, 4), (256, 128, 64, 8, 4),
+    (64, 64, 64, 4, 4), (64, 128, 64, 4, 3), (64, 128, 64, 4, 4), (64, 256, 64, 4, 3), (128, 64, 64, 4, 3),
+    (128, 128, 32, 4, 5), (128, 128, 64, 4, 3), (128, 128, 64, 8, 3), (128, 256, 64, 8, 3), (128, 256, 64, 8, 4),
+    (256, 128, 64, 8, 4),
 )  # fmt: skip
-_FOR_WHOLE_ROWS = (
-    (64, 512, 32, 8, 4),
-    (64, 512, 64, 8, 2),
-    (32, 512, 32, 4, 3),
-    (64, 128, 128, 4, 3),
-    (64, 128, 64, 4, 4),
-)
+_FOR_WHOLE_ROWS = ((64, 512, 32, 8, 4), (64, 512, 32, 8, 5), (64, 512, 64, 8, 3), (64, 128, 128, 4, 2), (64, 128, 32, 4, 6), (32, 128, 64, 4, 4))
 
 
 def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
     found = [default_config(task, limits)]
     for tile in _FOR_DECODING if task.m <= 32 else _FOR_MANY_ROWS:
         found.append(_fitted(task, limits, *tile))
-        if task.norm_first:
-            found += [_fitted(task, limits, *tile, 0, fold) for fold in ((1, 2, 3) if task.m > 32 else (3,))]
+        if task.norm_first and task.m > 32:
+            found.append(_fitted(task, limits, *tile, 0, 1))
         if not task.norm_first and task.m > 32 and found[-1].columns < task.ns[0] <= 2 * _WIDEST_ROW:
             found.append(_fitted(task, limits, *tile, 1))
     if not task.norm_first and task.ns[0] <= 512:
@@ -96,11 +98,26 @@ def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
     return list(dict.fromkeys(found))
 
 
+def _plan_norm_first(task: GemmTask, config: GemmConfig, values: dict[str, Any], programs: int) -> Plan[Step]:
+    slots, pitches = {slot: slot for slot in task.layouts}, [task.pitches.get(slot, 0) for slot in WEIGHTS]
+    steps, scratch = [], {}
+    # The product of the two weights could leave float16's range.
+    if config.prescale and len(task.ns) == 1 and "norm_weight" in slots and task.dtype != torch.float16:
+        scratch["scaled"] = task.layouts["weight0"].copied()
+        sizes = {"pitch": pitches[0], "k": task.k, "weight_offset": task.spec.weight_offset, "BLOCK": 1024}
+        steps.append(Step("gemm", "scale_weight", slots | {"scaled": "scaled"}, sizes, task.ns[0], 4))
+        del slots["norm_weight"]
+        slots["weight0"], pitches[0] = "scaled", task.k
+    values |= {"input_pitch": task.pitches["input"], "pitches": tuple(pitches), "ns": (*task.ns, 0, 0, 0)[:MAX_WEIGHTS]}
+    values["BIASED"] = any(slot in slots for slot in BIASES)
+    return Plan([*steps, Step("gemm", task.stage, slots, values, programs, config.warps, config.stages)], scratch)
+
+
 def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Step]:
     check_config(config, limits, ("rows", "columns", "depth"))
     smallest = min(config.rows, config.columns, config.depth)
     require(smallest >= _SMALLEST_TILE, f"rows, columns and depth must be at least {_SMALLEST_TILE}, got {smallest}")
-    needed = _shared_bytes(task, config) // config.stages * max(1, config.stages - 1)
+    needed = _shared_bytes(task, config)
     require(
         needed <= limits.shared_memory,
         f"its stages need {needed} bytes of shared memory, and there are {limits.shared_memory}",
@@ -116,17 +133,7 @@ def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Step]:
     }
     slots = {slot: slot for slot in task.layouts}
     if task.norm_first:
-        values |= {
-            "input_pitch": task.pitches["input"],
-            "pitches": tuple(task.pitches.get(slot, 0) for slot in WEIGHTS),
-        }
-        values |= {
-            "ns": (*task.ns, 0, 0, 0)[:MAX_WEIGHTS],
-            "tiles": tiles,
-            "BIASED": any(slot in slots for slot in BIASES),
-            "FOLD": config.fold,
-        }
-        return Plan([Step("gemm", task.stage, slots, values, row_tiles * tiles, config.warps, config.stages)])
+        return _plan_norm_first(task, config, values | {"tiles": tiles}, row_tiles * tiles)
 
     whole = tiles == 1 or config.sweep
     total, scratch = matrices.sum_buffer(task) if tiles > 1 else ("residual_out", {})

@@ -24,6 +24,10 @@ class NormConfig:
     reload: int = 0  # backward: 1 reads the weight again for each row, to save registers
 
 
+def _rows(tile: int, columns: int) -> int:
+    return max(1, min(tile // columns, 128))
+
+
 def _warps(elements: int, per_thread: int, limits: Limits) -> int:
     return max(1, min(elements // (32 * per_thread), limits.max_warps))
 
@@ -43,12 +47,12 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
     slim = task.real == torch.float32 and limits.kind == "cuda"
     if task.stage == "forward":
         columns = padded if padded <= (32768 if slim and task.vector > 1 else 8192) else 4096
-        rows = max(1, 1024 // columns)
+        rows = _rows(1024, columns)
         per_thread = 16 if task.vector == 1 or columns <= 4096 or task.bytes_read > 2 else 32
         return NormConfig(rows, columns, max(4, _warps(rows * columns, per_thread, limits)))
     light = len(task.parameter_grads) <= 1 and "gate" not in task.layouts
     columns = padded if padded <= ((16384 if light and task.vector > 1 else 8192) if slim else 4096) else 4096
-    rows = max(1, 4096 // columns)
+    rows = _rows(4096, columns)
     reload = int(columns > 8192)
     warps = _warps(rows * columns, 32 if reload else 16, limits)
     resident = 1 if limits.kind == "cuda" and columns >= padded and task.vector > 1 else 2
@@ -60,15 +64,15 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
 def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
     found, padded = [default_config(task, limits)], next_power_of_two(task.width)
     if task.stage == "forward":
-        for tile, per_thread in itertools.product((1024, 2048, 4096), (8, 16, 32, 64)):
+        for tile, per_thread in itertools.product((2048, 4096), (16, 32, 64)):
             columns = padded if padded <= 32768 else tile * 4
-            rows = max(1, tile // columns)
+            rows = _rows(tile, columns)
             found.append(NormConfig(rows, columns, _warps(rows * columns, per_thread, limits)))
         return list(dict.fromkeys(found))
-    for tile, per_thread, resident in itertools.product((2048, 4096), (8, 16, 32), (1, 2)):
+    for (tile, resident), per_thread, wanted in itertools.product(((2048, 2), (4096, 1)), (16, 32), (2, 3, 4)):
         columns = padded if padded <= 16384 else tile * 2
-        rows, reload = max(1, tile // columns), int(columns > 8192)
-        stages = _stages(task, limits, rows * columns, resident, reload, 4)
+        rows, reload = _rows(tile, columns), int(columns > 8192)
+        stages = _stages(task, limits, rows * columns, resident, reload, wanted)
         found.append(NormConfig(rows, columns, _warps(rows * columns, per_thread, limits), stages, resident, reload))
     return list(dict.fromkeys(found))
 
@@ -131,11 +135,11 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[Step]:
         )
     if task.parameter_grads:
         columns = task.groups * task.width
-        block = 4096 if limits.kind == "cpu" else 16 if columns <= 4096 else 32
+        block = 4096 if limits.kind == "cpu" else 8 if columns <= 1024 else 16 if columns <= 4096 else 64
         sizes = {
             "blocks": blocks,
             "COLUMNS": columns,
-            "ROWS": {"cuda": 256, "cpu": 2}.get(limits.kind, 64),
+            "ROWS": 2 if limits.kind == "cpu" else (8192 if limits.kind == "cuda" and block > 16 else 4096) // block,
             "BLOCK": block,
         }
         steps.append(

@@ -92,9 +92,11 @@ def backward(
             saved = row_sums + (index * TILES + tiles) * 2
             projection = tl.sum(tl.load(saved, live & (tiles < TILES), other=0.0), 1)[:, None]
             total = tl.sum(tl.load(saved + 1, live & (tiles < TILES), other=0.0), 1)[:, None] if CENTER else None
+        elif CENTER:
+            projection, total = tl.split(tl.sum(tl.join(g * xhat, g), 1))  # one barrier for both
+            projection, total = projection[:, None], total[:, None]
         else:
             projection = tl.sum(g * xhat, 1)[:, None]
-            total = tl.sum(g, 1)[:, None] if CENTER else None
 
         if MEASURE:
             tl.store(row_sums + (index * TILES + tile) * 2, projection, live)

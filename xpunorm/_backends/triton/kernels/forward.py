@@ -48,12 +48,11 @@ def _source(
 
 
 @triton.jit
-def _average(terms, WIDTH: tl.constexpr):
+def _average(total, WIDTH: tl.constexpr):
     """One refinement makes the quotient exact where it can be, so a constant row centres to zero."""
-    total = tl.sum(terms, 1)[:, None]
-    inverse = tl.full((), 1 / WIDTH, terms.dtype)
-    rough = total * inverse
-    return tl.fma(tl.fma(rough, tl.full((), -WIDTH, terms.dtype), total), inverse, rough)
+    inverse = tl.full((), 1 / WIDTH, total.dtype)
+    rough = total[:, None] * inverse
+    return tl.fma(tl.fma(rough, tl.full((), -WIDTH, total.dtype), total[:, None]), inverse, rough)
 
 
 @triton.jit
@@ -81,14 +80,15 @@ def _measure(
                 x = tl.where(columns < WIDTH, x - mean, 0.0)
             sums += x
             squares += x * x
-        if second:
-            variance = _average(squares, WIDTH)
-            if CENTER:
-                rest = _average(sums, WIDTH)
-                variance -= rest * rest
-                variance = tl.where(variance < 0, 0.0, variance)
+        if not CENTER:
+            variance = _average(tl.sum(squares, 1), WIDTH)
+        elif second:
+            square_total, total = tl.split(tl.sum(tl.join(squares, sums), 1))  # one barrier for both
+            rest = _average(total, WIDTH)
+            variance = _average(square_total, WIDTH) - rest * rest
+            variance = tl.where(variance < 0, 0.0, variance)
         else:
-            mean = _average(sums, WIDTH)
+            mean = _average(tl.sum(sums, 1), WIDTH)
     return variance, mean, rest
 
 

@@ -28,50 +28,45 @@ def _rstd(total, rows, width, eps):
 
 @triton.jit
 def _multiply(
-    input, weight, norm_weight, early_rstd, k, weight_offset,
-    NORM: tl.constexpr, EVEN: tl.constexpr, DEPTH: tl.constexpr, FOLD: tl.constexpr,
+    input, live, weight, norm_weight, early_rstd, k, weight_offset,
+    SQUARES: tl.constexpr, EVEN: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """The product of a column of input rows and a row of weight rows, and the input's squares."""
-    lanes = tl.arange(0, DEPTH)
     sums = tl.zeros((input.shape[0], weight.shape[1]), tl.float32)
-    squares = tl.zeros((input.shape[0], 1 if FOLD else DEPTH), tl.float32)
+    squares = tl.zeros((input.shape[0], DEPTH // 8), tl.float32)
     for start in range(0, k, DEPTH):
-        at = start + lanes
+        at = start + tl.arange(0, DEPTH)
         inside = tl.full((DEPTH,), True, tl.int1) if EVEN else at < k
-        a = tl.load(input + at[None, :], inside[None, :], other=0.0)
+        a = tl.load(input + at[None, :], live & inside[None, :], other=0.0)
         b = tl.load(weight + at[:, None], inside[:, None], other=0.0)
-        if NORM:
-            x = a.to(tl.float32)
-            if early_rstd is None:
-                squares += tl.sum(x * x, 1)[:, None] if FOLD else x * x
-            else:
-                x *= early_rstd
-            if norm_weight is not None:
-                x *= read(norm_weight + at[None, :], inside[None, :], tl.float32) + weight_offset
+        x = a.to(tl.float32)
+        if SQUARES:  # a thread holds 8 neighbours, so adding those moves no data and saves registers
+            squares += tl.sum(tl.reshape(x * x, (input.shape[0], DEPTH // 8, 8)), 2)
+        if early_rstd is not None:
+            x *= early_rstd
+        if norm_weight is not None:
+            x *= read(norm_weight + at[None, :], inside[None, :], tl.float32) + weight_offset
+        if early_rstd is not None or (norm_weight is not None or a.dtype != b.dtype):
             a = narrow(x, b.dtype)
         if INTERPRETED:
             a, b = a.to(tl.float32), b.to(tl.float32)
-        sums = tl.dot(a, b, sums, input_precision="ieee")
+        if b.dtype == tl.float32:
+            # Each step is summed apart, as one long chain of additions is several times less accurate.
+            # The compiler would fold a plain `+` back into the chain.
+            sums = tl.fma(tl.dot(a, b, input_precision="ieee"), tl.full((), 1, tl.float32), sums)
+        else:
+            sums = tl.dot(a, b, sums)
     return sums, tl.sum(squares, 1)[:, None]
 
 
 @triton.jit
-def _multiply_swapped(input, weight, norm_weight, k, weight_offset, EVEN: tl.constexpr, DEPTH: tl.constexpr):
-    lanes = tl.arange(0, DEPTH)
-    sums = tl.zeros((weight.shape[0], input.shape[0]), tl.float32)
-    squares = tl.zeros((input.shape[0], DEPTH), tl.float32)
-    for start in range(0, k, DEPTH):
-        at = start + lanes
-        inside = tl.full((DEPTH,), True, tl.int1) if EVEN else at < k
-        a = tl.load(input + at[None, :], inside[None, :], other=0.0)
-        b = tl.load(weight + at[None, :], inside[None, :], other=0.0)
-        b = narrow(
-            b.to(tl.float32) * (read(norm_weight + at[None, :], inside[None, :], tl.float32) + weight_offset), b.dtype
-        )
-        sums = tl.dot(b, tl.trans(a), sums, input_precision="ieee")
-        x = a.to(tl.float32)
-        squares += x * x
-    return tl.trans(sums), tl.sum(squares, 1)[:, None]
+def scale_weight(weight0, norm_weight, scaled, pitch, k, weight_offset, BLOCK: tl.constexpr):
+    """With many rows it pays to put the norm's weight into the GEMM's, which leaves the input as it is."""
+    row = tl.program_id(0).to(tl.int64)
+    for start in range(0, k, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        factor = read(norm_weight + at, at < k, tl.float32) + tl.cast(weight_offset, tl.float32)
+        write(scaled + row * k + at, read(weight0 + row * pitch + at, at < k, tl.float32) * factor, at < k)
 
 
 @triton.jit
@@ -93,7 +88,6 @@ def rms_norm_linear(
     input, norm_weight, weight0, weight1, weight2, weight3, bias0, bias1, bias2, bias3, out0, out1, out2, out3,
     input_pitch, pitches, ns, m, k, tiles, eps, weight_offset,
     BIASED: tl.constexpr, EVEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    FOLD: tl.constexpr,
 ):  # fmt: skip
     # Columns vary fastest, so that programs that run together share their input rows in cache.
     tile = tl.program_id(0) % tiles
@@ -107,9 +101,8 @@ def rms_norm_linear(
     tile, chosen = _pick(tile, chosen, weight3, bias3, out3, pitches[3], ns[3], COLUMNS)
     weight, bias, has_bias, out, pitch, n = chosen
     columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    # Rows and columns past the end repeat the last one, so the main loop masks neither.
+    # Rows and columns past the end repeat the last one, so that every address is valid.
     input += tl.minimum(rows, m - 1) * input_pitch
-    weight_rows = weight + tl.minimum(tile * COLUMNS + tl.arange(0, COLUMNS), n - 1)[:, None] * pitch
     weight += tl.minimum(columns, n - 1) * pitch
     eps, weight_offset = tl.cast(eps, tl.float32), tl.cast(weight_offset, tl.float32)
 
@@ -120,17 +113,9 @@ def rms_norm_linear(
         early_rstd = _row_rstd(input, k, 1.0, eps, DEPTH)
         if tl.min(early_rstd) == 0:
             early_rstd = tl.where(early_rstd == 0, _row_rstd(input, k, shrink_factor(tl.float32), eps, 32), early_rstd)
-    if FOLD == 3:
-        y, squares = _multiply_swapped(input, weight_rows, norm_weight, k, weight_offset, EVEN, DEPTH)
+    y, squares = _multiply(input, rows < m, weight, norm_weight, early_rstd, k, weight_offset, early_rstd is None, EVEN, DEPTH)
+    if early_rstd is None:
         y *= _rstd(squares, input, k, eps)
-    elif FOLD == 2:
-        r = _row_rstd(input, k, 1.0, eps, DEPTH * 2)
-        y, squares = _multiply(input, weight, norm_weight, 1.0, k, weight_offset, True, EVEN, DEPTH, FOLD)
-        y *= r
-    else:
-        y, squares = _multiply(input, weight, norm_weight, early_rstd, k, weight_offset, True, EVEN, DEPTH, FOLD)
-        if early_rstd is None:
-            y *= _rstd(squares, input, k, eps)
     if BIASED:
         y += read(bias + columns, has_bias & (columns < n), tl.float32)
     write(out + rows * n + columns, y, (rows < m) & (columns < n))
@@ -164,13 +149,14 @@ def linear_rms_norm(
     for start in range(0, SPAN, COLUMNS):
         columns = tl.program_id(0) % SPANS * SPAN + start + lanes
         weight_rows = weight + tl.minimum(columns, N - 1).to(tl.int64) * pitches[1]
-        x, _ = _multiply(input, weight_rows, None, None, k, 0.0, False, EVEN, DEPTH, True)
+        if residual is not None:  # asked for now, so that it arrives during the product
+            added = tl.load(residual + batch * batch_steps[2] + last_or_own * pitches[2] + columns, live & (columns < N), other=0.0)
+        x, _ = _multiply(input, live, weight_rows, None, None, k, 0.0, False, EVEN, DEPTH)
         x *= tl.cast(alpha, tl.float32)
         if bias is not None:
             x += read(bias + batch * batch_steps[3] + columns, columns < N, tl.float32)
         if residual is not None:
-            residual_rows = residual + batch * batch_steps[2] + last_or_own * pitches[2]
-            x += read(residual_rows + columns, columns < N, tl.float32) * tl.cast(beta, tl.float32)
+            x += added.to(tl.float32) * tl.cast(beta, tl.float32)
         if total is not None:
             write(total + dense + columns, x, live & (columns < N))
             x = round_to(x, total.dtype.element_ty)
