@@ -47,31 +47,27 @@ XPUNORM_INLINE Moments<Real> moments_of(Team<Real>& team, const Values& row, con
   return moments;
 }
 
-// Publishes the row's largest magnitude and returns what to multiply by before narrowing.
-template <class Real, class Values>
-XPUNORM_INLINE float quantisation_factor(Team<Real>& team, const Values& row, const ForwardArgs& args,
-                                         const Place& place) {
+// Scales a row of results into 8 bits, and publishes its scale and its largest magnitude.
+template <class Real, int E, class Values>
+XPUNORM_INLINE void quantise(Team<Real>& team, const Values& row, const Operand<Real, E>& out, const ForwardArgs& args, const Place& place) {
   uint32_t bits = 0;
-  row.each([&](const auto& y, int) {
-    repeat<sizeof(y) / sizeof(Real)>([&](int i) { bits = larger(bits, magnitude_bits(y[i])); });
-  });
+  row.each([&](const auto& y, int) { repeat<E>([&](int i) { bits = larger(bits, magnitude_bits(y[i])); }); });
   const float largest = team.reduce(Pack<Real, 1>{float_of(bits)}, Max{})[0];
-  float scale;
-  if (type::scale() != Type::absent) {
-    scale = *global<float>(args.scale);
-  } else {
-    // A zero row gets a scale of one, and no scale is too small to invert.
-    scale = largest == 0 ? 1 : Max{}(largest / largest_value(type::out()), 0x1p-126f);
-  }
-  if (place.live && team.lane == 0) {
-    if (type::scale() == Type::absent) global<float>(args.row_scale)[place.index] = scale;
-    sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device,
-                     sycl::access::address_space::global_space>
-        amax(*static_cast<uint32_t*>(args.amax));
-    // Reading first keeps most rows off the atomic unit.
-    if (magnitude_bits(largest) > amax.load()) amax.fetch_max(magnitude_bits(largest));
-  }
-  return 1 / scale;
+  if (!place.live) return;
+
+  // A zero row gets a scale of one, and no scale is too small to invert.
+  const bool given = type::scale() != Type::absent;
+  const float own = largest == 0 ? 1 : Max{}(largest * (1 / largest_value(out.type)), 0x1p-126f);
+  const float scale = given ? *global<float>(args.scale) : own;
+  const Real factor = 1 / scale;
+  row.each([&](const auto& y, int column) { store_quantised(out.type, out.base, out.start + column, y * factor); });
+
+  if (team.lane != 0) return;
+  if (!given) global<float>(args.row_scale)[place.index] = scale;
+  sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device, sycl::access::address_space::global_space>
+      amax(*static_cast<uint32_t*>(args.amax));
+  // Reading first keeps most rows off the atomic unit.
+  if (magnitude_bits(largest) > amax.load()) amax.fetch_max(magnitude_bits(largest));
 }
 
 // E elements per access, and V accesses per work-item; with V = 0 a row of any width is streamed.
@@ -124,11 +120,7 @@ XPUNORM_INLINE void forward(const ForwardArgs& args) {
   });
 
   if (kCanQuantise && is_quantised(out.type)) {
-    const Real factor = quantisation_factor(team, result, args, place);
-    if (!place.live) return;
-    result.each([&](const Values& y, int column) {
-      store_quantised(out.type, out.base, out.start + column, y * factor);
-    });
+    quantise(team, result, out, args, place);
   } else if (place.live) {
     result.each([&](const Values& y, int column) { out.put(column, y); });
   }

@@ -21,8 +21,6 @@ _PTX_FLAGS = (
     "-fsycl-targets=nvptx64-nvidia-cuda -Xsycl-target-backend --cuda-gpu-arch=sm_80 -nocudalib"
     " -Xclang -target-feature -Xclang +ptx80 -Xclang -mlink-builtin-bitcode -Xclang"
 ).split()
-# DPC++ adds a copy of each kernel for launches with a global offset, which the driver would compile too.
-_OFFSET_TWIN = re.compile(r"^\.visible \.entry \w+_with_offset\(.*?^}$", re.MULTILINE | re.DOTALL)
 _PTX_BUILTINS = "lib/clc/remangled-l64-signed_char.libspirv-nvptx64-nvidia-cuda.bc"
 # Only what the kernels need, so that older drivers accept the images.
 _SPIRV_FLAGS = (
@@ -37,6 +35,14 @@ def _unit(kernels: list[Kernel]) -> str:
     lines = [f'#include "{kernels[0].header}"']
     lines += [f"XPUNORM_KERNEL({k.name}, {k.args.__name__}, {k.function})" for k in kernels]
     return "\n".join([*lines, ""])
+
+
+def _tidy_ptx(text: str) -> str:
+    # DPC++ adds a copy of each kernel for launches with a global offset, which the driver would compile too.
+    text = re.sub(r"^\.visible \.entry \w+_with_offset\(.*?^}$", "", text, flags=re.MULTILINE | re.DOTALL)
+    # It also forgets that joint_matrix's pointers are local, as all of ours are, and loads word by word.
+    matrix_access = r"(wmma\.(?:load|store)\S*m16n16k16)(\.\w+\s[^;\[]*)\[(%rd\d+)([^\]]*\][^;]*;)"
+    return re.sub(matrix_access, r"{ .reg .u64 local; cvta.to.shared.u64 local, \3; \1.shared\2[local\4 }", text)
 
 
 def check(image: bytes, kernel: Kernel, target: Target) -> None:
@@ -75,7 +81,7 @@ def compile_kernels(prefix: Path, kernels: list[Kernel], target: Target, out: Pa
             image = work / kernel.file(target)
             if target.format == "ptx":
                 run(tools / "llc", "-O3", "-mcpu=sm_80", "-mattr=+ptx80", modules[kernel.entry], "-o", image)
-                image.write_text(_OFFSET_TWIN.sub("", image.read_text()))
+                image.write_text(_tidy_ptx(image.read_text()))
             else:
                 run(tools / "llvm-spirv", *_SPIRV_FLAGS, modules[kernel.entry], "-o", image)
             check(image.read_bytes(), kernel, target)

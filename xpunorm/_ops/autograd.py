@@ -111,6 +111,10 @@ class EagerNorm(torch.autograd.Function):
         return (None, *_gradients(ctx, ctx.needs_input_grad[2], *grads))
 
 
+# Function.apply only adds support for torch.func, which the eager route has already ruled out.
+apply_eager = super(torch.autograd.Function, EagerNorm).apply  # type: ignore[misc]
+
+
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     tensors, spec, _, ctx.kept_stats, backend = norm_ops.split_forward(inputs)
     ctx.mark_non_differentiable(*output[1 if spec.sum_dtype is None else 2 :])

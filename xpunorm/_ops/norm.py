@@ -12,6 +12,8 @@ from .._spec import NORM_OUTPUTS, QUANTISED_MAX, NormCall, NormSpec
 from . import autograd, execute, norm_ops, route, sharding
 from .execute import OUT
 
+_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+
 
 def _destinations(call: NormCall, arguments: Sequence[Any]) -> tuple[Any, Any]:
     """What `out` and `residual_out` overwrite, if anything."""
@@ -44,7 +46,8 @@ def norm(call: NormCall, arguments: tuple[Any, ...]) -> Sequence[Any]:
     signature = route.plain_signature(arguments)
     if signature is None:
         return _traced(call, arguments)
-    training, backend = route.needs_grad(arguments), _dispatch.requested(call.backend)
+    training = _is_grad_enabled() and _any_requires_grad(*arguments)
+    backend = _dispatch.requested(None) if call.backend is None else call.backend
     try:
         prepared, spec = _prepare(call, signature, training, backend)
     except TypeError:
@@ -52,7 +55,7 @@ def norm(call: NormCall, arguments: tuple[Any, ...]) -> Sequence[Any]:
         raise
     if training:
         from_output = call.memory_efficient and autograd.can_rebuild_from_output(spec, arguments)
-        return autograd.EagerNorm.apply((prepared, spec, backend, from_output), *arguments[:6])  # type: ignore[no-any-return,no-untyped-call]
+        return autograd.apply_eager((prepared, spec, backend, from_output), *arguments[:6])
     if call.inplace or arguments[OUT] is not None:
         return execute.run_into(prepared, [*arguments[:OUT], *_destinations(call, arguments), None, None, None])[OUT:]
     return prepared.run([*arguments, None, None, None, None])[OUT:]

@@ -32,7 +32,7 @@ def signature(tensors: Iterable[Tensor | None]) -> Signature:
 
 def plain_signature(tensors: Sequence[Any]) -> Signature | None:
     """`signature`, or None unless the tensors are ordinary and nothing is watching."""
-    if _is_compiling() or _dispatch_modes() or _has_function_mode() or is_transformed() or _jit_tracing():
+    if _is_compiling() or _dispatch_modes() or _has_function_mode() or _has_func_transform() or _jit_tracing() or forward_ad._current_level >= 0:
         return None
     fields: list[Any] = []
     try:

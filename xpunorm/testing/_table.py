@@ -204,6 +204,8 @@ def _gemms() -> Iterator[Case]:
         yield Case(
             "linear_rms_norm", (m, 1040), dtype, norm | {"residual": None}, residual, outputs=(576,), grads="none"
         )
+    # Enough tiles and steps to show a race in a pipelined main loop.
+    yield Case("rms_norm_linear", (1024, 1024), bfloat16, {}, fused, outputs=(1024,), grads="none")
     yield Case("linear_rms_norm", (19, 64), bfloat16, norm, fused, outputs=(1024,), grads="none")
     for n in (32, 320, 1280):
         yield Case("linear_rms_norm", (20, 64), bfloat16, norm, fused, outputs=(n,), values="some_huge", grads="none")

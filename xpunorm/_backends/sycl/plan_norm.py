@@ -79,17 +79,18 @@ def _rows_for(task: NormTask, lanes: int, limits: Limits) -> int:
 def _resident(task: NormTask, limits: Limits, held: int, group: int) -> int:
     if limits.kind == "nvidia":
         registers = held * _live_words(task, limits) + _NVIDIA_SPARE_REGISTERS
-        most = 1024 if task.stage == "backward" or not held else 2048
-        return max(1, min(_NVIDIA_REGISTERS // (registers * group), most // group, 32))
-    if task.stage == "forward":
-        return 0
+        return max(1, min(_NVIDIA_REGISTERS // (registers * group), 1024 // group))
     return 2 if limits.kind == "cpu" else max(1, 8 * _INTEL_THREADS_PER_ENGINE * limits.sub_group // group)
 
 
 def _config(task: NormTask, limits: Limits, vectors: int, lanes: int) -> NormConfig:
     rows = _rows_for(task, lanes, limits)
     resident = _resident(task, limits, vectors * _elements(task, limits), lanes * rows)
-    return NormConfig(vectors, lanes, rows, resident, int(task.stage == "backward" and limits.kind == "nvidia"))
+    if task.stage == "forward":  # a cap on registers pays only where it lets a second large group in
+        return NormConfig(vectors, lanes, rows, resident if limits.kind == "nvidia" and lanes > 256 else 0)
+    # With several groups in flight, or a third tensor to read, prefetching cost more than it hid on an H100.
+    lone = limits.kind == "nvidia" and resident == 1 and "grad_residual_out" not in task.layouts
+    return NormConfig(vectors, lanes, rows, resident, int(lone))
 
 
 def _whole_row_configs(task: NormTask, limits: Limits) -> list[NormConfig]:
@@ -110,7 +111,7 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
     if limits.kind == "cpu" and forward:
         return _config(task, limits, STREAMED, limits.sub_group)
     if whole := _whole_row_configs(task, limits):
-        wanted = 2 if elements >= 8 and (not forward or task.width <= 4096) else 4
+        wanted = 2 if elements >= 8 and (not forward or (task.width <= 4096 and not task.spec.center)) else 4
 
         def cost(config: NormConfig) -> tuple[bool, bool, bool, int]:
             idle = config.vectors * config.lanes * elements > 1.15 * task.width

@@ -29,7 +29,8 @@ class GemmConfig:
 
 def _shared_bytes(task: GemmTask, config: GemmConfig) -> int:
     """Small tiles do not use the asynchronous matrix instructions, and hold one stage fewer."""
-    per_step = config.rows * task.layouts["input"].dtype.itemsize + config.columns * task.dtype.itemsize
+    loads = 2 if task.norm_first and (config.prescale or "norm_weight" not in task.layouts) else 1
+    per_step = loads * config.rows * task.layouts["input"].dtype.itemsize + config.columns * task.dtype.itemsize
     return per_step * config.depth * max(1, config.stages - (config.rows < 64))
 
 
@@ -66,7 +67,7 @@ def default_config(task: GemmTask, limits: Limits) -> GemmConfig:
         return _fitted(task, limits, 16 if task.m <= 16 else 64, 64, 32, 4, 3, sweep)
     if task.m <= 16:
         columns = 128 if sweep else 64 if sum(task.ns) >= 32 * limits.compute_units else 32
-        return _fitted(task, limits, 16, columns, 128 if sweep else 256, 4, 4, sweep)
+        return _fitted(task, limits, 16, columns, 128 if sweep else 256, 4, 3 if sum(task.ns) > 128 * limits.compute_units else 4, sweep)
     rows = 64 if sweep or task.m <= 64 else 128
     return _fitted(task, limits, rows, 128, 64, rows // 16, 4, sweep)
 

@@ -46,19 +46,20 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
     padded = next_power_of_two(task.width)
     slim = task.real == torch.float32 and limits.kind == "cuda"
     if task.stage == "forward":
-        columns = padded if padded <= (32768 if slim and task.vector > 1 else 8192) else 4096
+        columns = padded if padded <= (32768 if slim and task.vector > 1 else 8192) else 16384 if slim else 4096
+        if task.quantised or task.vector == 1:  # more arithmetic for each byte, so fewer threads to share a reduction
+            rows = _rows(2048, columns)
+            return NormConfig(rows, columns, _warps(rows * columns, 32 if task.quantised else 64, limits))
         rows = _rows(1024, columns)
-        per_thread = 16 if task.vector == 1 or columns <= 4096 or task.bytes_read > 2 else 32
+        per_thread = 16 if columns <= 8192 or task.bytes_read > 2 or columns < padded else 32
         return NormConfig(rows, columns, max(4, _warps(rows * columns, per_thread, limits)))
     light = len(task.parameter_grads) <= 1 and "gate" not in task.layouts
     columns = padded if padded <= ((16384 if light and task.vector > 1 else 8192) if slim else 4096) else 4096
-    rows = _rows(4096, columns)
-    reload = int(columns > 8192)
-    warps = _warps(rows * columns, 32 if reload else 16, limits)
+    rows, reload = _rows(4096, columns), int(columns > 8192)
+    warps = _warps(rows * columns, 32 if slim and columns != 4096 else 16, limits)
     resident = 1 if limits.kind == "cuda" and columns >= padded and task.vector > 1 else 2
-    return NormConfig(
-        rows, columns, warps, _stages(task, limits, rows * columns, resident, reload, 4), resident, reload
-    )
+    stages = _stages(task, limits, rows * columns, resident, reload, 4 if columns <= 4096 and "gate" not in task.layouts else 3)
+    return NormConfig(rows, columns, warps, stages, resident, reload)
 
 
 def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
@@ -69,7 +70,7 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
             rows = _rows(tile, columns)
             found.append(NormConfig(rows, columns, _warps(rows * columns, per_thread, limits)))
         return list(dict.fromkeys(found))
-    for (tile, resident), per_thread, wanted in itertools.product(((2048, 2), (4096, 1)), (16, 32), (2, 3, 4)):
+    for (tile, resident), per_thread, wanted in itertools.product(((2048, 2), (4096, 1), (2048, 4), (4096, 2)), (16, 32), (3, 4)):
         columns = padded if padded <= 16384 else tile * 2
         rows, reload = _rows(tile, columns), int(columns > 8192)
         stages = _stages(task, limits, rows * columns, resident, reload, wanted)

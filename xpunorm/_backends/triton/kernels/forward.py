@@ -93,18 +93,32 @@ def _measure(
 
 
 @triton.jit
-def _publish(bits, scale, row_scale, amax, index, live, LIMIT: tl.constexpr):
-    """Stores the rows' largest magnitudes, and returns what to multiply by before narrowing."""
-    amax = amax.to(tl.pointer_type(tl.int32))
-    overall = tl.max(tl.max(bits, 1), 0)
-    tl.atomic_max(amax, overall, mask=overall > tl.load(amax), sem="relaxed")  # most rows skip the atomic
+def _result(
+    x, rstd, mean, rest, held_weight, weight, bias, gate, columns, live,
+    WIDTH: tl.constexpr, REAL: tl.constexpr, SILU: tl.constexpr, CENTER: tl.constexpr,
+    WEIGHT_OFFSET: tl.constexpr, NORMALISED: tl.constexpr, PRODUCT: tl.constexpr,
+):  # fmt: skip
+    y = round_to((x - mean - rest if CENTER else x) * rstd, NORMALISED)
+    if weight is not None:
+        w = held_weight if held_weight is not None else _parameter(weight, columns, live, WIDTH, REAL)
+        if WEIGHT_OFFSET != 0:
+            w += tl.full((), WEIGHT_OFFSET, REAL)
+        y = round_to(y * w, PRODUCT)
+    if bias is not None:
+        y += _parameter(bias, columns, live, WIDTH, REAL)
+    if gate is not None:
+        y *= activation(read(gate + columns, live & (columns < WIDTH), REAL), SILU)
+    return y
+
+
+@triton.jit
+def _step(bits, scale, LIMIT: tl.constexpr):
+    """What one unit of the quantised result is worth, from the bits of each row's largest magnitude."""
     if scale is not None:
-        step = tl.load(scale)
+        return tl.load(scale)
     else:  # a zero row gets a scale of one, and no scale is too small to invert
-        step = tl.div_rn(bits.to(tl.float32, bitcast=True), LIMIT)
-        step = tl.where(bits == 0, 1.0, tl.where(step < 2.0**-126, 2.0**-126, step))
-        tl.store(row_scale + index, step, live)
-    return tl.div_rn(1.0, step)
+        step = bits.to(tl.float32, bitcast=True) * (1 / LIMIT)
+        return tl.where(bits == 0, 1.0, tl.where(step < 2.0**-126, 2.0**-126, step))
 
 
 @triton.jit
@@ -116,40 +130,32 @@ def _finish(
     LIMIT: tl.constexpr, NATIVE_FP8: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Scales and stores. A quantised result first takes a pass for its largest magnitude."""
-    factor = 1.0
+    if held is not None:
+        y = _result(held, rstd, mean, rest, held_weight, weight, bias, last_gate, tl.arange(0, BLOCK)[None, :], live, WIDTH, REAL, SILU, CENTER, WEIGHT_OFFSET, NORMALISED, PRODUCT)
+    largest = tl.zeros(live.shape, tl.int32)
     for storing in tl.static_range(0 if LIMIT > 0 else 1, 2):
-        magnitudes = tl.zeros((live.shape[0], BLOCK), tl.int32)
         for start in range(0, WIDTH, BLOCK):
             columns = start + tl.arange(0, BLOCK)[None, :]
             inside = live & (columns < WIDTH)
-            x = (
-                held
-                if held is not None
-                else _source(input, input_bias, residual, first_gate, columns, live, WIDTH, REAL, SUM, SILU)
-            )
-            y = round_to((x - mean - rest if CENTER else x) * rstd, NORMALISED)
-            if weight is not None:
-                w = held_weight if held_weight is not None else _parameter(weight, columns, live, WIDTH, REAL)
-                if WEIGHT_OFFSET != 0:
-                    w += tl.full((), WEIGHT_OFFSET, REAL)
-                y = round_to(y * w, PRODUCT)
-            if bias is not None:
-                y += _parameter(bias, columns, live, WIDTH, REAL)
-            if last_gate is not None:
-                y *= activation(read(last_gate + columns, inside, REAL), SILU)
-            if storing:
+            source = held if held is not None else _source(input, input_bias, residual, first_gate, columns, live, WIDTH, REAL, SUM, SILU)
+            result = y if held is not None else _result(source, rstd, mean, rest, None, weight, bias, last_gate, columns, live, WIDTH, REAL, SILU, CENTER, WEIGHT_OFFSET, NORMALISED, PRODUCT)
+            if not storing:  # magnitudes order as their bits do, with NaN above all
+                bits = result.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+                largest = tl.maximum(largest, tl.max(tl.where(columns < WIDTH, bits, 0), 1)[:, None])
+            else:
                 # Not earlier: a wide row is read again, and in place this overwrites the residual.
                 if residual_out is not None:
-                    write(residual_out + columns, x, inside)
+                    write(residual_out + columns, source, inside)
                 if LIMIT > 0:
-                    tl.store(out + columns, quantise(y.to(tl.float32) * factor, LIMIT, NATIVE_FP8), inside)
+                    scaled = result.to(tl.float32) * (1 / _step(largest, scale, LIMIT))
+                    tl.store(out + columns, quantise(scaled, LIMIT, NATIVE_FP8), inside)
                 else:
-                    write(out + columns, y, inside)
-            else:  # magnitudes order as their bits do, with NaN above all
-                bits = y.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
-                magnitudes = tl.maximum(magnitudes, tl.where(inside, bits, 0))
-        if not storing:
-            factor = _publish(tl.max(magnitudes, 1)[:, None], scale, row_scale, amax, index, live, LIMIT)
+                    write(out + columns, result, inside)
+    if LIMIT > 0:
+        if scale is None:
+            tl.store(row_scale + index, _step(largest, scale, LIMIT), live)
+        overall, so_far = tl.max(tl.max(tl.where(live, largest, 0), 1), 0), amax.to(tl.pointer_type(tl.int32))
+        tl.atomic_max(so_far, overall, mask=overall > tl.load(so_far), sem="relaxed")  # most rows skip the atomic
     if stats is not None:
         tl.store(stats + index * (3 if CENTER else 1), rstd, live)
         if CENTER:

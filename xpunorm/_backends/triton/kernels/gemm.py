@@ -39,15 +39,19 @@ def _multiply(
         inside = tl.full((DEPTH,), True, tl.int1) if EVEN else at < k
         a = tl.load(input + at[None, :], live & inside[None, :], other=0.0)
         b = tl.load(weight + at[:, None], inside[:, None], other=0.0)
-        x = a.to(tl.float32)
+        if SQUARES and norm_weight is None:
+            # A load of its own. Triton 3.6 gives too few buffers to a tile that goes both to an
+            # asynchronous product and to registers, and overwrites it while the product reads it.
+            x = tl.load(input + at[None, :], live & inside[None, :], other=0.0, cache_modifier=".cg").to(tl.float32)
+        else:
+            x = a.to(tl.float32)
         if SQUARES:  # a thread holds 8 neighbours, so adding those moves no data and saves registers
             squares += tl.sum(tl.reshape(x * x, (input.shape[0], DEPTH // 8, 8)), 2)
         if early_rstd is not None:
             x *= early_rstd
         if norm_weight is not None:
             x *= read(norm_weight + at[None, :], inside[None, :], tl.float32) + weight_offset
-        if early_rstd is not None or (norm_weight is not None or a.dtype != b.dtype):
-            a = narrow(x, b.dtype)
+        a = narrow(a if early_rstd is None and norm_weight is None else x, b.dtype)
         if INTERPRETED:
             a, b = a.to(tl.float32), b.to(tl.float32)
         if b.dtype == tl.float32:
@@ -149,14 +153,13 @@ def linear_rms_norm(
     for start in range(0, SPAN, COLUMNS):
         columns = tl.program_id(0) % SPANS * SPAN + start + lanes
         weight_rows = weight + tl.minimum(columns, N - 1).to(tl.int64) * pitches[1]
-        if residual is not None:  # asked for now, so that it arrives during the product
-            added = tl.load(residual + batch * batch_steps[2] + last_or_own * pitches[2] + columns, live & (columns < N), other=0.0)
         x, _ = _multiply(input, live, weight_rows, None, None, k, 0.0, False, EVEN, DEPTH)
         x *= tl.cast(alpha, tl.float32)
         if bias is not None:
             x += read(bias + batch * batch_steps[3] + columns, columns < N, tl.float32)
         if residual is not None:
-            x += added.to(tl.float32) * tl.cast(beta, tl.float32)
+            residual_rows = residual + batch * batch_steps[2] + last_or_own * pitches[2]
+            x += read(residual_rows + columns, columns < N, tl.float32) * tl.cast(beta, tl.float32)
         if total is not None:
             write(total + dense + columns, x, live & (columns < N))
             x = round_to(x, total.dtype.element_ty)
