@@ -1,6 +1,11 @@
 import os
+import subprocess
+import sys
 from collections import Counter
 from functools import cache
+from importlib import metadata
+from pathlib import Path
+from textwrap import dedent
 
 import pytest
 import torch
@@ -13,6 +18,8 @@ os.environ["XDG_CONFIG_HOME"] = os.devnull  # the developer's own tuning file is
 torch.set_num_threads(1)
 
 from xpunorm import _dispatch, testing  # noqa: E402
+from xpunorm._backends.sycl import launcher  # noqa: E402
+from xpunorm._build import launchers  # noqa: E402
 
 _ran = Counter()
 
@@ -20,6 +27,19 @@ _ran = Counter()
 @cache
 def _pairs():
     return testing.pairs()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-sycl", help="fail unless sycl runs on the CPU device: 'any', or a runtime's version")
+
+
+def pytest_sessionstart(session):
+    if wanted := session.config.getoption("--require-sycl"):
+        if reason := _dispatch.get_backend("sycl").unavailable(torch.device("cpu")):
+            raise pytest.UsageError(f"the sycl backend is required, and {reason}")
+        loaded, version = launcher.loaded_libsycl(), metadata.version("intel-sycl-rt")
+        if wanted not in ("any", version) or loaded.parent.resolve() != launchers.installed_libsycl().parent.resolve():
+            raise pytest.UsageError(f"SYCL {wanted} is required, and {loaded} is loaded, with {version} installed")
 
 
 def pytest_generate_tests(metafunc):
@@ -78,3 +98,16 @@ def fresh_plans():
     _dispatch.forget()
     yield
     _dispatch.forget()
+
+
+@pytest.fixture
+def python():
+    """Runs code in a new interpreter, and returns what it printed."""
+
+    def run(code, **variables):
+        root = Path(__file__).parent.parent
+        done = subprocess.run([sys.executable, "-c", dedent(code)], cwd=root, env=os.environ | variables, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done.stdout.strip()
+
+    return run

@@ -96,7 +96,9 @@ XPUNORM_INLINE void store_quantised(Type type, void* base, int64_t index, const 
 #ifdef __NVPTX__
   if (N > 1 && option::native_fp8() && type != Type::int8) {
     return Packed<1, N>::write(base, index, [&](int i) {
-      const auto pair = [&](int at) { return pack_float8(type == Type::float8_e4m3fn, x[at % N], x[(at + 1) % N]); };
+      const auto pair = [&](int at) {
+        return pack_float8(type == Type::float8_e4m3fn, x[at % N], x[(at + 1) % N]);
+      };
       return pair(4 * i) | pair(4 * i + 2) << 16;
     });
   }

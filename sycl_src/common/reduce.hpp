@@ -69,7 +69,11 @@ class Team {
     const int parts = lanes / kSubGroup;
     x = {};
     // Each run of `span` lanes adds up all the parts, so a small team takes few steps.
-    const int span = parts <= 2 ? 2 : parts <= 4 ? 4 : parts <= 8 || kSubGroup == 8 ? 8 : parts <= 16 ? 16 : kSubGroup;
+    const int span = parts <= 2                     ? 2
+                     : parts <= 4                   ? 4
+                     : parts <= 8 || kSubGroup == 8 ? 8
+                     : parts <= 16                  ? 16
+                                                    : kSubGroup;
     XPUNORM_NO_UNROLL
     for (int first = 0; first < parts; first += span) {
       const int part = first + (sub_group_lane() & (span - 1));

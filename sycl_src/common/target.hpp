@@ -11,7 +11,7 @@
 
 // The sub-group size must come first: in the other order DPC++ silently drops it.
 #define XPUNORM_KERNEL(name, Args, ...)                                                                   \
-  extern "C" __attribute__((always_inline)) SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY(                                             \
+  extern "C" __attribute__((always_inline)) SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY(              \
       (sycl::ext::oneapi::experimental::sub_group_size<XPUNORM_SUB_GROUP>))                               \
       SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::nd_range_kernel<1>)) void name( \
           xpunorm::Args args) {                                                                           \

@@ -31,7 +31,8 @@ XPUNORM_INLINE void gemm(const GemmArgs& args) {
                 kPerItem = (kChunks - 1) / kItems + 1;
   constexpr int kPitch = kDepth + kChunk;  // padded, so that rows start in different banks
   constexpr int kSplitPitch = Tile::kPassRows * kColumns;
-  constexpr int kStagedFloats = (kRows * kPitch + kSubGroups * Tile::kScratch) * sizeof(Staged) / sizeof(float);
+  constexpr int kStagedFloats =
+      (kRows * kPitch + kSubGroups * Tile::kScratch) * sizeof(Staged) / sizeof(float);
   constexpr int kSharedFloats = std::max(kStagedFloats, Splits * kSplitPitch);
 
   // The staged input and the accumulators use the same memory, one after the other.

@@ -5,6 +5,16 @@
 
 namespace xpunorm {
 
+// As `repeat`, but never a loop. For SPIR-V, DPC++ leaves unrolling to the driver, and meanwhile turns
+// `if (i == pass)` into a variable index, which sends the matrices to memory.
+template <int N, class Body>
+XPUNORM_INLINE void spell_out(Body body) {
+  if constexpr (N > 0) {
+    spell_out<N - 1>(body);
+    [[clang::always_inline]] body(N - 1);
+  }
+}
+
 // The weight is read where it lies, as a column-major B. The planner checks that its address, pitch
 // and shape suit that.
 template <Type Element, int Rows, int Columns, int Depth>
@@ -37,8 +47,8 @@ class MatrixTile {
   static constexpr bool kNarrowRange = Element == Type::float16;
 
   XPUNORM_INLINE MatrixTile() {
-    repeat<Rows / kM>([&](int i) {
-      repeat<Columns / kN>([&](int j) { joint_matrix_fill(sub_group(), sums_[i][j], 0.0f); });
+    spell_out<Rows / kM>([&](int i) {
+      spell_out<Columns / kN>([&](int j) { joint_matrix_fill(sub_group(), sums_[i][j], 0.0f); });
     });
   }
 
@@ -52,7 +62,8 @@ class MatrixTile {
     repeat<kQuads>([&](int i) {
       const uint32_t quad = i * kSubGroup + sub_group_lane();
       const int64_t row = b.start + smaller<int>(column + quad / kRowQuads, b.n - 1) * b.pitch;
-      fetched_[i] = *(Global<Quad>*)(global<Staged>(b.weight) + row + smaller<int>(k + quad % kRowQuads * kChunk, depth - kChunk));
+      fetched_[i] = *(Global<Quad>*)(global<Staged>(b.weight) + row +
+                                     smaller<int>(k + quad % kRowQuads * kChunk, depth - kChunk));
     });
   }
 
@@ -63,31 +74,36 @@ class MatrixTile {
     });
   }
 
-  XPUNORM_INLINE void accumulate(Local<Staged>* a, int pitch, Local<Staged>* scratch, const Product& b, int column, int k, int depth) {
-    const auto local = [](Local<Staged>* at) XPUNORM_LAMBDA { return sycl::decorated_local_ptr<T>((Local<T>*)at); };
+  XPUNORM_INLINE void accumulate(Local<Staged>* a, int pitch, Local<Staged>* scratch, const Product& b,
+                                 int column, int k, int depth) {
+    const auto local = [](Local<Staged>* at)
+                           XPUNORM_LAMBDA { return sycl::decorated_local_ptr<T>((Local<T>*)at); };
     // Intel GPUs have the registers for one step's operands, and hide latency with more threads.
 #pragma unroll(kThroughLocal ? Depth / kK : 1)
     for (int offset = 0; offset < Depth; offset += kK) {
       Matrix<T, Use::a, kM, kK, Layout::row_major> left[Rows / kM];
-      repeat<Rows / kM>([&](int i) { joint_matrix_load(sub_group(), left[i], local(a + i * kM * pitch + offset), pitch); });
-      repeat<Columns / kN>([&](int j) {
+      spell_out<Rows / kM>(
+          [&](int i) { joint_matrix_load(sub_group(), left[i], local(a + i * kM * pitch + offset), pitch); });
+      spell_out<Columns / kN>([&](int j) {
         Matrix<T, Use::b, kK, kN, Layout::col_major> right;
         if constexpr (kThroughLocal) {
-          joint_matrix_load(sub_group(), right, local(scratch + j * kN * kScratchPitch + offset), kScratchPitch);
+          joint_matrix_load(sub_group(), right, local(scratch + j * kN * kScratchPitch + offset),
+                            kScratchPitch);
         } else {
           const int64_t row = b.start + smaller(column + j * kN, b.n - kN) * b.pitch;
           Global<T>* at = global<T>(b.weight) + row + smaller(k + offset, depth - kK);
           joint_matrix_load(sub_group(), right, sycl::decorated_global_ptr<T>(at), b.pitch);
         }
-        repeat<Rows / kM>([&](int i) { joint_matrix_mad(sub_group(), sums_[i][j], left[i], right, sums_[i][j]); });
+        spell_out<Rows / kM>(
+            [&](int i) { joint_matrix_mad(sub_group(), sums_[i][j], left[i], right, sums_[i][j]); });
       });
     }
   }
 
   XPUNORM_INLINE void unload(int pass, Local<float>* c, int pitch) {
-    repeat<Rows / kM>([&](int i) {
+    spell_out<Rows / kM>([&](int i) {
       if (i != pass) return;
-      repeat<Columns / kN>([&](int j) {
+      spell_out<Columns / kN>([&](int j) {
         const sycl::decorated_local_ptr<float> at(c + j * kN);
         joint_matrix_store(sub_group(), sums_[i][j], at, pitch, Layout::row_major);
       });

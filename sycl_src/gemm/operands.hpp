@@ -34,8 +34,14 @@ struct Product {
   // Each weight begins a new tile, so a tile never spans two. Masks, as with ?: the compiler
   // picks among the fields' addresses, and copies the whole argument struct to the stack.
   XPUNORM_INLINE Product(const GemmArgs& args, int batch, int tile, int columns)
-      : weight(args.weight0), bias(args.bias0), out(args.out0), pitch(args.pitch0), start(batch * args.weight_batch), n(args.n0) {
-    const auto offer = [&](void* next_weight, void* next_bias, void* next_out, int64_t next_pitch, int next_n) XPUNORM_LAMBDA {
+      : weight(args.weight0),
+        bias(args.bias0),
+        out(args.out0),
+        pitch(args.pitch0),
+        start(batch * args.weight_batch),
+        n(args.n0) {
+    const auto offer = [&](void* next_weight, void* next_bias, void* next_out, int64_t next_pitch,
+                           int next_n) XPUNORM_LAMBDA {
       const bool past = tile >= divide_up(n, columns);
       tile -= past ? divide_up(n, columns) : 0;
       const auto pick = [past](auto own, auto next) XPUNORM_LAMBDA {

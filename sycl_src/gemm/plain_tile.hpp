@@ -26,7 +26,8 @@ class PlainTile {
 
   static XPUNORM_INLINE void stage(Local<Staged>* at, const Chunk& x) {
     repeat<2>([&](int i) {
-      ((Local<Quad>*)at)[i] = Quad{bits_of(x[4 * i]), bits_of(x[4 * i + 1]), bits_of(x[4 * i + 2]), bits_of(x[4 * i + 3])};
+      ((Local<Quad>*)at)[i] =
+          Quad{bits_of(x[4 * i]), bits_of(x[4 * i + 1]), bits_of(x[4 * i + 2]), bits_of(x[4 * i + 3])};
     });
   }
 
@@ -34,8 +35,8 @@ class PlainTile {
   XPUNORM_INLINE void fetch(const Product&, int, int, int) {}
   XPUNORM_INLINE void commit(Local<Staged>*) {}
 
-  XPUNORM_INLINE void accumulate(Local<Staged>* a, int pitch, Local<Staged>*, const Product& b, int column, int k,
-                                 int depth) {
+  XPUNORM_INLINE void accumulate(Local<Staged>* a, int pitch, Local<Staged>*, const Product& b, int column,
+                                 int k, int depth) {
     // One row leaves the registers to have every load of the stage in flight at once.
 #pragma unroll(Rows == 1 ? Depth / kStep : 1)
     for (int step = 0; step < Depth / kStep; ++step) {

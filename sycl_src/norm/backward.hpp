@@ -82,7 +82,8 @@ XPUNORM_INLINE void backward(const BackwardArgs& args) {
     auto xhat = generate<V>([&](int v) { return in.source[columns[v]]; });
     auto g = generate<V>([&](int v) { return in.grad_out[columns[v]]; });
     Pack<Values, V> early = {};
-    if (in.grad_residual_out && option::early()) early = generate<V>([&](int v) { return in.grad_residual_out[columns[v]]; });
+    if (in.grad_residual_out && option::early())
+      early = generate<V>([&](int v) { return in.grad_residual_out[columns[v]]; });
     if (option::prefetch()) {
       const Inputs next =
           inputs_at(Place(args.space, first + team.slot + stride * option::prefetch(), group));

@@ -33,7 +33,8 @@ XPUNORM_INLINE Moments<Real> measure(Team<Real>& team, const Values& row, int wi
 
 // `again` is the same row, read from memory, so that the rare branch costs the usual one no registers.
 template <class Real, class Values, class Again>
-XPUNORM_INLINE Moments<Real> moments_of(Team<Real>& team, const Values& row, const Again& again, int width, Real eps) {
+XPUNORM_INLINE Moments<Real> moments_of(Team<Real>& team, const Values& row, const Again& again, int width,
+                                        Real eps) {
   Moments<Real> moments = measure(team, row, width, Real(1));
   const bool overflowed = !(moments.rstd <= std::numeric_limits<Real>::max());
   moments.rstd = inverse_root(moments.rstd + eps);
@@ -49,7 +50,8 @@ XPUNORM_INLINE Moments<Real> moments_of(Team<Real>& team, const Values& row, con
 
 // Scales a row of results into 8 bits, and publishes its scale and its largest magnitude.
 template <class Real, int E, class Values>
-XPUNORM_INLINE void quantise(Team<Real>& team, const Values& row, const Operand<Real, E>& out, const ForwardArgs& args, const Place& place) {
+XPUNORM_INLINE void quantise(Team<Real>& team, const Values& row, const Operand<Real, E>& out,
+                             const ForwardArgs& args, const Place& place) {
   uint32_t bits = 0;
   row.each([&](const auto& y, int) { repeat<E>([&](int i) { bits = larger(bits, magnitude_bits(y[i])); }); });
   const float largest = team.reduce(Pack<Real, 1>{float_of(bits)}, Max{})[0];
@@ -60,11 +62,14 @@ XPUNORM_INLINE void quantise(Team<Real>& team, const Values& row, const Operand<
   const float own = largest == 0 ? 1 : Max{}(largest * (1 / largest_value(out.type)), 0x1p-126f);
   const float scale = given ? *global<float>(args.scale) : own;
   const Real factor = 1 / scale;
-  row.each([&](const auto& y, int column) { store_quantised(out.type, out.base, out.start + column, y * factor); });
+  row.each([&](const auto& y, int column) {
+    store_quantised(out.type, out.base, out.start + column, y * factor);
+  });
 
   if (team.lane != 0) return;
   if (!given) global<float>(args.row_scale)[place.index] = scale;
-  sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device, sycl::access::address_space::global_space>
+  sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device,
+                   sycl::access::address_space::global_space>
       amax(*static_cast<uint32_t*>(args.amax));
   // Reading first keeps most rows off the atomic unit.
   if (magnitude_bits(largest) > amax.load()) amax.fetch_max(magnitude_bits(largest));
@@ -105,7 +110,8 @@ XPUNORM_INLINE void forward(const ForwardArgs& args) {
   };
   const auto source = make_row<V>(columns, read_source);
 
-  const Moments<Real> moments = moments_of(team, source, make_row<0>(columns, read_source), width, real_of<Real>(args.eps));
+  const Moments<Real> moments =
+      moments_of(team, source, make_row<0>(columns, read_source), width, real_of<Real>(args.eps));
   if (type::stats() != Type::absent && place.live && team.lane == 0) moments.store(args.stats, place.index);
 
   const auto result = make_row<V>(columns, [&](int v, int column) {

@@ -46,9 +46,7 @@ BackwardArgs = _struct(
     geometry=(c_int32, "tiles blocks"),
 )
 
-SumArgs = _struct(
-    "SumArgs", "partials grad_weight grad_bias grad_input_bias", sizes=(c_int32, "blocks columns")
-)
+SumArgs = _struct("SumArgs", "partials grad_weight grad_bias grad_input_bias", sizes=(c_int32, "blocks columns"))
 
 GemmArgs = _struct(
     "GemmArgs",

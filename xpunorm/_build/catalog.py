@@ -131,7 +131,9 @@ def gemm(shape: GemmShape, element: str, target: Target) -> Kernel:
     else:
         engine, tile = "plain", f"PlainTile<{sizes}, {shape.depth_lanes}>"
     function = f"gemm<xpunorm::{tile}, {shape.across}, {shape.splits}>"
-    return Kernel(f"gemm_{engine}_{shape.rows}x{shape.columns}x{shape.depth}", "gemm/gemm.hpp", function, abi.GemmArgs, (target,))
+    return Kernel(
+        f"gemm_{engine}_{shape.rows}x{shape.columns}x{shape.depth}", "gemm/gemm.hpp", function, abi.GemmArgs, (target,)
+    )
 
 
 KERNELS = (

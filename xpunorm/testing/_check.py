@@ -25,13 +25,13 @@ def pairs() -> list[tuple[str, str]]:
 
 
 @dataclass
-class _Run:
+class Run:
     outputs: dict[str, Tensor]
     incoming: dict[str, Tensor]
     grads: dict[str, Tensor]
 
 
-def _named(case: Case, returned: Any) -> dict[str, Tensor]:
+def name_results(case: Case, returned: Any) -> dict[str, Tensor]:
     values = returned if isinstance(returned, tuple) else (returned,)
     if case.op == "rms_norm_linear":
         return {f"out{index}": out for index, out in enumerate(values)}
@@ -55,7 +55,7 @@ def _incoming(case: Case, outputs: dict[str, Tensor], allocate: _memory.Canaries
     return made
 
 
-def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype, allocate: _memory.Canaries) -> _Run:
+def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype, allocate: _memory.Canaries) -> Run:
     tensors = make_tensors(case, device, allocate)
     before = {slot: tensor.detach().clone() for slot, tensor in tensors.items()}
     given = arguments(case, tensors)
@@ -71,7 +71,7 @@ def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype,
         targets["scale"] = tensors["scale"]
 
     with _memory.allocating_from(allocate), _dispatch.recording() as calls:
-        outputs = _named(case, getattr(functional, case.op)(**given, backend=backend))
+        outputs = name_results(case, getattr(functional, case.op)(**given, backend=backend))
         forwards, incoming, grads = len(calls), {}, {}
         if case.differentiable:
             incoming = _incoming(case, outputs, allocate)
@@ -98,10 +98,10 @@ def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype,
             assert out.is_contiguous() and out.untyped_storage().data_ptr() not in storages, (
                 f"{name} aliases an input or is strided"
             )
-    return _Run(outputs, incoming, grads)
+    return Run(outputs, incoming, grads)
 
 
-def compare(case: Case, exact: Evaluation, usual: Evaluation, run: _Run, real: torch.dtype) -> None:
+def compare(case: Case, exact: Evaluation, usual: Evaluation, run: Run, real: torch.dtype) -> None:
     assert run.outputs.keys() - {"scale", "amax"} == exact.outputs.keys(), f"the results are {list(run.outputs)}"
     for name, wanted in exact.outputs.items():
         got = run.outputs[name]

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test lint isa matrix wheel install-check performance
+
+setup:
+	@$(PYTHON) tools/setup_env.py
+	@$(BIN)/python -m xpunorm build
+
+demo: setup
+	$(BIN)/python -m xpunorm demo
+
+test: setup
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $$(find sycl_src -name '*.?pp')
+	$(BIN)/mypy
+
+isa: setup
+	$(BIN)/python -m tools.isa $(ARGS)
+
+matrix: setup
+	$(BIN)/python -m tools.matrix $(ARGS)
+
+wheel: setup
+	$(BIN)/python -m build
+
+install-check: wheel
+	$(BIN)/python -m tools.install_check
+
+performance: setup
+	$(BIN)/python -m tools.performance_page

@@ -1,0 +1,60 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from xpunorm import functional
+from xpunorm._bench import results
+from xpunorm._cli.main import main
+
+pytestmark = pytest.mark.usefixtures("sycl_cpu")
+BENCH = ["bench", "--device", "cpu", "--no-compile", "--shape", "8x64"]
+
+
+def test_doctor_gives_each_backends_state(capsys):
+    assert main(["doctor"]) == 0
+    assert "sycl    ready (the default)" in capsys.readouterr().out
+
+
+def test_check_writes_a_report_that_names_failures(tmp_path, monkeypatch):
+    report = tmp_path / "report.md"
+    command = ["check", "--device", "cpu", "--backend", "sycl", "--match", "rms_norm-67x33", "--report", str(report)]
+    assert main(command) == 0 and "sycl on cpu: 1 passed, 0 failed" in report.read_text()
+    right = functional.rms_norm
+    monkeypatch.setattr(functional, "rms_norm", lambda **arguments: right(**arguments) * 2)
+    assert main(command) == 1 and "FAILED on sycl: `rms_norm-67x33" in report.read_text()
+
+
+def test_bench_writes_results_that_it_can_show_and_plot(tmp_path, capsys):
+    output, picture = tmp_path / "r.json", tmp_path / "p.png"
+    assert main([*BENCH, "4x64x32", "--output", str(output)]) == 0
+    shown, document = capsys.readouterr().out, json.loads(output.read_text())
+    assert document["version"] == 1 and set(document["kernels"][0]["microseconds"]) >= {"floor", "sycl", "torch"}
+    assert main(["bench", "--read", str(output), "--plot", str(picture)]) == 0
+    assert capsys.readouterr().out == shown and picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr(functional, "rms_norm", lambda input, **_: input)
+    assert main(BENCH) == 1 and "sycl is wrong" in capsys.readouterr().err
+
+
+def test_results_of_version_1_still_open():
+    paths = list((Path(__file__).parent.parent / "benchmarks" / "results").glob("*.json"))
+    assert paths and all("rms_norm forward" in results.kernel_table(results.read(path)["kernels"]) for path in paths)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["tune"], "say what to tune"), (["bench", "--device", "cuda:99"], "--device must be"), ([*BENCH, "--output", "."], "can be written"), ([*BENCH, "--op", "linear_rms_norm"], "no --op takes")],
+)
+def test_bad_arguments_get_a_message(capsys, arguments, message):
+    assert main(arguments) == 1 and message in capsys.readouterr().err
+
+
+def test_the_demo_runs_without_transformers(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main(["demo", "--device", "cpu"]) == 0
+    printed = capsys.readouterr().out
+    assert "built-in block" in printed and "gemm_plain" in printed and "on the sycl backend" in printed

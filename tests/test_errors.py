@@ -1,0 +1,87 @@
+"""Bad input raises before any launch, names the argument, and changes nothing."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import xpunorm as X
+from xpunorm import _dispatch
+
+x, r, w, m = torch.randn(4, 8), torch.randn(4, 8), torch.randn(8), torch.randn(5, 8)
+trained = torch.randn(8, requires_grad=True)
+FP8 = torch.float8_e4m3fn
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
+@pytest.mark.parametrize(
+    "arguments",
+    [(x, 8), (x, ()), (x, (4,)), (x, ("8",)), (x, (8,), w[:4]), (x, (8,), w.to("meta")), ([1.0], (1,)), (x.long(), (8,)), (x, (1, 4, 8))],
+)
+def test_we_raise_where_torch_does_with_its_type(name, arguments):
+    with pytest.raises(Exception) as theirs:
+        getattr(F, name)(*arguments)
+    with pytest.raises(theirs.type, match=name):
+        getattr(X, name)(*arguments)
+
+
+BAD = [
+    (lambda: X.rms_norm(x, (8,), w[:4]), RuntimeError, r"weight must have shape \[8\], got \[4\]"),
+    (lambda: X.rms_norm(x, None), TypeError, "normalized_shape"),
+    (lambda: X.rms_norm(x, (8,), 1.0), TypeError, "weight must be a tensor, got float"),
+    (lambda: X.rms_norm(x.to_sparse(), (8,)), NotImplementedError, "input must be a dense"),
+    (lambda: X.rms_norm(x, (8,), eps=-1), ValueError, "eps must be finite and at least 0, got -1"),
+    (lambda: X.rms_norm(x, (8,), eps=[1]), TypeError, "eps must be a number"),
+    (lambda: X.layer_norm(x, (8,), eps=None), TypeError, "eps must be a number"),
+    (lambda: X.rms_norm(x, (8,), weight_offset=float("nan")), ValueError, "weight_offset must be finite"),
+    (lambda: X.rms_norm(x, (8,), rounding="twice"), ValueError, "rounding must be one of 'once', 'llama'"),
+    (lambda: X.rms_norm(x, (8,), group_size=3), ValueError, "group_size must divide the row's 8 elements, got 3"),
+    (lambda: X.rms_norm(x, (8,), group_size=0), ValueError, "group_size"),
+    (lambda: X.rms_norm(x, (8,), out_dtype=torch.int8), ValueError, "out_dtype"),
+    (lambda: X.rms_norm(x, (8,), backend="cuda"), ValueError, "'sycl', 'triton' or 'torch', got 'cuda'"),
+    (lambda: X.rms_norm(x, (8,), backend=["sycl"]), ValueError, "backend"),
+    (lambda: X.rms_norm(x, (8,), out=r[:2]), RuntimeError, "out must have shape"),
+    (lambda: X.rms_norm(x, (8,), out=r.half()), RuntimeError, "out must have dtype"),
+    (lambda: X.rms_norm(x, (8,), trained, out=r), RuntimeError, "out cannot be used where .* gradient"),
+    (lambda: X.rms_norm(x, (8,), out=r[:1].expand(4, 8)), RuntimeError, "must not overlap"),
+    (lambda: X.rms_norm(x[:3], (8,), out=x[1:]), RuntimeError, "must not overlap input"),
+    (lambda: X.rms_norm(x, (8,), r[1], out=r), RuntimeError, "must not overlap weight"),
+    (lambda: X.add_rms_norm(x, r[:1]), RuntimeError, "residual must have shape"),
+    (lambda: X.add_rms_norm(x[0, 0], None), RuntimeError, "at least 1 dimension"),
+    (lambda: X.add_rms_norm(x, r, input_bias=w[:2]), RuntimeError, "input_bias"),
+    (lambda: X.add_rms_norm(x, x, inplace=True), RuntimeError, "must not overlap"),
+    (lambda: X.add_rms_norm(x, x, inplace="residual"), RuntimeError, "must not overlap input"),
+    (lambda: X.add_rms_norm(x, None, inplace=True), ValueError, "needs a residual"),
+    (lambda: X.add_rms_norm(x, r, inplace="input"), ValueError, "inplace must be one of"),
+    (lambda: X.add_rms_norm(x, r, trained, inplace=True), RuntimeError, "inplace cannot be used"),
+    (lambda: X.add_rms_norm(x, r.half(), inplace="residual"), RuntimeError, "residual must have the sum's dtype"),
+    (lambda: X.add_rms_norm(x.half(), r, inplace=True), RuntimeError, "input must have the result's dtype"),
+    (lambda: X.gated_rms_norm(x, None), TypeError, "gate must be a tensor"),
+    (lambda: X.gated_rms_norm(x, r, activation="relu"), ValueError, "activation"),
+    (lambda: X.rms_norm_quant(x, dtype=torch.half), ValueError, "dtype must be one of"),
+    (lambda: X.rms_norm_quant(x, dtype=FP8, scale=w), ValueError, "scale must be one float32 element"),
+    (lambda: X.rms_norm_quant(x, trained, dtype=FP8), RuntimeError, "for inference"),
+    (lambda: X.rms_norm_linear(x, w, m.T), RuntimeError, r"weight must have shape \[8, 8\], got \[8, 5\]"),
+    (lambda: X.rms_norm_linear(x, w, [m, m.half()]), RuntimeError, r"weight\[1\] must have the input's dtype"),
+    (lambda: X.rms_norm_linear(x, w, [m, m], [None]), ValueError, "bias must have 2 entries"),
+    (lambda: X.rms_norm_linear(x, w, [m, m], w), TypeError, "bias must be a sequence"),
+    (lambda: X.rms_norm_linear(x, w, []), ValueError, "at least one"),
+    (lambda: X.rms_norm_linear(x, w[:5], m), RuntimeError, "norm_weight must have shape"),
+    (lambda: X.rms_norm_linear(x, w, m, fuse="yes"), ValueError, "fuse must be one of"),
+    (lambda: X.rms_norm_linear(x, w, m, fuse=True, backend="torch"), RuntimeError, "no fused GEMM"),
+    (lambda: X.rms_norm_linear(x.double(), None, m.double(), fuse=True), RuntimeError, "cannot run"),
+    (lambda: X.linear_rms_norm(x, m, residual=r), RuntimeError, r"residual must have shape \[4, 5\]"),
+    (lambda: X.linear_rms_norm(x, m[None]), RuntimeError, "input must have 3 dimensions"),
+    (lambda: X.linear_rms_norm(x, m, alpha="1"), TypeError, "alpha must be a number"),
+    (lambda: X.nn.RMSNorm(8, rounding="x"), ValueError, "rounding"),
+    (lambda: X.nn.RMSNorm(8)(x, r[:2]), RuntimeError, "input and residual"),
+    (lambda: X.patch("model"), TypeError, "model must be"),
+]
+
+
+@pytest.mark.parametrize(("call", "error", "message"), BAD, ids=[f"{at}-{bad[2][:30]}" for at, bad in enumerate(BAD)])
+def test_bad_input(call, error, message):
+    before = [tensor.clone() for tensor in (x, r, w, m)]
+    with _dispatch.recording() as launches, pytest.raises(error, match=message):
+        call()
+    assert not launches
+    assert all(torch.equal(*pair) for pair in zip(before, (x, r, w, m), strict=True))

@@ -1,0 +1,116 @@
+"""What each Intel GPU would be given: checked against its limits, and run on the CPU device."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import xpunorm
+from tools import problems
+from tools.gpus import GPUS
+from xpunorm import _dispatch, testing
+from xpunorm._backends import kernel_backend
+from xpunorm._backends.base import Unsupported
+from xpunorm._backends.sycl import backend as sycl
+from xpunorm._backends.sycl import plan_gemm
+from xpunorm._backends.sycl.runtime import GroupTooLarge
+from xpunorm._spec import Layout
+from xpunorm.testing._check import check_with
+from xpunorm.testing._memory import GuardPages
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def plan_for(sycl_cpu, monkeypatch, fresh_plans):
+    runtime = sycl.BACKEND.runtime(CPU)
+    engine = runtime.limits.matrix_types
+
+    def switch(limits):
+        # AMX has the tile of sub-groups of 16. Without it, the plain tile runs instead.
+        types = tuple(name for name in limits.matrix_types if name in engine and limits.sub_group == 16)
+        monkeypatch.setattr(runtime, "limits", replace(limits, matrix_types=types))
+        _dispatch.forget()
+
+    return switch
+
+
+@pytest.mark.parametrize("case", testing.cases(), ids=lambda case: case.name)
+def test_each_gpus_plan_runs_between_guard_pages(plan_for, case):
+    ran = []
+    for gpu, limits in GPUS.items():
+        plan_for(limits)
+        try:
+            check_with(case, "sycl", CPU, GuardPages(end=True), GuardPages(end=False))
+            ran.append(gpu)
+        except testing.SkipCase as reason:
+            if "float64" not in str(reason):
+                pytest.skip(str(reason))
+    assert set(GPUS) - set(ran) <= {"dg2-g10"}
+
+
+def test_no_plan_exceeds_its_devices_limits():
+    tasks = [kernel_backend.arrange(problem) for problem in problems.all_problems()]
+    for (gpu, full), most in itertools.product(GPUS.items(), (1024, 512)):
+        limits = replace(full, max_group=most)
+        for task in tasks:
+            doubles = any(layout.dtype == torch.float64 for layout in task.layouts.values())
+            for step in sycl.make_plan(task, None, limits).steps if limits.float64 or not doubles else ():
+                assert step.group_size <= most and step.group_size % step.target.sub_group == 0, (gpu, step)
+                assert step.target.sub_group in limits.sub_groups and step.target in step.kernel.targets
+                assert limits.matrix_types or "MatrixTile" not in step.kernel.function
+
+
+def test_float64_on_arc_a_gets_a_clear_message(plan_for):
+    plan_for(GPUS["dg2-g10"])
+    with pytest.raises(RuntimeError, match="Arc A770 has no float64; use float32"):
+        xpunorm.rms_norm(torch.ones(2, 8, dtype=torch.float64), (8,), backend="sycl")
+
+
+@pytest.mark.parametrize(("layout", "k", "usable"), [("dense", 64, True), ("padded", 64, True), ("offset", 64, False), ("odd_pitch", 64, False), ("dense", 72, False)])
+def test_block_loads_get_only_aligned_weights(layout, k, usable):
+    case = testing.Case("rms_norm_linear", (4, k), torch.bfloat16, {}, {"fuse": True}, layout, grads="none", outputs=(32,))
+    (problem,) = problems.problems_of([case])
+    assert plan_gemm.engine_can_run(kernel_backend.arrange(problem), GPUS["bmg"]) == usable
+    shifted = replace(problem, given=problem.given | {"weight0": problem.given["weight0"]._replace(misalignment=32)})
+    assert not plan_gemm.engine_can_run(kernel_backend.arrange(shifted), GPUS["bmg"])
+
+
+def test_a_kernel_with_a_lower_limit_of_its_own_is_planned_again(plan_for, monkeypatch):
+    plan_for(GPUS["bmg"])
+    runtime, sizes = sycl.BACKEND.runtime(CPU), []
+    bind = runtime.bind
+
+    def limited(step):
+        sizes.append(step.group_size)
+        if step.group_size > 512:
+            raise GroupTooLarge(step, 512)
+        return bind(step)
+
+    monkeypatch.setattr(runtime, "bind", limited)
+    testing.check(testing.Case("rms_norm", (2, 32768), torch.bfloat16, grads="none"), "sycl", "cpu")
+    assert sizes == [1024, 512]
+
+
+def test_buffers_over_4_gb_are_planned_with_scratch_that_does_not_grow():
+    (_, problem) = problems.problems_of([testing.Case("rms_norm", (2, 4096), torch.bfloat16, {"weight": None})])
+
+    def planned(rows):
+        def grown(layouts):
+            return {slot: Layout.dense((rows, *each.shape[1:]), each.dtype, CPU) if len(each.shape) > 1 else each for slot, each in layouts.items()}
+
+        task = kernel_backend.arrange(replace(problem, given=grown(problem.given), results=grown(problem.results)))
+        plan = sycl.make_plan(task, None, GPUS["pvc"])
+        assert plan.steps[0].fields["space"].rows == rows
+        return sum(math.prod(layout.shape) for layout in plan.scratch.values())
+
+    assert planned(2**14) == planned(2**33)
+
+
+def test_too_many_work_groups_are_refused():
+    (problem,) = problems.problems_of([testing.Case("rms_norm", (2, 4096), torch.bfloat16, grads="none")])
+    task = replace(kernel_backend.arrange(problem), rows=2**32)
+    with pytest.raises(Unsupported, match="work-groups"):
+        sycl.make_plan(task, None, GPUS["pvc"])

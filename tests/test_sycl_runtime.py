@@ -1,0 +1,108 @@
+"""Loading and launching: the launcher, threads, forks, and torch's XPU queue."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import xpunorm
+from tools import problems
+from xpunorm import testing
+from xpunorm._backends import kernel_backend
+from xpunorm._backends.base import Unsupported
+from xpunorm._backends.sycl import backend as sycl
+from xpunorm._backends.sycl import launcher, queues
+from xpunorm._backends.sycl.step import Step
+from xpunorm._build import catalog, images, paths, toolchain
+
+pytestmark = pytest.mark.usefixtures("sycl_cpu")
+CPU = torch.device("cpu")
+
+
+def a_step(limits):
+    (problem,) = problems.problems_of([testing.Case("rms_norm", (2, 64), torch.float32, grads="none")])
+    return sycl.make_plan(kernel_backend.arrange(problem), None, limits).steps[0]
+
+
+def test_a_new_row_count_compiles_nothing():
+    runtime, weight = sycl.BACKEND.runtime(CPU), torch.randn(64, requires_grad=True)
+    counts = []
+    for rows in (5, 1, 16, 1000):
+        for x in (torch.randn(rows, 64), torch.randn(rows, 6, 64)[:, :4]):
+            xpunorm.rms_norm(x, (64,), weight, backend="sycl").sum().backward()
+        counts.append(len(runtime._kernels))
+    assert len(set(counts)) == 1
+
+
+def test_many_threads_at_once():
+    def work(seed):
+        x = torch.randn(50, 64 + seed % 3, generator=torch.Generator().manual_seed(seed))
+        return torch.allclose(xpunorm.rms_norm(x, x.shape[1:], backend="sycl"), F.rms_norm(x, x.shape[1:]), atol=1e-6)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(200)))
+
+
+def test_a_forked_child_falls_back_and_does_not_hang(python):
+    code = """
+        import os, signal, sys, torch, xpunorm
+        torch.set_num_threads(1)
+        x = torch.full((256, 64), 3.0)
+        xpunorm.rms_norm(x, (64,))
+        if os.fork() == 0:
+            signal.alarm(60)
+            backend, _, reason = xpunorm.explain(xpunorm.rms_norm, x, (64,))
+            print(backend, "spawn" in reason, round(xpunorm.rms_norm(x, (64,)).mean().item()), flush=True)
+            sys.exit()
+        print(os.wait()[1], xpunorm.explain(xpunorm.rms_norm, x, (64,)).backend)
+    """
+    assert python(code).splitlines() == ["torch True 1", "0 sycl"]
+
+
+def test_an_unknown_libsycl_is_named_with_the_fix(monkeypatch):
+    monkeypatch.setattr(launcher, "loaded_libsycl", lambda: Path("/somewhere/libsycl.so.12.0.0"))
+    with pytest.raises(Unsupported, match=r"has libsycl 12.* for libsycl 8 and 9; run `xpunorm build`"):
+        launcher.library.__wrapped__()
+
+
+def test_only_one_libsycl_is_loaded():
+    maps = Path("/proc/self/maps").read_text().split()
+    assert len({word for word in maps if "/libsycl.so" in word}) == 1
+
+
+def test_images_that_are_older_than_their_sources_are_not_used(monkeypatch):
+    monkeypatch.setattr(paths, "fingerprint", lambda: "edited")
+    assert "xpunorm build" in sycl.SyclBackend().unavailable(CPU)
+
+
+def test_an_image_that_does_not_build_is_refused_and_not_fatal(monkeypatch):
+    runtime = queues.open_cpu()
+    step = a_step(runtime.limits)
+    other = step.image().replace(step.kernel.entry.encode(), step.kernel.entry.upper().encode())
+    monkeypatch.setattr(Step, "image", lambda self: other)
+    with pytest.raises(Unsupported, match=r"building forward.* failed"):
+        runtime.bind(step)
+
+
+def test_the_build_refuses_an_image_of_another_sub_group_size():
+    kernel = catalog.sum_partials(False)
+    with pytest.raises(toolchain.BuildError, match="sub-group size 8"):
+        images.check(paths.find_built(kernel.file(catalog.SPIRV8)).read_bytes(), kernel, catalog.SPIRV16)
+
+
+def test_the_xpu_path_asks_torch_for_its_own_devices_queue_at_every_launch(monkeypatch):
+    """Two CPU queues stand in for torch's streams on a second GPU, which is not the current one."""
+    streams, asked = [queues.open_cpu()._current_queue() for _ in range(2)], []
+    monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.xpu, "init", lambda: None)
+    monkeypatch.setattr(torch._C, "_xpu_getCurrentRawStream", lambda index: asked.append(index) or streams[0], raising=False)
+    runtime, submitted = queues.open_xpu(1), []
+    monkeypatch.setattr(runtime._library, "xpunorm_submit", lambda queue, *rest: submitted.append((queue, rest[-1])))
+    submit = runtime.bind(a_step(runtime.limits))
+    submit(b"")
+    streams.reverse()
+    submit(b"")
+    assert set(asked) == {1} and submitted == [(streams[1], False), (streams[0], False)]

@@ -1,0 +1,116 @@
+"""Compiles the SPIR-V images for Intel GPUs, and audits the machine code of what the planner picks."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from tqdm import tqdm
+
+from xpunorm._backends import kernel_backend
+from xpunorm._backends.base import Unsupported
+from xpunorm._backends.sycl import backend
+from xpunorm._backends.sycl.limits import Limits
+from xpunorm._backends.sycl.step import Step
+from xpunorm._bench.results import markdown
+from xpunorm._build import catalog, spirv
+
+from . import ocloc, problems
+from .gpus import GPUS
+
+# Variants of an image that agree on these hold the same arrays in registers.
+_STRUCTURE = ("center", "gate_first", "from_output", "phase", "norm_first", "norm_last", "gate_type", "residual_type")
+_ACCUMULATORS = ("grad_weight_type", "grad_bias_type", "grad_input_bias_type")
+
+
+def planned_steps(limits: Limits) -> Iterator[Step]:
+    for problem in problems.all_problems():
+        try:
+            yield from backend.make_plan(kernel_backend.arrange(problem), None, limits).steps
+        except Unsupported:
+            continue
+
+
+def _heaviest(steps: list[Step]) -> list[Step]:
+    """For each image and structure, the variant with the most options on."""
+
+    def structure(step: Step) -> tuple[object, ...]:
+        accumulators = sum(bool(step.constants.get(name)) for name in _ACCUMULATORS)
+        return (step.kernel.name, accumulators, *(bool(step.constants.get(name)) for name in _STRUCTURE))
+
+    def weight(step: Step) -> int:
+        return sum(value if name.endswith("_type") else 3 * bool(value) for name, value in step.constants.items() if name != "exact")
+
+    return list({structure(step): step for step in sorted(steps, key=weight)}.values())
+
+
+def _unpicked(steps: list[Step], limits: Limits) -> Iterator[Step]:
+    """The images that only a tuning file can ask for, each with the constants of a sibling."""
+    for kernel in catalog.KERNELS:
+        usable = ("f64" not in kernel.name or limits.float64) and ("MatrixTile" not in kernel.function or limits.matrix_types)
+        if limits.target in kernel.targets and usable and all(step.kernel != kernel for step in steps):
+            yield replace(next(step for step in steps if step.kernel.header == kernel.header), kernel=kernel)
+
+
+def faults(step: Step, image: bytes, code: ocloc.MachineCode, limits: Limits) -> list[str]:
+    module = spirv.Module(image)
+    if code.error:
+        return [f"does not compile: {code.error}"]
+    checks = {
+        f"runs at SIMD {code.simd}, not {step.target.sub_group}": code.simd != step.target.sub_group,
+        f"spills {code.spill_bytes} bytes": code.spill_bytes > 0,
+        f"needs {code.local_bytes} bytes of local memory": code.local_bytes > limits.local_memory,
+        f"loads {code.load_bytes} and stores {code.store_bytes} bytes at most": min(code.load_bytes, code.store_bytes) < step.access_bytes,
+        "has no dpas": "MatrixTile" in step.kernel.function and not code.dpas,
+        "holds a double": module.holds_double and "f64" not in step.kernel.name,
+        f"imports {module.imports}": bool(module.imports),
+    }
+    return [fault for fault, found in checks.items() if found]
+
+
+def audit(gpu: str, everything: bool) -> tuple[list[object], list[str]]:
+    """The GPU's row of the summary, and what is wrong."""
+    limits = GPUS[gpu]
+    steps = list({step.variant: step for step in planned_steps(limits)}.values())
+    picked = steps if everything else _heaviest(steps)
+    chosen = [*picked, *_unpicked(steps, limits)]
+    images = [step.image() for step in chosen]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        codes = list(tqdm(pool.map(lambda image: ocloc.compile_image(image, gpu), images), gpu, len(images), disable=None))
+
+    wrong, by_kernel = [], dict[str, list[ocloc.MachineCode]]()
+    for at, (step, image, code) in enumerate(zip(chosen, images, codes, strict=True)):
+        if at < len(picked):
+            by_kernel.setdefault(step.kernel.name, []).append(code)
+        if at < len(picked) or code.error:
+            wrong += [f"{gpu}: {step} {fault}, with {dict(step.variant[1])}" for fault in faults(step, image, code, limits)]
+
+    def extremes(group: list[ocloc.MachineCode]) -> list[int]:
+        return [max(getattr(code, name) for code in group) for name in ("simd", "registers", "spill_bytes", "local_bytes")]
+
+    header = ["SIMD", "registers", "spilled bytes", "local bytes"]
+    rows = [
+        [name, len(group), *extremes(group), min(c.load_bytes for c in group), min(c.store_bytes for c in group), min(c.dpas for c in group)]
+        for name, group in sorted(by_kernel.items())
+    ]
+    print(f"\n{gpu} ({limits.name})\n{markdown(['kernel', 'variants', *header, 'load bytes', 'store bytes', 'dpas'], rows)}")
+    with_dpas = sum(group[0].dpas > 0 for group in by_kernel.values())
+    return [gpu, len({step.kernel for step in chosen}), len(picked), *extremes(codes[: len(picked)]), with_dpas], wrong
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", nargs="+", choices=GPUS, default=list(GPUS))
+    parser.add_argument("--every-variant", action="store_true", help="not only the heaviest of each kind; slow")
+    options = parser.parse_args()
+    print(f"ocloc {ocloc.version()}")
+    rows, faults_by_gpu = zip(*(audit(gpu, options.every_variant) for gpu in options.gpu), strict=True)
+    header = ["GPU", "images", "variants", "SIMD", "registers", "spilled bytes", "most local bytes", "images with dpas"]
+    wrong = [fault for found in faults_by_gpu for fault in found]
+    print("", markdown(header, rows), "", *wrong, f"{len(wrong)} faults", sep="\n")
+    return int(bool(wrong))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

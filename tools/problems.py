@@ -1,0 +1,54 @@
+"""Every kind of problem that reaches a planner, found by calling the harness's cases with no backend."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+from unittest import mock
+
+import torch
+
+from xpunorm import _dispatch, functional, testing
+from xpunorm._backends.base import Tensors
+from xpunorm._spec import SLOTS, Problem
+from xpunorm.testing._case import Case, arguments, make_tensors
+
+# Between them, these make a planner pick every vector count and every team size that it has.
+WIDTHS = (35, 64, 192, 384, 1024, 1035, 3072, 4096, 8192, 16384, 40000)
+
+
+def problems_of(cases: Iterable[Case]) -> list[Problem]:
+    found: list[Problem] = []
+
+    def note(problem: Problem, *_: object, **__: object) -> _dispatch.Prepared:
+        def allocate(tensors: Tensors) -> None:
+            for slot, layout in problem.results.items():
+                tensors[SLOTS[problem.stage].index(slot)] = torch.zeros(layout.shape, dtype=layout.dtype)
+
+        found.append(problem)
+        return _dispatch.Prepared(problem, _dispatch.Explanation("none", "none", "none"), allocate)
+
+    _dispatch.forget()
+    with mock.patch.object(_dispatch, "prepare", note):
+        for case in cases:
+            if 0 in case.shape or case.layout == "far":
+                continue
+            results = getattr(functional, case.op)(**arguments(case, make_tensors(case, torch.device("cpu"), torch.empty)), backend="torch")
+            if case.differentiable:
+                results = results if isinstance(results, tuple) else (results,)
+                torch.autograd.backward(results, [torch.zeros_like(each) for each in results])
+    _dispatch.forget()
+    return found
+
+
+def _at_every_width(case: Case) -> Iterator[Case]:
+    yield case
+    if not case.outputs and case.dims == 1 and case.shape[-1]:
+        groups = 2 if "group_size" in case.options else 1
+        for width in WIDTHS:
+            options = case.options | ({"group_size": width} if groups > 1 else {})
+            yield replace(case, shape=(*(min(size, 2) for size in case.shape[:-1]), groups * width), options=options)
+
+
+@cache
+def all_problems() -> list[Problem]:
+    return problems_of(each for case in testing.cases() for each in _at_every_width(case))
