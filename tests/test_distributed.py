@@ -38,7 +38,8 @@ def data_parallel(mesh):
         stock, ours, x = models()
         with xpunorm.use_backend("torch"):
             stock(x).sin().mean().backward()
-        wrap(ours)(x.chunk(2)[dist.get_rank()]).sin().mean().backward()
+        wrapped = wrap(ours)
+        wrapped(x.chunk(2)[dist.get_rank()]).sin().mean().backward()
         assert_same_gradients(ours, stock)
 
 

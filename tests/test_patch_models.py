@@ -11,7 +11,7 @@ from tiny_models import build, logits_and_gradients, norms, tokens, transformers
 import xpunorm
 from xpunorm import _dispatch
 
-FUSED = {"llama", "mistral", "qwen3", "gpt_oss"}
+FUSED = {"llama": 2, "mistral": 2, "qwen3": 2, "gpt_oss": 2, "qwen3_next": 1}  # not its linear-attention layer
 
 
 def ops_run(function):
@@ -32,7 +32,7 @@ def test_a_patched_model_is_as_accurate_as_the_stock_one(kernels, device, name, 
     patched = copy.deepcopy(stock.to(device))
     report = xpunorm.patch(patched, backend=kernels)
     assert report.skipped == {} and report.replaced == list(norms(stock))
-    assert len(report.fused) == (2 if name in FUSED else 0)
+    assert len(report.fused) == FUSED.get(name, 0)
     assert len(ops_run(lambda: patched(input_ids=tokens(device), labels=tokens(device)))) == len(report.replaced)
     for ours, theirs, wanted in zip(logits_and_gradients(patched), logits_and_gradients(stock), exact, strict=True):
         error, stock_error = ((each.cpu() - wanted).abs().max() for each in (ours, theirs))

@@ -57,11 +57,13 @@ def faults(step: Step, image: bytes, code: ocloc.MachineCode, limits: Limits) ->
     module = spirv.Module(image)
     if code.error:
         return [f"does not compile: {code.error}"]
+    # The backward's measuring launch stores two sums for each row, and no row.
+    narrowest = code.load_bytes if step.constants.get("phase") == 1 else min(code.load_bytes, code.store_bytes)
     checks = {
         f"runs at SIMD {code.simd}, not {step.target.sub_group}": code.simd != step.target.sub_group,
         f"spills {code.spill_bytes} bytes": code.spill_bytes > 0,
         f"needs {code.local_bytes} bytes of local memory": code.local_bytes > limits.local_memory,
-        f"loads {code.load_bytes} and stores {code.store_bytes} bytes at most": min(code.load_bytes, code.store_bytes) < step.access_bytes,
+        f"loads {code.load_bytes} and stores {code.store_bytes} bytes at most": narrowest < step.access_bytes,
         "has no dpas": "MatrixTile" in step.kernel.function and not code.dpas,
         "holds a double": module.holds_double and "f64" not in step.kernel.name,
         f"imports {module.imports}": bool(module.imports),

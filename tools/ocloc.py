@@ -78,8 +78,10 @@ def _widest(assembly: str, verb: str) -> int:
 
 
 def _read(folder: Path) -> MachineCode:
-    info = "".join(path.read_text() for path in folder.glob("*.zeinfo"))
-    assembly = max((path.read_text() for path in folder.glob("*.asm")), key=len)  # the others are stubs
+    # Beside the kernel there may be a stub, and an earlier attempt that the compiler threw away.
+    info = next(folder.glob("*.zeinfo")).read_text().partition("__sycl_kernel")[2]
+    attempts = (path.read_text() for path in sorted(folder.glob("*.asm"), key=lambda path: -path.stat().st_mtime_ns))
+    assembly = next(text for text in attempts if "//.kernel __sycl_kernel" in text)
 
     def number(pattern: str, text: str) -> int:
         return int(found[1]) if (found := re.search(pattern, text)) else 0
@@ -88,7 +90,7 @@ def _read(folder: Path) -> MachineCode:
         simd=number(r"simd_size:\s+(\d+)", info),
         registers=number(r"grf_count:\s+(\d+)", info),
         # An array that is kept in memory costs what a spill does. Flags spill to registers, which is harmless.
-        spill_bytes=number(r"//\.spill size (\d+)", assembly) + number(r"private_size:\s+(\d+)", info),
+        spill_bytes=max(number(r"//\.spill size (\d+)", assembly), number(r"spill_size:\s+(\d+)", info)) + number(r"private_size:\s+(\d+)", info),
         local_bytes=number(r"slm_size:\s+(\d+)", info),
         load_bytes=_widest(assembly, "load"),
         store_bytes=_widest(assembly, "store"),

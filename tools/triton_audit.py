@@ -44,12 +44,10 @@ class _AbsentDevice:
 
 
 def _intel(gpu: str) -> tuple[GPUTarget, Limits]:
-    from triton.backends.intel import compiler
-
     profile = GPUS[gpu]
     # Triton-XPU would build a helper against the SYCL runtime, only to learn this name.
     parser = type("Parser", (), {"parse_device_arch": staticmethod(lambda _: gpu.partition("-")[0])})
-    compiler.compile_module_from_src = lambda *_: parser
+    triton.backends.backends["intel"].compiler.__init__.__globals__["compile_module_from_src"] = lambda *_: parser
     xmx = bool(profile.matrix_types)
     properties = {
         "name": profile.name,

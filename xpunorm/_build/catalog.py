@@ -105,7 +105,7 @@ def _plain_shapes(lanes: int) -> tuple[GemmShape, ...]:
 
 # For decoding, for many rows, and then as wide as local memory allows, for a norm after the GEMM.
 GEMM_SHAPES = {
-    SPIRV8: (*_plain_shapes(8), GemmShape(16, 16, 64, 1, 8), GemmShape(32, 16, 64, 8), GemmShape(16, 32, 64, 32)),
+    SPIRV8: (*_plain_shapes(8), GemmShape(16, 16, 64, 1, 8), GemmShape(16, 16, 64, 8), GemmShape(8, 32, 64, 32)),
     SPIRV16: (*_plain_shapes(16), GemmShape(16, 16, 64, 1, 8), GemmShape(32, 32, 64, 4), GemmShape(16, 64, 64, 16)),
     PTX: (
         *_plain_shapes(32),

@@ -12,7 +12,7 @@ from .._backends.torch import formulas
 from .._backends.torch.backend import without_autocast
 from .._spec import GEMM_INPUTS, MAX_WEIGHTS, GemmSpec, GradSpec, NormSpec
 from . import autograd, execute, norm_ops, route
-from .gemm_execute import BIAS, RESIDUAL_OUT, STATS, WEIGHT
+from .gemm_execute import BIAS, RESIDUAL_OUT, STATS, WEIGHT, flat
 
 
 def save(ctx: Any, stage: str, spec: GemmSpec, backend: str | None, tensors: Sequence[Any]) -> None:
@@ -37,10 +37,6 @@ def _normalise(spec: NormSpec, input: Tensor, weight: Tensor | None, backend: st
     return tensors[execute.OUT], tensors[execute.STATS]
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
-
-
 def _norm_first(saved: Sequence[Any], spec: GemmSpec, backend: str | None, wanted: Tensors, grads: Tensors) -> Tensors:
     input, norm_weight, _, _, *weights = saved
     results: Tensors = [None] * len(GEMM_INPUTS)
@@ -50,9 +46,9 @@ def _norm_first(saved: Sequence[Any], spec: GemmSpec, backend: str | None, wante
     for index in range(MAX_WEIGHTS):
         if weights[index] is None or grads[index] is None:
             continue
-        grad = _flat(grads[index]).to(normalised.dtype)
+        grad = flat(grads[index]).to(normalised.dtype)
         if wanted[WEIGHT + index]:
-            results[WEIGHT + index] = grad.mT @ _flat(normalised)
+            results[WEIGHT + index] = grad.mT @ flat(normalised)
         if wanted[BIAS + index]:
             results[BIAS + index] = grad.sum(0)
         if wanted[0] or wanted[1]:
@@ -97,7 +93,7 @@ def _norm_last(
     if wanted[2]:
         results[2] = scaled(view(grad_residual) if own_residual else grad, spec.beta)
     if wanted[WEIGHT]:
-        results[WEIGHT] = scaled(grad.mT @ input if weight.ndim == 3 else _flat(grad).mT @ _flat(input), spec.alpha)
+        results[WEIGHT] = scaled(grad.mT @ input if weight.ndim == 3 else flat(grad).mT @ flat(input), spec.alpha)
     if wanted[BIAS] and not summed_bias:
         results[BIAS] = grad.sum(1 if bias_dims == 2 else (0, 1))
     return results

@@ -1,5 +1,6 @@
 """Runs a checked GEMM op on real tensors: fused, or split into the norm kernel and the vendor's GEMM."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import torch
@@ -71,6 +72,11 @@ def _split_norm_first(problem: Problem, backend: str | None) -> _Split:
     return norm, run
 
 
+def flat(tensor: Tensor) -> Tensor:
+    """As a matrix. Size.numel would pin a dynamic row count, and -1 is ambiguous with no elements."""
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
 def scaled_product(input: Tensor, weight: Tensor, bias: Tensor | None, alpha: float) -> Tensor:
     """alpha * input @ weight.mT + bias, with one rounding."""
     if alpha == 1 and weight.ndim == 2:
@@ -78,8 +84,7 @@ def scaled_product(input: Tensor, weight: Tensor, bias: Tensor | None, alpha: fl
     addend, beta = (input.new_zeros(()), 0) if bias is None else (bias.unsqueeze(-2), 1)
     if weight.ndim == 3:
         return torch.baddbmm(addend, input, weight.mT, beta=beta, alpha=alpha)
-    flat = input.reshape(input.shape[:-1].numel(), input.shape[-1])
-    return torch.addmm(addend, flat, weight.mT, beta=beta, alpha=alpha).view(*input.shape[:-1], weight.shape[0])
+    return torch.addmm(addend, flat(input), weight.mT, beta=beta, alpha=alpha).view(*input.shape[:-1], weight.shape[0])
 
 
 def _split_norm_last(problem: Problem, backend: str | None) -> _Split:

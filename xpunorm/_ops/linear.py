@@ -47,14 +47,18 @@ def _prepare(
     return [gemm_execute.prepare(call.name, spec, each, *options) for each in _in_launches(signature)], spec
 
 
+def _checked(call: GemmCall, arguments: tuple[Any, ...], autocast: bool) -> GemmSpec:
+    if call.backend is not None:
+        _dispatch.check_name(call.backend, f"{call.name}: backend")
+    return _validate_gemm.gemm_spec(call, arguments, autocast)
+
+
 def _run(call: GemmCall, arguments: tuple[Any, ...], autocast: bool) -> tuple[list[Any], Any]:
     """The outputs, and residual_out."""
     signature = route.plain_signature(arguments)
     count = (len(arguments) - 3) // 2
     if signature is None:
-        spec = _validate_gemm.gemm_spec(call, arguments, autocast)
-        if (backend := _dispatch.scoped(call.backend)) is not None:
-            _dispatch.check_name(backend, f"{call.name}: backend")
+        spec, backend = _checked(call, arguments, autocast), _dispatch.scoped(call.backend)
         if sharding.is_distributed(arguments):
             return sharding.gemm(lambda local: _run(call, local, autocast), call, arguments)
         if route.is_transformed():
@@ -67,7 +71,7 @@ def _run(call: GemmCall, arguments: tuple[Any, ...], autocast: bool) -> tuple[li
         try:
             launches, spec = _prepare(call, signature, autocast, training, backend)
         except TypeError:
-            _validate_gemm.gemm_spec(call, arguments, autocast)  # names the argument, if one could not be hashed
+            _checked(call, arguments, autocast)  # names the argument, if one could not be hashed
             raise
         results = [
             gemm_autograd.EagerGemm.apply((prepared, call.name, spec, backend), *inputs)  # type: ignore[no-untyped-call]

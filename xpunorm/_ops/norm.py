@@ -51,7 +51,7 @@ def norm(call: NormCall, arguments: tuple[Any, ...]) -> Sequence[Any]:
     try:
         prepared, spec = _prepare(call, signature, training, backend)
     except TypeError:
-        _validate.norm_spec(call, arguments)  # names the argument, if one could not be hashed
+        _checked(call, arguments)  # names the argument, if one could not be hashed
         raise
     if training:
         from_output = call.memory_efficient and autograd.can_rebuild_from_output(spec, arguments)
@@ -61,11 +61,14 @@ def norm(call: NormCall, arguments: tuple[Any, ...]) -> Sequence[Any]:
     return prepared.run([*arguments, None, None, None, None])[OUT:]
 
 
+def _checked(call: NormCall, arguments: tuple[Any, ...]) -> NormSpec:
+    if call.backend is not None:
+        _dispatch.check_name(call.backend, f"{call.name}: backend")
+    return _validate.norm_spec(call, arguments)
+
+
 def _traced(call: NormCall, arguments: tuple[Any, ...]) -> Sequence[Any]:
-    spec = _validate.norm_spec(call, arguments)
-    backend, inputs = _dispatch.scoped(call.backend), arguments[:OUT]
-    if backend is not None:
-        _dispatch.check_name(backend, f"{call.name}: backend")
+    spec, backend, inputs = _checked(call, arguments), _dispatch.scoped(call.backend), arguments[:OUT]
     if training := route.needs_grad(arguments):
         _check_trainable(call, spec, arguments[OUT])
     if sharding.is_distributed(arguments):

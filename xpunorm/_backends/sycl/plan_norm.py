@@ -54,7 +54,8 @@ def _live_words(task: NormTask, limits: Limits) -> int:
 def _fits_registers(task: NormTask, limits: Limits, elements: int, vectors: int, lanes: int) -> bool:
     words = elements * vectors * _live_words(task, limits)
     if limits.kind == "intel":
-        # Of 128 words a lane, addresses and operands in flight take the rest; see docs/hardware.md.
+        # Of 128 words a lane, addresses and operands in flight take the rest. `make isa` checks this.
+        words += 2 * vectors if elements == 1 and task.stage == "backward" else 0
         return words <= (32 if task.stage == "forward" else 48) or vectors == 1
     if limits.kind == "nvidia":
         return words + _NVIDIA_SPARE_REGISTERS <= min(_NVIDIA_REGISTERS // lanes, 192)
@@ -135,7 +136,7 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
 def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
     found = [default_config(task, limits), *_whole_row_configs(task, limits)]
     if task.stage == "forward":
-        return list(dict.fromkeys(found + [replace(config, resident=0) for config in found]))
+        return list(dict.fromkeys(found + [replace(c, resident=n) for c in found for n in (0, _resident(task, limits, c.vectors * _elements(task, limits), c.lanes * c.rows)) if limits.kind == "nvidia"]))
     varied = [
         NormConfig(c.vectors, c.lanes, c.rows, max(1, c.resident + more), prefetch)
         for c, more, prefetch in itertools.product(found, (0, -1, -2), (0, 1))

@@ -68,6 +68,8 @@ def default_config(task: GemmTask, limits: Limits) -> GemmConfig:
     if task.m <= 16:
         columns = 128 if sweep else 64 if sum(task.ns) >= 32 * limits.compute_units else 32
         return _fitted(task, limits, 16, columns, 128 if sweep else 256, 4, 3 if sum(task.ns) > 128 * limits.compute_units else 4, sweep)
+    if task.norm_first and task.m > 64:
+        return _fitted(task, limits, 128, 256 if limits.kind == "cuda" else 128, 64, 8, 3)
     rows = 64 if sweep or task.m <= 64 else 128
     return _fitted(task, limits, rows, 128, 64, rows // 16, 4, sweep)
 

@@ -49,7 +49,7 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
         columns = padded if padded <= (32768 if slim and task.vector > 1 else 8192) else 16384 if slim else 4096
         if task.quantised or task.vector == 1:  # more arithmetic for each byte, so fewer threads to share a reduction
             rows = _rows(2048, columns)
-            return NormConfig(rows, columns, _warps(rows * columns, 32 if task.quantised else 64, limits))
+            return NormConfig(rows, columns, _warps(rows * columns, 32 if task.quantised and rows == 1 else 64, limits))
         rows = _rows(1024, columns)
         per_thread = 16 if columns <= 8192 or task.bytes_read > 2 or columns < padded else 32
         return NormConfig(rows, columns, max(4, _warps(rows * columns, per_thread, limits)))
