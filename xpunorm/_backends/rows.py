@@ -136,7 +136,8 @@ def arrange(problem: Problem) -> NormTask:
 
     if len(leading_dims()) > (_LEADING_DIMS if rows < _MAX_STRIDED_ROWS else 1):
         layouts |= {slot: layouts[slot].copied() for slot in row_slots if not is_dense(layouts[slot])}
-    dims = leading_dims()
+    # A single row gets the stride that several would have, so that Triton compiles nothing new for it.
+    dims = leading_dims() or [(1, (groups * width,) * len(row_slots))]
     strided = len(dims) > 1 or not all(_evenly_spaced(layouts[slot], len(leading)) for slot in row_slots)
     dims = [(1, (0,) * len(row_slots))] * (_LEADING_DIMS - len(dims)) + dims
     strides = {

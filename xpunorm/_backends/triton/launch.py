@@ -16,9 +16,9 @@ from .step import Limits, Step
 class _Pointer:
     """All that Triton asks of a tensor in order to compile. Quantised data goes in as bytes."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, unaligned: bool) -> None:
         self.dtype = torch.uint8 if layout.dtype in QUANTISED_MAX else layout.dtype
-        self._misalignment = layout.misalignment
+        self._misalignment = 8 if unaligned else layout.misalignment
 
     def data_ptr(self) -> int:
         return self._misalignment
@@ -58,7 +58,9 @@ def _arguments(step: Step, layouts: Mapping[str, Layout]) -> tuple[Any, list[str
 def compile_step(step: Step, layouts: Mapping[str, Layout]) -> Any:
     """For the target of Triton's active driver."""
     kernel, slots, values = _arguments(step, layouts)
-    pointers = [slot and _Pointer(layouts[slot]) for slot in slots]
+    # Slices of odd-width rows start anywhere. All must get one kernel, or their sums differ in order.
+    unaligned = step.values.get("ALIGN") == 1
+    pointers = [slot and _Pointer(layouts[slot], unaligned) for slot in slots]
     return kernel.warmup(*pointers, *values, grid=(1,), num_warps=step.warps, num_stages=step.stages)
 
 

@@ -31,9 +31,11 @@ def starts(base, strides, place, ALIGN: tl.constexpr):
 @triton.jit
 def narrow(x, dtype: tl.constexpr):
     """Rounds to nearest even."""
-    if x.dtype == tl.float64 and dtype != tl.float64:
+    if dtype != tl.float64:
+        if x.dtype == tl.float64:
+            x = x.to(tl.float32)
+    if INTERPRETED and dtype == tl.bfloat16:
         x = x.to(tl.float32)
-    if INTERPRETED and (dtype == tl.bfloat16 and x.dtype == tl.float32):
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
         return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
