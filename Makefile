@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint isa matrix wheel install-check performance
+.PHONY: setup demo test lint isa matrix sanitize wheel install-check performance
 
 setup:
 	@$(PYTHON) tools/setup_env.py
@@ -25,11 +25,14 @@ isa: setup
 matrix: setup
 	$(BIN)/python -m tools.matrix $(ARGS)
 
+sanitize: setup
+	$(BIN)/python -m tools.sanitize $(ARGS)
+
 wheel: setup
 	$(BIN)/python -m build
 
 install-check: wheel
-	$(BIN)/python -m tools.install_check
+	$(BIN)/python -m tools.install_check $(ARGS)
 
 performance: setup
 	$(BIN)/python -m tools.performance_page

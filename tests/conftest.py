@@ -63,7 +63,7 @@ def _note_what_runs(request):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    ran = sorted(dict(report.user_properties).get("ran", ()))
+    ran = sorted(pair for pair in dict(report.user_properties).get("ran", ()) if pair[0] in _dispatch.BACKENDS)
     report.user_properties = [("ran", ["/".join(pair) for pair in ran])]
     params = getattr(getattr(item, "callspec", None), "params", {})
     pair = (params.get("backend") or params.get("kernels"), params.get("device"))

@@ -16,6 +16,7 @@ from xpunorm._build.toolchain import BuildError, run
 
 _SUITE = "forky"  # Debian 12's ocloc aborts on what DPC++ 2025 writes
 _PACKAGES = ("intel-ocloc", "libigc2", "libigdfcl2")
+_STUB = "Intel_Symbol_Table_Void_Program"
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 
@@ -79,9 +80,10 @@ def _widest(assembly: str, verb: str) -> int:
 
 def _read(folder: Path) -> MachineCode:
     # Beside the kernel there may be a stub, and an earlier attempt that the compiler threw away.
-    info = next(folder.glob("*.zeinfo")).read_text().partition("__sycl_kernel")[2]
+    info = next(folder.glob("*.zeinfo")).read_text()
+    info = next(kernel for kernel in info.split("\n  - name:")[1:] if _STUB not in kernel)
     attempts = (path.read_text() for path in sorted(folder.glob("*.asm"), key=lambda path: -path.stat().st_mtime_ns))
-    assembly = next(text for text in attempts if "//.kernel __sycl_kernel" in text)
+    assembly = next(text for text in attempts if f"//.kernel {_STUB}" not in text)
 
     def number(pattern: str, text: str) -> int:
         return int(found[1]) if (found := re.search(pattern, text)) else 0

@@ -16,6 +16,14 @@ from xpunorm.testing._case import Case, arguments, make_tensors
 WIDTHS = (35, 64, 192, 384, 1024, 1035, 3072, 4096, 8192, 16384, 40000)
 
 
+def call(case: Case, backend: str, device: torch.device) -> None:
+    """The forward and the backward, with no check of their results."""
+    results = getattr(functional, case.op)(**arguments(case, make_tensors(case, device, torch.empty)), backend=backend)
+    if case.differentiable:
+        results = results if isinstance(results, tuple) else (results,)
+        torch.autograd.backward(results, [torch.ones_like(each) for each in results])
+
+
 def problems_of(cases: Iterable[Case]) -> list[Problem]:
     found: list[Problem] = []
 
@@ -30,12 +38,8 @@ def problems_of(cases: Iterable[Case]) -> list[Problem]:
     _dispatch.forget()
     with mock.patch.object(_dispatch, "prepare", note):
         for case in cases:
-            if 0 in case.shape or case.layout == "far":
-                continue
-            results = getattr(functional, case.op)(**arguments(case, make_tensors(case, torch.device("cpu"), torch.empty)), backend="torch")
-            if case.differentiable:
-                results = results if isinstance(results, tuple) else (results,)
-                torch.autograd.backward(results, [torch.zeros_like(each) for each in results])
+            if 0 not in case.shape and case.layout != "far":
+                call(case, "torch", torch.device("cpu"))
     _dispatch.forget()
     return found
 

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Measures everything that docs/performance.md shows for one GPU.
+#
+#   benchmarks/record.sh benchmarks/results/h100 [--jobs 16]
+set -euo pipefail
+stem=${1:?give the results file, without .json}
+shift
+"${PYTHON:-python3}" -m xpunorm bench --suite all --output "$stem.json" "$@"
+"${PYTHON:-python3}" "$(dirname "$0")/model.py" --output "$stem-model.json" "$@"

@@ -1,0 +1,57 @@
+"""Writes docs/performance.md and its plot from the files in benchmarks/results."""
+
+from pathlib import Path
+from typing import Any
+
+from xpunorm._bench import plot, results
+from xpunorm._bench.suites import SUITES
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGE = ROOT / "docs" / "performance.md"
+
+
+def _read(name: str) -> dict[str, Any]:
+    return results.read(ROOT / "benchmarks" / "results" / f"{name}.json")
+
+
+def _source(name: str) -> str:
+    document = _read(name)
+    shown = ("torch", "triton", "liger-kernel") if name != "cpu" else ("torch", "intel-sycl-rt")
+    versions = ", ".join(f"{package} {document['versions'][package]}" for package in shown if package in document["versions"])
+    link = f"[{name}.json](../benchmarks/results/{name}.json)"
+    return f"{document['device']}; {versions}; commit {document['commit']}; {document['date']}; {link}."
+
+
+def _suite(*names: str) -> list[results.Record]:
+    found = {results.workload_of(record): record for record in _read("h100")["kernels"]}
+    return [found[work] for name in names for work in SUITES[name]]
+
+
+def render() -> str:
+    sections = {
+        "Summary": "Geometric means over 14 widths from 64 to 16384, in bfloat16 and float32, with 128 MiB of input.\n\n"
+        f"{results.summary_table(_suite('widths'))}\n\n![Bandwidth against width](bandwidth.svg)",
+        "RMSNorm": results.kernel_table(_suite("rms")),
+        "The other norms": results.kernel_table([record for record in _suite("family") if record["op"] != "rms_norm"]),
+        "Odd and very wide rows, views, few rows, and many": results.kernel_table(_suite("awkward", "few-rows", "scaling")),
+        "Fused GEMMs": "Shapes are M x K x N, and the floor is the bare `F.linear`. A backend's own column is `fuse=None`.\n"
+        f"`linear_rms_norm` takes and returns a residual.\n\n{results.kernel_table(_suite('gemm'))}",
+        "Host time and memory": results.overhead_table(_read("h100")["overheads"]),
+        "A 1B Llama": f"{_source('h100-model')}\n\n{results.overhead_table(_read('h100-model')['overheads'])}",
+        "The CPU device": f"{_source('cpu')}\n\n{results.kernel_table(_read('cpu')['kernels'])}\n\n"
+        + results.overhead_table(_read("cpu")["overheads"]),
+        "Every width": results.kernel_table(_suite("widths")),
+    }
+    introduction = (
+        "# Performance\n\n"
+        "**No figure here comes from an Intel GPU.** On the H100, `sycl` is the same source compiled to PTX.\n"
+        "[Benchmarking](benchmarking.md) gives the method and the commands; `make performance` writes this page.\n\n"
+        "Times are in microseconds. Ours are followed by their ratio to the floor, and by * where a peer is more\n"
+        f"than 3% faster.\n\n{_source('h100')}\n"
+    )
+    return introduction + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())
+    plot.draw(_suite("widths"), _read("h100")["device"], PAGE.with_name("bandwidth.svg"))
