@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
+from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
 import xpunorm
 from xpunorm._bench import results, timing, workers
@@ -17,8 +17,14 @@ from xpunorm._cli import shared
 from xpunorm._files import write_json
 
 # Llama 3.2 1B, with random weights.
-SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
-BATCH, TOKENS, CACHED_TOKENS = 4, 2048, 512
+SIZES = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+BATCH, TOKENS, CACHED_TOKENS = 1, 2048, 512
 
 
 class Job(NamedTuple):
@@ -30,12 +36,20 @@ class Job(NamedTuple):
 
 
 def with_liger(model: Any) -> None:
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from liger_kernel.transformers import LigerRMSNorm
 
-    apply_liger_kernel_to_llama(rope=False, swiglu=False, fused_linear_cross_entropy=False, rms_norm=True, model=model)
+    for name, module in list(model.named_modules()):
+        if type(module).__name__ == "LlamaRMSNorm":
+            norm = LigerRMSNorm(module.weight.shape[0], module.variance_epsilon)
+            norm.weight = module.weight
+            model.set_submodule(name, norm)
 
 
-PATCHES: dict[str, Callable[[Any], object]] = {"stock": lambda model: None, "liger": with_liger, "xpunorm": xpunorm.patch}
+PATCHES: dict[str, Callable[[Any], object]] = {
+    "stock": lambda model: None,
+    "liger": with_liger,
+    "xpunorm": xpunorm.patch,
+}
 
 
 def train(model: Any, tokens: torch.Tensor) -> None:
@@ -52,14 +66,16 @@ def decode(model: Any, token: torch.Tensor, past: StaticCache) -> None:
 def steps(job: Job) -> dict[str, Callable[[], None]]:
     config = LlamaConfig(num_hidden_layers=job.layers, tie_word_embeddings=True, **SIZES)
     with job.device:
-        stock = LlamaForCausalLM(config).bfloat16().train(job.task == "train")
+        stock = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train(job.task == "train")
     tokens, made = torch.randint(config.vocab_size, (BATCH, TOKENS), device=job.device), {}
     for name in job.variants:
         PATCHES[name](model := copy.deepcopy(stock))
         if job.task == "train":
             made[name] = partial(train, model, tokens)
         else:
-            made[name] = partial(decode, model, tokens[:1, :1].clone(), StaticCache(config, max_cache_len=CACHED_TOKENS))
+            made[name] = partial(
+                decode, model, tokens[:1, :1].clone(), StaticCache(config, max_cache_len=CACHED_TOKENS)
+            )
             made[name]()  # allocates the cache
         if job.compiled:
             model.compile()
@@ -87,9 +103,11 @@ def measure(job: Job) -> dict[str, dict[str, float]]:
         return round((module.max_memory_allocated() - before) / 2**30, 3)
 
     timed = {name: partial(finished, step) for name, step in steps(job).items()}
-    times = timing.host_microseconds(timed, job.device, calls=1)
+    times = timing.host_microseconds(timed, job.device, calls=3)
     return {
-        f"forward and backward, {BATCH} x {TOKENS} tokens|ms": {name: round(time / 1e3, 1) for name, time in times.items()},
+        f"forward and backward, {BATCH} x {TOKENS} tokens|ms": {
+            name: round(time / 1e3, 1) for name, time in times.items()
+        },
         "peak memory of that, beside the weights|GiB": {name: step() for name, step in timed.items()},
     }
 
@@ -115,7 +133,9 @@ def main() -> None:
     for job in jobs:
         for label, values in measured[job].items():
             rows.setdefault(f"{'compiled' if job.compiled else 'eager'}: {label}", {}).update(values)
-    records = [dict(zip(("name", "unit"), label.split("|"), strict=True), values=values) for label, values in rows.items()]
+    records = [
+        dict(zip(("name", "unit"), label.split("|"), strict=True), values=values) for label, values in rows.items()
+    ]
     print(results.overhead_table(records))
     if options.output:
         write_json(options.output, results.new(device, options.commit) | {"overheads": records})

@@ -106,7 +106,14 @@ def python():
 
     def run(code, **variables):
         root = Path(__file__).parent.parent
-        done = subprocess.run([sys.executable, "-c", dedent(code)], cwd=root, env=os.environ | variables, capture_output=True, text=True, timeout=600)
+        done = subprocess.run(
+            [sys.executable, "-c", dedent(code)],
+            cwd=root,
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
         assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
         return done.stdout.strip()
 

@@ -47,7 +47,12 @@ def test_results_of_version_1_still_open():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["tune"], "say what to tune"), (["bench", "--device", "cuda:99"], "--device must be"), ([*BENCH, "--output", "."], "can be written"), ([*BENCH, "--op", "linear_rms_norm"], "no --op takes")],
+    [
+        (["tune"], "say what to tune"),
+        (["bench", "--device", "cuda:99"], "--device must be"),
+        ([*BENCH, "--output", "."], "can be written"),
+        ([*BENCH, "--op", "linear_rms_norm"], "no --op takes"),
+    ],
 )
 def test_bad_arguments_get_a_message(capsys, arguments, message):
     assert main(arguments) == 1 and message in capsys.readouterr().err

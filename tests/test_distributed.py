@@ -20,7 +20,9 @@ def whole(tensor):
 
 def models():
     torch.manual_seed(0)
-    stock = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.RMSNorm(16), xpunorm.nn.LayerNorm(16), xpunorm.nn.RMSNormLinear(16, 16))
+    stock = torch.nn.Sequential(
+        torch.nn.Linear(16, 16), torch.nn.RMSNorm(16), xpunorm.nn.LayerNorm(16), xpunorm.nn.RMSNormLinear(16, 16)
+    )
     xpunorm.patch(ours := copy.deepcopy(stock))
     return stock, ours, torch.randn(4, 6, 16)
 
@@ -62,7 +64,10 @@ def sharded_ops(mesh):
     torch.manual_seed(0)
     plain = [torch.randn(shape, requires_grad=True) for shape in ((3, 5, 16), (3, 5, 16), (16,), (16, 16))]
     for dim in (0, 1, 2):  # the first two are split unevenly
-        spread = [distribute_tensor(t.detach(), mesh, [Shard(dim) if t.ndim == 3 else Replicate()]).requires_grad_() for t in plain]
+        spread = [
+            distribute_tensor(t.detach(), mesh, [Shard(dim) if t.ndim == 3 else Replicate()]).requires_grad_()
+            for t in plain
+        ]
         for call in calls:
             with CommDebugMode() as communication:
                 out = call(*spread)
@@ -85,7 +90,10 @@ def rank_main(rank, store):
     for check in (data_parallel, sequence_parallel, sharded_ops):
         with _dispatch.recording() as calls:
             check(mesh)
-        assert {call.problem.stage for call, _ in calls if call.explanation.backend == "sycl"} >= {"forward", "backward"}
+        assert {call.problem.stage for call, _ in calls if call.explanation.backend == "sycl"} >= {
+            "forward",
+            "backward",
+        }
     dist.destroy_process_group()
 
 

@@ -15,7 +15,17 @@ FP8 = torch.float8_e4m3fn
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
 @pytest.mark.parametrize(
     "arguments",
-    [(x, 8), (x, ()), (x, (4,)), (x, ("8",)), (x, (8,), w[:4]), (x, (8,), w.to("meta")), ([1.0], (1,)), (x.long(), (8,)), (x, (1, 4, 8))],
+    [
+        (x, 8),
+        (x, ()),
+        (x, (4,)),
+        (x, ("8",)),
+        (x, (8,), w[:4]),
+        (x, (8,), w.to("meta")),
+        ([1.0], (1,)),
+        (x.long(), (8,)),
+        (x, (1, 4, 8)),
+    ],
 )
 def test_we_raise_where_torch_does_with_its_type(name, arguments):
     with pytest.raises(Exception) as theirs:

@@ -69,9 +69,14 @@ def test_float64_on_arc_a_gets_a_clear_message(plan_for):
         xpunorm.rms_norm(torch.ones(2, 8, dtype=torch.float64), (8,), backend="sycl")
 
 
-@pytest.mark.parametrize(("layout", "k", "usable"), [("dense", 64, True), ("padded", 64, True), ("offset", 64, False), ("odd_pitch", 64, False), ("dense", 72, False)])
+@pytest.mark.parametrize(
+    ("layout", "k", "usable"),
+    [("dense", 64, True), ("padded", 64, True), ("offset", 64, False), ("odd_pitch", 64, False), ("dense", 72, False)],
+)
 def test_block_loads_get_only_aligned_weights(layout, k, usable):
-    case = testing.Case("rms_norm_linear", (4, k), torch.bfloat16, {}, {"fuse": True}, layout, grads="none", outputs=(32,))
+    case = testing.Case(
+        "rms_norm_linear", (4, k), torch.bfloat16, {}, {"fuse": True}, layout, grads="none", outputs=(32,)
+    )
     (problem,) = problems.problems_of([case])
     assert plan_gemm.engine_can_run(kernel_backend.arrange(problem), GPUS["bmg"]) == usable
     shifted = replace(problem, given=problem.given | {"weight0": problem.given["weight0"]._replace(misalignment=32)})
@@ -99,7 +104,10 @@ def test_buffers_over_4_gb_are_planned_with_scratch_that_does_not_grow():
 
     def planned(rows):
         def grown(layouts):
-            return {slot: Layout.dense((rows, *each.shape[1:]), each.dtype, CPU) if len(each.shape) > 1 else each for slot, each in layouts.items()}
+            return {
+                slot: Layout.dense((rows, *each.shape[1:]), each.dtype, CPU) if len(each.shape) > 1 else each
+                for slot, each in layouts.items()
+            }
 
         task = kernel_backend.arrange(replace(problem, given=grown(problem.given), results=grown(problem.results)))
         plan = sycl.make_plan(task, None, GPUS["pvc"])

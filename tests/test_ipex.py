@@ -25,7 +25,11 @@ def test_add_norms(name, add_back, trained):
 
 def test_plain_norms_and_their_modules():
     x, (w, b) = torch.randn(3, 16), torch.randn(2, 16)
-    for got in (ipex.rms_norm(x, w, 0.1), ipex.llm.modules.RMSNorm(16, 0.1, w)(x), ipex.RMSNorm.apply_function(x, w, 0.1)):
+    for got in (
+        ipex.rms_norm(x, w, 0.1),
+        ipex.llm.modules.RMSNorm(16, 0.1, w)(x),
+        ipex.RMSNorm.apply_function(x, w, 0.1),
+    ):
         torch.testing.assert_close(got, torch.rms_norm(x, (16,), w, 0.1))
     for got in (ipex.fast_layer_norm(x, [16], w, b, 0.1), ipex.FastLayerNorm(16, 0.1, w, b)(x)):
         torch.testing.assert_close(got, torch.layer_norm(x, (16,), w, b, 0.1))

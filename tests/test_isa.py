@@ -27,7 +27,9 @@ def faults(sycl_cpu):
 
 def backward_step(config=None, layout="dense"):
     operands = dict.fromkeys(("weight", "bias", "input_bias", "residual"))
-    problem = problems.problems_of([testing.Case("add_layer_norm", (2, 4096), torch.bfloat16, operands, layout=layout)])[1]
+    problem = problems.problems_of(
+        [testing.Case("add_layer_norm", (2, 4096), torch.bfloat16, operands, layout=layout)]
+    )[1]
     return sycl.make_plan(kernel_backend.arrange(problem), config, BMG).steps[0]
 
 

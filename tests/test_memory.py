@@ -32,7 +32,9 @@ def test_memory_efficient_frees_the_input_only_where_that_is_safe(backend, devic
 
 
 def test_memory_efficient_saves_one_activation_per_norm(backend, device):
-    usual, efficient = (overheads.saved_activations(torch.device(device), backend, flag, layers=2) for flag in (False, True))
+    usual, efficient = (
+        overheads.saved_activations(torch.device(device), backend, flag, layers=2) for flag in (False, True)
+    )
     assert usual - efficient == pytest.approx(1, abs=0.01)
 
 

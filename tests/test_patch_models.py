@@ -20,7 +20,11 @@ def ops_run(function):
     return ["add" if call.problem.spec.sum_dtype else "norm" for call, _ in calls if call.problem.stage == "forward"]
 
 
-@pytest.mark.parametrize(("name", "dtype"), [(name, dtype) for name in tiny_models.CONFIGS for dtype in (torch.float32, torch.bfloat16)] + [("t5", torch.float16)])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, dtype) for name in tiny_models.CONFIGS for dtype in (torch.float32, torch.bfloat16)]
+    + [("t5", torch.float16)],
+)
 def test_a_patched_model_is_as_accurate_as_the_stock_one(kernels, device, name, dtype):
     if (kernels, device) == ("triton", "cpu") and name != "llama":
         pytest.skip("the interpreter is slow")
@@ -137,7 +141,9 @@ def test_peft(llama):
 
     def adapted(model):
         torch.manual_seed(0)
-        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, modules_to_save=["norm"]))
+        return peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, modules_to_save=["norm"])
+        )
 
     ours, theirs = adapted(llama), adapted(build("llama"))
     assert len(ops_run(forward(ours))) == 5
@@ -157,4 +163,7 @@ def test_a_patched_model_compiles_with_no_graph_break(name):
     xpunorm.patch(model := build(name))
     wanted, eager = logits_and_gradients(model), ops_run(forward(model))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert ops_run(lambda: torch.testing.assert_close(logits_and_gradients(compiled), wanted, rtol=1e-4, atol=1e-5)) == eager
+    assert (
+        ops_run(lambda: torch.testing.assert_close(logits_and_gradients(compiled), wanted, rtol=1e-4, atol=1e-5))
+        == eager
+    )

@@ -30,7 +30,9 @@ KNOWN = {
 }
 UNKNOWN = {
     "eps outside the root": lambda m, x: x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-6) * m.gamma,
-    "unbiased variance": lambda m, x: (x - x.mean(-1, keepdim=True)) * (x.var(-1, keepdim=True) + m.tiny).rsqrt() * m.gamma,
+    "unbiased variance": lambda m, x: (
+        (x - x.mean(-1, keepdim=True)) * (x.var(-1, keepdim=True) + m.tiny).rsqrt() * m.gamma
+    ),
     "clamped": lambda m, x: rms(x.clamp(-100, 100)) * m.gamma,
     "detached": lambda m, x: x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6).detach() * m.gamma,
     "dropout": lambda m, x: torch.nn.functional.dropout(rms(x) * m.gamma, 0.5, m.training),
@@ -42,7 +44,8 @@ UNKNOWN = {
 @pytest.mark.parametrize("name", KNOWN)
 def test_a_formula_is_found_whatever_the_names(name):
     stock, x = SomeNorm(KNOWN[name]), torch.randn(5, 32) / 50
-    assert xpunorm.patch(patched := copy.deepcopy(stock)).replaced == [""]
+    patched = copy.deepcopy(stock)
+    assert xpunorm.patch(patched).replaced == [""]
     patched.tiny = stock.tiny = 1e-2
     with _dispatch.recording() as calls:
         torch.testing.assert_close(patched(x), stock(x))
@@ -59,8 +62,16 @@ def test_anything_else_is_left_alone_with_a_reason(name):
 
 
 def test_torchs_own_norms():
-    layers = [torch.nn.LayerNorm((4, 8)), torch.nn.RMSNorm(8), torch.nn.LayerNorm(8, elementwise_affine=False), torch.nn.RMSNorm(8, 0.5)]
-    model, x = torch.nn.Sequential(*layers, torch.nn.GroupNorm(2, 4), torch.nn.BatchNorm1d(4), torch.nn.PReLU(4)), torch.randn(3, 4, 8)
+    layers = [
+        torch.nn.LayerNorm((4, 8)),
+        torch.nn.RMSNorm(8),
+        torch.nn.LayerNorm(8, elementwise_affine=False),
+        torch.nn.RMSNorm(8, 0.5),
+    ]
+    model, x = (
+        torch.nn.Sequential(*layers, torch.nn.GroupNorm(2, 4), torch.nn.BatchNorm1d(4), torch.nn.PReLU(4)),
+        torch.randn(3, 4, 8),
+    )
     wanted, report = model(x), xpunorm.patch(model)
     assert report.replaced == ["0", "1", "2", "3"] and list(report.skipped) == ["4", "5"]
     torch.testing.assert_close(model(x), wanted)

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 import xpunorm
 from xpunorm import testing
 
-seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+seeded = settings(
+    max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 widths = st.integers(3, 300) | st.integers(1, 200).map(lambda count: 8 * count)
 leading = st.lists(st.integers(1, 5), max_size=3)
@@ -34,7 +36,9 @@ def test_any_strides_read_the_right_elements(kernels, device, data, leading, wid
     strides = [*(data.draw(steps) for _ in leading), data.draw(st.sampled_from([1, 1, 1, 0, 3]))]
     x = torch.randn(10000, device=device).as_strided((*leading, width), strides, data.draw(steps))
     wanted = torch.nn.functional.rms_norm(x.cpu().double(), (width,), eps=1e-6).float()
-    torch.testing.assert_close(xpunorm.rms_norm(x, (width,), eps=1e-6, backend=kernels).cpu(), wanted, rtol=1e-6, atol=0)
+    torch.testing.assert_close(
+        xpunorm.rms_norm(x, (width,), eps=1e-6, backend=kernels).cpu(), wanted, rtol=1e-6, atol=0
+    )
 
 
 @settings(seeded, max_examples=300)

@@ -17,7 +17,19 @@ def test_record_and_replay(sycl_cpu, fresh_plans, monkeypatch, tmp_path):
     libsycl, library = launcher.loaded_libsycl(), tmp_path / "recorder.so"
     include = libsycl.parent.parent / "include"
     source = Path(__file__).with_name("graph_recorder.cpp")
-    toolchain.run("g++", "-std=c++17", "-shared", "-fPIC", "-w", f"-I{include}", f"-I{include}/sycl", source, libsycl, "-o", library)
+    toolchain.run(
+        "g++",
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        "-w",
+        f"-I{include}",
+        f"-I{include}/sycl",
+        source,
+        libsycl,
+        "-o",
+        library,
+    )
     recorder = ctypes.CDLL(str(library))
     recorder.begin_recording.restype = c_void_p
     address = queues.open_cpu()._current_queue()

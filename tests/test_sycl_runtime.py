@@ -98,7 +98,9 @@ def test_the_xpu_path_asks_torch_for_its_own_devices_queue_at_every_launch(monke
     monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
     monkeypatch.setattr(torch.xpu, "device_count", lambda: 2)
     monkeypatch.setattr(torch.xpu, "init", lambda: None)
-    monkeypatch.setattr(torch._C, "_xpu_getCurrentRawStream", lambda index: asked.append(index) or streams[0], raising=False)
+    monkeypatch.setattr(
+        torch._C, "_xpu_getCurrentRawStream", lambda index: asked.append(index) or streams[0], raising=False
+    )
     runtime, submitted = queues.open_xpu(1), []
     monkeypatch.setattr(runtime._library, "xpunorm_submit", lambda queue, *rest: submitted.append((queue, rest[-1])))
     submit = runtime.bind(a_step(runtime.limits))

@@ -27,9 +27,17 @@ def thresholds(backend, device, stage, vector):
         # A SYCL kernel's choice among vector counts swings back and forth, so each is taken once.
         return str(steps[0]), len(steps), config.rows > 1
 
-    widths = range(8, WIDEST, 8) if vector > 1 else [width for width in range(3, WIDEST, 2) if width < 300 or width % 16 in (1, 15)]
+    widths = (
+        range(8, WIDEST, 8)
+        if vector > 1
+        else [width for width in range(3, WIDEST, 2) if width < 300 or width % 16 in (1, 15)]
+    )
     choices = {width: choice(width) for width in widths}
-    changes = {choices[above]: (below, above) for below, above in reversed(list(itertools.pairwise(widths))) if choices[below] != choices[above]}
+    changes = {
+        choices[above]: (below, above)
+        for below, above in reversed(list(itertools.pairwise(widths)))
+        if choices[below] != choices[above]
+    }
     return sorted({width for pair in changes.values() for width in pair})
 
 

@@ -29,7 +29,9 @@ TRAINED = {
     "gated": lambda x, r, w, b, m: X.gated_rms_norm(x, r, w),
     "gated_first": lambda x, r, w, b, m: X.gated_rms_norm(x, r, w, gate_first=True, activation="sigmoid"),
     "rms_norm_linear": lambda x, r, w, b, m: X.rms_norm_linear(x, w, [m, m[:5]], [b, None]),
-    "linear_rms_norm": lambda x, r, w, b, m: X.linear_rms_norm(x, m, w, b, residual=r, alpha=0.5, beta=2.0, return_residual=True),
+    "linear_rms_norm": lambda x, r, w, b, m: X.linear_rms_norm(
+        x, m, w, b, residual=r, alpha=0.5, beta=2.0, return_residual=True
+    ),
     "batched": lambda x, r, w, b, m: X.linear_rms_norm(torch.stack([x, r]), torch.stack([m, m.T]), torch.stack([w, b])),
 }
 
@@ -79,7 +81,9 @@ INFERENCE_SAMPLES = {
 
 
 def test_every_public_op_has_a_sample():
-    names = (name.removeprefix("xpunorm::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("xpunorm::"))
+    names = (
+        name.removeprefix("xpunorm::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("xpunorm::")
+    )
     public = {name if "." in name else f"{name}.default" for name in names if not name.startswith("_")}
     assert public == SAMPLES.keys() | INFERENCE_SAMPLES.keys()
 
@@ -107,7 +111,9 @@ def fresh_compiler():
 
 
 def test_fullgraph_with_dynamic_shapes(backend, device, fresh_compiler):
-    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend="inductor" if backend == "sycl" else "aot_eager")
+    compiled = torch.compile(
+        everything, fullgraph=True, dynamic=True, backend="inductor" if backend == "sycl" else "aot_eager"
+    )
     for rows, stance in ((3, "default"), (7, "fail_on_recompile")):
         given = tensors(device, rows=rows)
         with X.use_backend(backend):

@@ -13,14 +13,23 @@ from xpunorm._tuning import table
 
 SAMPLE = Path(__file__).parent / "data" / "tuning_v1.json"
 NORM = {"backend": "sycl", "op": "rms_norm", "stage": "forward", "dtype": "float32", "width": 64}
-GEMM = {"backend": "sycl", "op": "rms_norm_linear", "dtype": "float32", "in_features": 64, "out_features": 32, "rows": [1, 4]}
+GEMM = {
+    "backend": "sycl",
+    "op": "rms_norm_linear",
+    "dtype": "float32",
+    "in_features": 64,
+    "out_features": 32,
+    "rows": [1, 4],
+}
 
 
 @pytest.fixture
 def tuned(sycl_cpu, fresh_plans, tmp_path, monkeypatch):
     def write(*entries):
         device = _dispatch.get_backend("sycl").device_name(torch.device("cpu"))
-        (tmp_path / "t.json").write_text(json.dumps({"version": 1, "entries": [{"device": device} | each for each in entries]}))
+        (tmp_path / "t.json").write_text(
+            json.dumps({"version": 1, "entries": [{"device": device} | each for each in entries]})
+        )
         monkeypatch.setenv("XPUNORM_TUNING", str(tmp_path / "t.json"))
 
     return write
@@ -46,7 +55,10 @@ def test_an_entry_sets_a_norms_kernel_for_every_row_count(tuned):
 
 def test_fuse_none_follows_the_table(tuned):
     tuned(GEMM | {"fuse": True}, GEMM | {"rows": [4, 4], "fuse": False})
-    kernels = [xpunorm.explain(xpunorm.rms_norm_linear, torch.ones(rows, 64), None, torch.ones(32, 64)).kernel for rows in (1, 3, 4, 5)]
+    kernels = [
+        xpunorm.explain(xpunorm.rms_norm_linear, torch.ones(rows, 64), None, torch.ones(32, 64)).kernel
+        for rows in (1, 3, 4, 5)
+    ]
     assert [kernel.startswith("gemm") for kernel in kernels] == [True, True, False, False]
 
 
@@ -72,7 +84,11 @@ def test_a_bad_entry_is_named(tuned, change, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"version": 1,\n"entries": [,]}', "not valid JSON.*line 2"), ('{"version": 2, "entries": []}', "a later xpunorm"), ("[]", "must hold an object")],
+    [
+        ('{"version": 1,\n"entries": [,]}', "not valid JSON.*line 2"),
+        ('{"version": 2, "entries": []}', "a later xpunorm"),
+        ("[]", "must hold an object"),
+    ],
 )
 def test_a_broken_file_is_reported_and_never_overwritten(tmp_path, text, message):
     (path := tmp_path / "t.json").write_text(text)
@@ -95,10 +111,25 @@ def test_the_shipped_tables_read():
 def test_tune_keeps_what_is_there_and_tries_the_users_candidates(sycl_cpu, fresh_plans, tmp_path, capsys, monkeypatch):
     (path := tmp_path / "t.json").write_bytes(SAMPLE.read_bytes())
     candidates = tmp_path / "c.json"
-    command = ["tune", "--device", "cpu", "--shape", "8x64", "3x64x32", "--op", "rms_norm", "rms_norm_linear", "--verbose"]
+    command = [
+        "tune",
+        "--device",
+        "cpu",
+        "--shape",
+        "8x64",
+        "3x64x32",
+        "--op",
+        "rms_norm",
+        "rms_norm_linear",
+        "--verbose",
+    ]
     command += ["--output", str(path), "--candidates", str(candidates)]
     for lanes, status in ((32, 0), (32, 0), (33, 1)):
-        candidates.write_text(json.dumps({"version": 1, "candidates": [{"backend": "sycl", "op": "rms_norm", "config": {"lanes": lanes}}]}))
+        candidates.write_text(
+            json.dumps(
+                {"version": 1, "candidates": [{"backend": "sycl", "op": "rms_norm", "config": {"lanes": lanes}}]}
+            )
+        )
         assert main(command) == status
     printed, entries = capsys.readouterr(), json.loads(path.read_text())["entries"]
     assert "lanes=32" in printed.out and "candidate 1" in printed.err

@@ -85,8 +85,12 @@ def test_a_slice_of_the_rows_gives_the_same_bits(kernels, device, norm, width):
 @pytest.mark.parametrize("dtype", [bfloat16, float16, float32, torch.float64])
 def test_the_torch_backend_gives_torchs_own_bits(dtype):
     x, (weight, bias) = torch.randn(7, 4, 100, dtype=dtype), torch.randn(2, 4, 100, dtype=dtype)
-    assert same_bits(xpunorm.rms_norm(x, (4, 100), weight, 1e-6, backend="torch"), F.rms_norm(x, (4, 100), weight, 1e-6))
-    assert same_bits(xpunorm.layer_norm(x, (4, 100), weight, bias, backend="torch"), F.layer_norm(x, (4, 100), weight, bias))
+    assert same_bits(
+        xpunorm.rms_norm(x, (4, 100), weight, 1e-6, backend="torch"), F.rms_norm(x, (4, 100), weight, 1e-6)
+    )
+    assert same_bits(
+        xpunorm.layer_norm(x, (4, 100), weight, bias, backend="torch"), F.layer_norm(x, (4, 100), weight, bias)
+    )
 
 
 @pytest.mark.parametrize("dtype", QUANTISED)
@@ -94,7 +98,9 @@ def test_quantising_rounds_and_saturates_as_torch_does(backend, device, dtype):
     """A zero row leaves only the bias, so every finite float16 passes through the conversion."""
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(float16).float().nan_to_num(0, 0, 0)
     one = torch.ones(1, device=device)
-    got = xpunorm.layer_norm_quant(values.to(device)[None] * 0, None, values.to(device), dtype=dtype, scale=one, backend=backend)
+    got = xpunorm.layer_norm_quant(
+        values.to(device)[None] * 0, None, values.to(device), dtype=dtype, scale=one, backend=backend
+    )
     limits = (-128, 127) if dtype == torch.int8 else (torch.finfo(dtype).min, torch.finfo(dtype).max)
     wanted = (values.round() if dtype == torch.int8 else values).clamp(*limits).to(dtype)
     assert torch.equal(got.data[0].cpu().float(), wanted.float())

@@ -10,18 +10,33 @@ _BASE = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}
 _ENCODER = _BASE | {"intermediate_size": 48, "num_attention_heads": 2}
 _DECODER = _ENCODER | {"num_key_value_heads": 1, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _HEADS = _DECODER | {"head_dim": 16}
-_LINEAR_ATTENTION = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+_LINEAR_ATTENTION = {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
 
 CONFIGS = {
     "llama": _DECODER,
     "mistral": _HEADS,
     "qwen3": _HEADS,
-    "qwen3_next": _HEADS | _LINEAR_ATTENTION | {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]},
+    "qwen3_next": _HEADS
+    | _LINEAR_ATTENTION
+    | {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]},
     "gemma2": _HEADS,
     "gemma3_text": _HEADS,
     "olmo2": _DECODER,
     "gpt_oss": _HEADS | {"num_local_experts": 2, "num_experts_per_tok": 2},
-    "t5": {"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0},
+    "t5": {
+        "vocab_size": VOCABULARY,
+        "d_model": 32,
+        "d_kv": 16,
+        "d_ff": 48,
+        "num_layers": 1,
+        "num_heads": 2,
+        "decoder_start_token_id": 0,
+    },
     "mamba2": _BASE | {"num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 4},
     "cohere": _DECODER | {"use_qk_norm": True},
     "bert": _ENCODER,
@@ -57,4 +72,6 @@ def logits_and_gradients(model):
     model.zero_grad()
     out = model(input_ids=ids, labels=ids)
     out.loss.backward()
-    return out.logits.detach(), torch.cat([each.grad.flatten().double() for each in model.parameters() if each.grad is not None])
+    return out.logits.detach(), torch.cat(
+        [each.grad.flatten().double() for each in model.parameters() if each.grad is not None]
+    )

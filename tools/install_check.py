@@ -33,7 +33,9 @@ def main() -> int:
             return 1
         source = wheel.as_uri()
     # The versions that are installed here, so that nothing large is downloaded a second time.
-    pinned = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in ("torch", "intel-sycl-rt", "intel-opencl-rt")]
+    pinned = [
+        f"{name}=={metadata.version(name).partition('+')[0]}" for name in ("torch", "intel-sycl-rt", "intel-opencl-rt")
+    ]
     with tempfile.TemporaryDirectory() as folder:
         venv.create(Path(folder) / "env", with_pip=True, symlinks=True)
         programs = Path(folder) / "env" / "bin"

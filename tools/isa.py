@@ -40,7 +40,11 @@ def _heaviest(steps: list[Step]) -> list[Step]:
         return (step.kernel.name, accumulators, *(bool(step.constants.get(name)) for name in _STRUCTURE))
 
     def weight(step: Step) -> int:
-        return sum(value if name.endswith("_type") else 3 * bool(value) for name, value in step.constants.items() if name != "exact")
+        return sum(
+            value if name.endswith("_type") else 3 * bool(value)
+            for name, value in step.constants.items()
+            if name != "exact"
+        )
 
     return list({structure(step): step for step in sorted(steps, key=weight)}.values())
 
@@ -48,7 +52,9 @@ def _heaviest(steps: list[Step]) -> list[Step]:
 def _unpicked(steps: list[Step], limits: Limits) -> Iterator[Step]:
     """The images that only a tuning file can ask for, each with the constants of a sibling."""
     for kernel in catalog.KERNELS:
-        usable = ("f64" not in kernel.name or limits.float64) and ("MatrixTile" not in kernel.function or limits.matrix_types)
+        usable = ("f64" not in kernel.name or limits.float64) and (
+            "MatrixTile" not in kernel.function or limits.matrix_types
+        )
         if limits.target in kernel.targets and usable and all(step.kernel != kernel for step in steps):
             yield replace(next(step for step in steps if step.kernel.header == kernel.header), kernel=kernel)
 
@@ -79,24 +85,38 @@ def audit(gpu: str, everything: bool) -> tuple[list[object], list[str]]:
     chosen = [*picked, *_unpicked(steps, limits)]
     images = [step.image() for step in chosen]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        codes = list(tqdm(pool.map(lambda image: ocloc.compile_image(image, gpu), images), gpu, len(images), disable=None))
+        codes = list(
+            tqdm(pool.map(lambda image: ocloc.compile_image(image, gpu), images), gpu, len(images), disable=None)
+        )
 
     wrong, by_kernel = [], dict[str, list[ocloc.MachineCode]]()
     for at, (step, image, code) in enumerate(zip(chosen, images, codes, strict=True)):
         if at < len(picked):
             by_kernel.setdefault(step.kernel.name, []).append(code)
         if at < len(picked) or code.error:
-            wrong += [f"{gpu}: {step} {fault}, with {dict(step.variant[1])}" for fault in faults(step, image, code, limits)]
+            wrong += [
+                f"{gpu}: {step} {fault}, with {dict(step.variant[1])}" for fault in faults(step, image, code, limits)
+            ]
 
     def extremes(group: list[ocloc.MachineCode]) -> list[int]:
-        return [max(getattr(code, name) for code in group) for name in ("simd", "registers", "spill_bytes", "local_bytes")]
+        return [
+            max(getattr(code, name) for code in group) for name in ("simd", "registers", "spill_bytes", "local_bytes")
+        ]
 
     header = ["SIMD", "registers", "spilled bytes", "local bytes"]
     rows = [
-        [name, len(group), *extremes(group), min(c.load_bytes for c in group), min(c.store_bytes for c in group), min(c.dpas for c in group)]
+        [
+            name,
+            len(group),
+            *extremes(group),
+            min(c.load_bytes for c in group),
+            min(c.store_bytes for c in group),
+            min(c.dpas for c in group),
+        ]
         for name, group in sorted(by_kernel.items())
     ]
-    print(f"\n{gpu} ({limits.name})\n{markdown(['kernel', 'variants', *header, 'load bytes', 'store bytes', 'dpas'], rows)}")
+    table = markdown(["kernel", "variants", *header, "load bytes", "store bytes", "dpas"], rows)
+    print(f"\n{gpu} ({limits.name})\n{table}")
     with_dpas = sum(group[0].dpas > 0 for group in by_kernel.values())
     return [gpu, len({step.kernel for step in chosen}), len(picked), *extremes(codes[: len(picked)]), with_dpas], wrong
 

@@ -17,7 +17,12 @@ from xpunorm._build.toolchain import run
 ROOT = Path(__file__).resolve().parent.parent
 # intel-sycl-rt, and the dpctl that goes with it. These are the runtimes of torch 2.8, 2.9, 2.10 and 2.13.
 RUNTIMES = {"2025.1.1": None, "2025.2.1": None, "2025.3.3": "0.21.1", "2026.0.0": "0.22.1"}
-_RUNTIME_TESTS = ("tests/test_harness.py", "tests/test_values.py", "tests/test_sycl_runtime.py", "tests/test_sycl_graph.py")
+_RUNTIME_TESTS = (
+    "tests/test_harness.py",
+    "tests/test_values.py",
+    "tests/test_sycl_runtime.py",
+    "tests/test_sycl_graph.py",
+)
 
 
 def _environment(name: str, *requirements: str, on_top: bool = True) -> Path:
@@ -52,14 +57,27 @@ def _runtime(version: str) -> bool:
 
 def _dpctl() -> bool:
     versions = [version for version, dpctl in RUNTIMES.items() if dpctl]
-    return all(_passes(_runtime_python(v), "pytest", "-q", "tests/matrix/check_dpctl.py", f"--require-sycl={v}") for v in versions)
+    return all(
+        _passes(_runtime_python(v), "pytest", "-q", "tests/matrix/check_dpctl.py", f"--require-sycl={v}")
+        for v in versions
+    )
 
 
 def _ipex() -> bool:
-    packages = ("torch==2.8.0", "intel-extension-for-pytorch==2.8.0", "intel-sycl-rt==2025.1.1", "intel-opencl-rt==2025.1.1")
+    packages = (
+        "torch==2.8.0",
+        "intel-extension-for-pytorch==2.8.0",
+        "intel-sycl-rt==2025.1.1",
+        "intel-opencl-rt==2025.1.1",
+    )
     python = _environment("ipex", *packages, "pytest", "tqdm", on_top=False)
     # The oldest torch that is supported, so the tests of how the ops fit into torch run here too.
-    tests = ("tests/matrix/check_ipex.py", "tests/test_ipex.py", "tests/test_torch_integration.py", "tests/test_errors.py")
+    tests = (
+        "tests/matrix/check_ipex.py",
+        "tests/test_ipex.py",
+        "tests/test_torch_integration.py",
+        "tests/test_errors.py",
+    )
     return _passes(python, "pytest", "-q", *tests, "-k", "not triton", "--require-sycl=2025.1.1")
 
 
@@ -85,7 +103,11 @@ def main() -> int:
         print(f"\n== {name}", flush=True)
         began = time.monotonic()
         outcomes.append((name, CHECKS[name](), time.monotonic() - began))
-    print("", *(f"{name:15} {'passed' if passed else 'FAILED'} in {seconds:.0f} s" for name, passed, seconds in outcomes), sep="\n")
+    print(
+        "",
+        *(f"{name:15} {'passed' if passed else 'FAILED'} in {seconds:.0f} s" for name, passed, seconds in outcomes),
+        sep="\n",
+    )
     return int(not all(passed for _, passed, _ in outcomes))
 
 

@@ -22,7 +22,11 @@ _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 def _fetch(root: Path) -> None:
     """Through a private apt state, so that nothing is installed on the system."""
-    listed = run("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)") if shutil.which("apt-get") else ""
+    listed = (
+        run("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)")
+        if shutil.which("apt-get")
+        else ""
+    )
     mirror = next((uri for uri in listed.split() if uri.rstrip("/").endswith("/debian")), None)
     if mirror is None or not _KEYRING.exists():
         raise BuildError("ocloc can be fetched only on Debian; install version 26 or later, and name it with OCLOC")
@@ -33,7 +37,13 @@ def _fetch(root: Path) -> None:
             (state / folder).mkdir(parents=True)
         (state / "status").touch()
         (state / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} {_SUITE} main\n")
-        places = {"Etc::SourceList": "sources.list", "Etc::SourceParts": "none", "State::Lists": "lists", "State::Status": "status", "Cache": "cache"}
+        places = {
+            "Etc::SourceList": "sources.list",
+            "Etc::SourceParts": "none",
+            "State::Lists": "lists",
+            "State::Status": "status",
+            "Cache": "cache",
+        }
         apt = ["apt-get", *(f"-oDir::{key}={state / value}" for key, value in places.items())]
         run(*apt, "update")
         run(*apt, "install", "--yes", "--download-only", "--no-install-recommends", *_PACKAGES)
@@ -92,7 +102,8 @@ def _read(folder: Path) -> MachineCode:
         simd=number(r"simd_size:\s+(\d+)", info),
         registers=number(r"grf_count:\s+(\d+)", info),
         # An array that is kept in memory costs what a spill does. Flags spill to registers, which is harmless.
-        spill_bytes=max(number(r"//\.spill size (\d+)", assembly), number(r"spill_size:\s+(\d+)", info)) + number(r"private_size:\s+(\d+)", info),
+        spill_bytes=max(number(r"//\.spill size (\d+)", assembly), number(r"spill_size:\s+(\d+)", info))
+        + number(r"private_size:\s+(\d+)", info),
         local_bytes=number(r"slm_size:\s+(\d+)", info),
         load_bytes=_widest(assembly, "load"),
         store_bytes=_widest(assembly, "store"),

@@ -17,7 +17,9 @@ def _read(name: str) -> dict[str, Any]:
 def _source(name: str) -> str:
     document = _read(name)
     shown = ("torch", "triton", "liger-kernel") if name != "cpu" else ("torch", "intel-sycl-rt")
-    versions = ", ".join(f"{package} {document['versions'][package]}" for package in shown if package in document["versions"])
+    versions = ", ".join(
+        f"{package} {document['versions'][package]}" for package in shown if package in document["versions"]
+    )
     link = f"[{name}.json](../benchmarks/results/{name}.json)"
     return f"{document['device']}; {versions}; commit {document['commit']}; {document['date']}; {link}."
 
@@ -29,12 +31,15 @@ def _suite(*names: str) -> list[results.Record]:
 
 def render() -> str:
     sections = {
-        "Summary": "Geometric means over 14 widths from 64 to 16384, in bfloat16 and float32, with 128 MiB of input.\n\n"
+        "Summary": "Geometric means over widths from 64 to 16384, in bfloat16 and float32, with 128 MiB of input.\n\n"
         f"{results.summary_table(_suite('widths'))}\n\n![Bandwidth against width](bandwidth.svg)",
         "RMSNorm": results.kernel_table(_suite("rms")),
         "The other norms": results.kernel_table([record for record in _suite("family") if record["op"] != "rms_norm"]),
-        "Odd and very wide rows, views, few rows, and many": results.kernel_table(_suite("awkward", "few-rows", "scaling")),
-        "Fused GEMMs": "Shapes are M x K x N, and the floor is the bare `F.linear`. A backend's own column is `fuse=None`.\n"
+        "Odd and very wide rows, views, few rows, and many": results.kernel_table(
+            _suite("awkward", "few-rows", "scaling")
+        ),
+        "Fused GEMMs": "Shapes are M x K x N, and the floor is the bare `F.linear`.\n"
+        "A backend's own column is `fuse=None`.\n"
         f"`linear_rms_norm` takes and returns a residual.\n\n{results.kernel_table(_suite('gemm'))}",
         "Host time and memory": results.overhead_table(_read("h100")["overheads"]),
         "A 1B Llama": f"{_source('h100-model')}\n\n{results.overhead_table(_read('h100-model')['overheads'])}",

@@ -12,7 +12,15 @@ from xpunorm import _dispatch, testing
 from . import problems
 
 _TOOLS = ("memcheck", "racecheck")
-_OUR_KERNELS = ("__sycl_kernel_", "forward", "backward", "sum_partials", "rms_norm_linear", "linear_rms_norm", "scale_weight")
+_OUR_KERNELS = (
+    "__sycl_kernel_",
+    "forward",
+    "backward",
+    "sum_partials",
+    "rms_norm_linear",
+    "linear_rms_norm",
+    "scale_weight",
+)
 
 
 def launch(shard: int, shards: int, backends: list[str]) -> None:
@@ -31,7 +39,17 @@ def launch(shard: int, shards: int, backends: list[str]) -> None:
 
 def command(tool: str) -> list[str]:
     filters = [word for name in _OUR_KERNELS for word in ("--kernel-name", f"kns={name}")]
-    return ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *filters, sys.executable]
+    return [
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "1",
+        "--report-api-errors",
+        "no",
+        *filters,
+        sys.executable,
+    ]
 
 
 def main() -> int:

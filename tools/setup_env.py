@@ -38,7 +38,9 @@ def _install(*arguments: str) -> None:
 
 def main() -> None:
     stamp = ROOT / ".venv" / "complete"
-    recipe = hashlib.sha256(f"{ROOT}{(ROOT / 'pyproject.toml').read_text()}{Path(__file__).read_text()}".encode()).hexdigest()
+    recipe = hashlib.sha256(
+        f"{ROOT}{(ROOT / 'pyproject.toml').read_text()}{Path(__file__).read_text()}".encode()
+    ).hexdigest()
     if stamp.exists() and stamp.read_text() == recipe:
         return
     if not PYTHON.exists():

@@ -9,13 +9,12 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
+from xpunorm import testing
 from xpunorm._backends import kernel_backend
 from xpunorm._backends.base import Unsupported
 from xpunorm._backends.triton import backend, launch
 from xpunorm._backends.triton.step import Limits, Step
 from xpunorm._spec import Layout
-
-from xpunorm import testing
 
 from . import ocloc, problems
 from .gpus import GPUS
@@ -60,7 +59,9 @@ def _intel(gpu: str) -> tuple[GPUTarget, Limits]:
         "has_subgroup_2d_block_io": xmx and 8 not in profile.sub_groups,
         "has_bfloat16_conversions": True,
     }
-    return GPUTarget("xpu", properties, 32), Limits(profile.name, "xpu", profile.compute_units // 8, 32, profile.local_memory, profile.float64)
+    return GPUTarget("xpu", properties, 32), Limits(
+        profile.name, "xpu", profile.compute_units // 8, 32, profile.local_memory, profile.float64
+    )
 
 
 def _variants(limits: Limits) -> list[tuple[Step, dict[str, Layout]]]:
@@ -77,7 +78,8 @@ def _variants(limits: Limits) -> list[tuple[Step, dict[str, Layout]]]:
             wide = values.get("WIDTH", values.get("N", 0)) > values.get("BLOCK", values.get("COLUMNS", 0))
             options = (values.get(name) for name in ("CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT"))
             dtype = task.dtype if step.module == "gemm" else values.get("REAL")
-            found[step.kernel, dtype, wide, "gate" in step.slots, *options] = (step, task.layouts | plan.scratch)
+            key = (step.kernel, dtype, wide, "gate" in step.slots, *options)
+            found[key] = (step, task.layouts | plan.scratch)
     return list(found.values())
 
 
@@ -107,7 +109,7 @@ def main() -> int:
             failed += 1
             print(f"{gpu}: {step} {fault}", flush=True)
     kernels = ", ".join(sorted({step.kernel for step, _ in variants}))
-    print(f"Triton {triton.__version__} for {gpu}: {len(variants) - failed} of {len(variants)} variants compiled ({kernels})")
+    print(f"Triton {triton.__version__} for {gpu}: {len(variants) - failed} of {len(variants)} compiled ({kernels})")
     return int(failed > 0)
 
 

@@ -12,8 +12,8 @@ from . import __version__
 from ._build import paths
 
 _PACKAGES = (
-    "triton", "triton-xpu", "pytorch-triton-xpu", "pytorch-triton-rocm", "triton-rocm", "intel-sycl-rt", "intel-opencl-rt",
-    "dpctl", "transformers", "liger-kernel", "intel-extension-for-pytorch", "vllm-xpu-kernels",
+    "triton", "triton-xpu", "pytorch-triton-xpu", "pytorch-triton-rocm", "triton-rocm", "intel-sycl-rt",
+    "intel-opencl-rt", "dpctl", "transformers", "liger-kernel", "intel-extension-for-pytorch", "vllm-xpu-kernels",
 )  # fmt: skip
 
 

@@ -13,7 +13,17 @@ from torch import Tensor
 
 from . import functional as _ours
 
-__all__ = ["FastLayerNorm", "RMSNorm", "add_layer_norm", "add_rms_norm", "fast_layer_norm", "functional", "llm", "modules", "rms_norm"]
+__all__ = [
+    "FastLayerNorm",
+    "RMSNorm",
+    "add_layer_norm",
+    "add_rms_norm",
+    "fast_layer_norm",
+    "functional",
+    "llm",
+    "modules",
+    "rms_norm",
+]
 
 llm = functional = modules = _sys.modules[__name__]
 
@@ -23,13 +33,17 @@ def rms_norm(hidden_states: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _ours.rms_norm(hidden_states, getattr(hidden_states, "shape", ())[-1:], weight, eps)
 
 
-def fast_layer_norm(hidden_states: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+def fast_layer_norm(
+    hidden_states: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
     """LayerNorm over `normalized_shape`."""
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
     return _ours.layer_norm(hidden_states, shape, weight, bias, eps)
 
 
-def _add_norm(norm: Any, residual: Tensor | None, x: Tensor, weight: Any, bias: Any, eps: float, add_back: bool) -> Tensor:
+def _add_norm(
+    norm: Any, residual: Tensor | None, x: Tensor, weight: Any, bias: Any, eps: float, add_back: bool
+) -> Tensor:
     options = {"bias": bias, "eps": eps, "out_dtype": getattr(x, "dtype", None)}
     if not add_back or residual is None:
         return norm(x, residual, weight, **options, return_residual=False)
@@ -42,12 +56,16 @@ def _add_norm(norm: Any, residual: Tensor | None, x: Tensor, weight: Any, bias: 
     return norm(x, residual, weight, **options, return_residual=False, inplace="residual")
 
 
-def add_rms_norm(residual: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add_back: bool = False) -> Tensor:
+def add_rms_norm(
+    residual: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add_back: bool = False
+) -> Tensor:
     """RMSNorm of `residual + x`, plus `bias`. `add_back` writes the sum into `residual`; `x` is unchanged."""
     return _add_norm(_ours.add_rms_norm, residual, x, weight, bias, eps, add_back)
 
 
-def add_layer_norm(residual: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add_back: bool = False) -> Tensor:
+def add_layer_norm(
+    residual: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add_back: bool = False
+) -> Tensor:
     """As `add_rms_norm`, with LayerNorm."""
     return _add_norm(_ours.add_layer_norm, residual, x, weight, bias, eps, add_back)
 
@@ -71,7 +89,9 @@ class FastLayerNorm(torch.nn.Module):
 
     apply_function = staticmethod(fast_layer_norm)
 
-    def __init__(self, normalized_shape: int | Sequence[int], eps: float, weight: Tensor | None, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, normalized_shape: int | Sequence[int], eps: float, weight: Tensor | None, bias: Tensor | None = None
+    ) -> None:
         super().__init__()
         self.normalized_shape, self.eps, self.weight, self.bias = normalized_shape, eps, weight, bias
 

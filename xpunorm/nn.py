@@ -1,6 +1,5 @@
 """Modules. The norms are subclasses of torch's, with the same constructors and state dicts."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ class _Options(torch.nn.Module):
 
     normalized_shape: tuple[int, ...]
     weight: Any
+    bias: Any
     weight_offset: float = 0.0  # torch's constructor resets the parameters before the options are set
 
     def _configure(self, **options: Any) -> None:
@@ -34,7 +34,7 @@ class _Options(torch.nn.Module):
         if self.weight is not None:
             torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
         if getattr(self, "bias", None) is not None:
-            torch.nn.init.zeros_(self.bias)  # type: ignore[arg-type]
+            torch.nn.init.zeros_(self.bias)
 
     def _run(self, norm: Any, add_norm: Any, input: Tensor, residual: Tensor | None) -> Any:
         weight, bias, shape = self.weight, self.bias, self.normalized_shape
@@ -60,7 +60,7 @@ class _Options(torch.nn.Module):
         # The fused ops take the last dimension. In place that needs views, which `view` insists on.
         flat = (*input.shape[: -len(shape)], torch.Size(shape).numel())
         rows = [each.view(flat) if self.inplace else each.reshape(flat) for each in (input, residual)]
-        weight, bias = (None if each is None else each.flatten() for each in (weight, bias))  # type: ignore[operator]
+        weight, bias = (None if each is None else each.flatten() for each in (weight, bias))
         return tuple(each.view(input.shape) for each in add_norm(*rows, weight, bias=bias, **options))
 
 
@@ -72,7 +72,7 @@ class RMSNorm(_Options, torch.nn.RMSNorm):
 
     def __init__(
         self,
-        normalized_shape: int | Sequence[int],
+        normalized_shape: Any,
         eps: float | None = None,
         elementwise_affine: bool = True,
         device: Any = None,
@@ -111,7 +111,7 @@ class LayerNorm(_Options, torch.nn.LayerNorm):
 
     def __init__(
         self,
-        normalized_shape: int | Sequence[int],
+        normalized_shape: Any,
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
@@ -211,5 +211,5 @@ class LinearRMSNorm(_NormAndLinear):
     _norm_first = False
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
-        options = self._options() | {"residual": residual, "return_residual": residual is not None}
+        options: dict[str, Any] = self._options() | {"residual": residual, "return_residual": residual is not None}
         return _functional.linear_rms_norm(input, self.weight, self.norm_weight, self.bias, self.eps, **options)

@@ -57,8 +57,13 @@ Loaded& find_or_build(const sycl::queue& queue, const std::vector<std::byte>& im
 
 }  // namespace
 
+// On Intel's runtime: another that is installed, such as PoCL, also offers the CPU, and rejects the images.
 XPUNORM_API xpunorm_cpu_queue(sycl::queue** queue) {
-  return guarded([&] { *queue = new sycl::queue(sycl::cpu_selector_v, sycl::property::queue::in_order()); });
+  const auto score = [](const sycl::device& device) {
+    const std::string vendor = device.get_platform().get_info<sycl::info::platform::vendor>();
+    return device.is_cpu() && vendor.find("Intel") != std::string::npos ? 1 : -1;
+  };
+  return guarded([&] { *queue = new sycl::queue(score, sycl::property::queue::in_order()); });
 }
 
 // One "key=value" line for each fact that the planner needs.

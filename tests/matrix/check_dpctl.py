@@ -36,7 +36,9 @@ def chain(queue, runtime, step, seed):
 
 
 def arc_step():
-    (problem,) = problems.problems_of([testing.Case("rms_norm", (ROWS, WIDTH), torch.float32, {"weight": None}, grads="none")])
+    (problem,) = problems.problems_of(
+        [testing.Case("rms_norm", (ROWS, WIDTH), torch.float32, {"weight": None}, grads="none")]
+    )
     return sycl.make_plan(kernel_backend.arrange(problem), None, GPUS["bmg"]).steps[0]
 
 

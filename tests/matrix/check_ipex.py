@@ -20,7 +20,9 @@ CALLS = {
 @pytest.mark.parametrize("name", [*CALLS, "RMSNorm", "FastLayerNorm"])
 def test_same_arguments(name):
     theirs = getattr(real.llm.functional if name in CALLS else real.llm.modules, name)
-    ours, theirs = ([(p.name, p.default) for p in inspect.signature(f).parameters.values()] for f in (getattr(ipex, name), theirs))
+    ours, theirs = (
+        [(p.name, p.default) for p in inspect.signature(f).parameters.values()] for f in (getattr(ipex, name), theirs)
+    )
     assert ours == theirs
 
 
@@ -49,7 +51,13 @@ def test_either_import_order(python, order):
 
 @torch.no_grad()
 def test_a_model_passed_through_ipex_optimize():
-    layers = (torch.nn.Linear(64, 64), xpunorm.nn.RMSNorm(64), torch.nn.Linear(64, 64), xpunorm.nn.LayerNorm(64), ipex.RMSNorm(64))
+    layers = (
+        torch.nn.Linear(64, 64),
+        xpunorm.nn.RMSNorm(64),
+        torch.nn.Linear(64, 64),
+        xpunorm.nn.LayerNorm(64),
+        ipex.RMSNorm(64),
+    )
     model, x = torch.nn.Sequential(*layers).eval(), torch.randn(4, 64)
     wanted, optimised = model(x), real.optimize(model)
     with _dispatch.recording() as calls:

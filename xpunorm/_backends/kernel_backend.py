@@ -108,7 +108,10 @@ def _runner(
     device = problem.device
     # empty_like takes half the time of empty, so a result is modelled on a given tensor where it can be.
     models = {task.layouts[slot][:3]: index[slot] for slot in reversed(problem.given)}
-    fresh = [(index[slot], models.get(layout[:3]), layout.shape, layout.dtype) for slot, layout in (problem.results | scratch).items()]
+    fresh = [
+        (index[slot], models.get(layout[:3]), layout.shape, layout.dtype)
+        for slot, layout in (problem.results | scratch).items()
+    ]
     padding = [None] * len(scratch)
     amax = index["amax"] if "amax" in problem.results else None
 

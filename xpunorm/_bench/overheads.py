@@ -27,7 +27,7 @@ def _norms(
     norms |= {
         backend: lambda x, w, backend=backend: functional.rms_norm(x, (width,), w, EPS, backend=backend)
         for backend in backends
-    }  # type: ignore[misc]
+    }
     if liger := peers.peers(Workload("rms_norm", "forward", "bfloat16", 1, width), device, False).get("liger"):
         norms["liger"] = lambda x, w: liger({"input": x, "weight": w})[0]
     return norms
@@ -35,8 +35,10 @@ def _norms(
 
 def host(device: torch.device, backends: tuple[str, ...]) -> Iterator[Record]:
     x, w = workload.make_data(Workload("rms_norm", "forward", "bfloat16", 1, 4096), device)[0].values()
-    calls = {name: partial(norm, x, w) for name, norm in _norms(4096, device, backends).items()}
-    yield _record("host time, eager call at 1 x 4096, no gradient", "us", timing.host_microseconds(calls, device))  # type: ignore[arg-type]
+    calls: dict[str, timing.Function] = {
+        name: partial(norm, x, w) for name, norm in _norms(4096, device, backends).items()
+    }
+    yield _record("host time, eager call at 1 x 4096, no gradient", "us", timing.host_microseconds(calls, device))
 
     x, w = workload.make_data(Workload("rms_norm", "backward", "bfloat16", 2048, 1024), device)[0].values()
     grad = torch.randn_like(x)
@@ -45,7 +47,7 @@ def host(device: torch.device, backends: tuple[str, ...]) -> Iterator[Record]:
         return torch.autograd.grad(norm(x, w), (x, w), grad)
 
     calls = {name: partial(both, norm) for name, norm in _norms(1024, device, backends).items()}
-    times = timing.host_microseconds(calls, device, calls=5 if device.type == "cpu" else 100)  # type: ignore[arg-type]
+    times = timing.host_microseconds(calls, device, calls=5 if device.type == "cpu" else 100)
     yield _record("host time, forward and backward at 2048 x 1024", "us", times)
 
 

@@ -23,14 +23,16 @@ def _optional(module: str) -> Any:
 @cache
 def _compiled(work: Workload) -> Op:
     # Each shape gets static code of its own, and its backward is run many times.
-    torch._functorch.config.donated_buffer = False  # type: ignore[attr-defined]
+    torch._functorch.config.donated_buffer = False
     function: Any = in_torch_ops(work.op)
     fresh = types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
     return torch.compile(fresh, dynamic=False, fullgraph=True)
 
 
 def _liger(work: Workload, device: torch.device) -> Op | None:
-    api = _optional("liger_kernel.transformers.functional") if device.type != "cpu" and work.width <= 65536 else None
+    api: Any = (
+        _optional("liger_kernel.transformers.functional") if device.type != "cpu" and work.width <= 65536 else None
+    )
     ops: dict[str, Op] = {
         "rms_norm": lambda d: (api.liger_rms_norm(d["input"], d["weight"], EPS, in_place=False),),
         "layer_norm": lambda d: (api.liger_layer_norm(d["input"], d["weight"], d["bias"], EPS),),
@@ -42,7 +44,7 @@ def _liger(work: Workload, device: torch.device) -> Op | None:
 
 
 def _ipex(work: Workload) -> Op | None:
-    api = _optional("intel_extension_for_pytorch.llm.functional") if work.stage == "forward" else None
+    api: Any = _optional("intel_extension_for_pytorch.llm.functional") if work.stage == "forward" else None
     ops: dict[str, Op] = {
         "rms_norm": lambda d: (api.rms_norm(d["input"], d["weight"], EPS),),
         "layer_norm": lambda d: (api.fast_layer_norm(d["input"], (work.width,), d["weight"], d["bias"], EPS),),

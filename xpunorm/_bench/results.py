@@ -60,7 +60,7 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 def kernel_table(records: Sequence[Record]) -> str:
     """Microseconds. Ours are followed by their ratio to the floor, and by * where a peer is over 3% faster."""
-    names = [name for name in dict.fromkeys(n for r in records for n in r["microseconds"])]
+    names = list(dict.fromkeys(name for record in records for name in record["microseconds"]))
 
     def cell(record: Record, name: str) -> str:
         times = record["microseconds"]

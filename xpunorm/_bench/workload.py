@@ -29,7 +29,7 @@ class Workload(NamedTuple):
 
     @property
     def torch_dtype(self) -> torch.dtype:
-        return getattr(torch, self.dtype)  # type: ignore[no-any-return]
+        return getattr(torch, self.dtype)
 
     @property
     def is_gemm(self) -> bool:
@@ -87,9 +87,9 @@ def ours(work: Workload, **options: Any) -> Op:
         if work.op == "linear_rms_norm":
             return function(
                 d["input"], d["matrix"], d["weight"], eps=EPS, residual=d["residual"], return_residual=True, **options
-            )  # type: ignore[no-any-return]
+            )
         if work.op.endswith("_quant"):
-            return function(**d, eps=EPS, dtype=_FP8, **options)[:3]  # type: ignore[no-any-return]
+            return function(**d, eps=EPS, dtype=_FP8, **options)[:3]
         shape = {"normalized_shape": (work.width,)} if work.op in ("rms_norm", "layer_norm") else {}
         result = function(**d, **shape, eps=EPS, **options)
         return result if isinstance(result, tuple) else (result,)

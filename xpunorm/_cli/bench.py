@@ -50,9 +50,7 @@ def run(options: argparse.Namespace) -> int:
     print(f"{document['device']}, torch {document['versions']['torch']}")
     for gemms in (False, True):
         if records := [record for record in document["kernels"] if bool(record["out_features"]) == gemms]:
-            print(
-                f"\nMicroseconds (ratio to the floor; * where a peer is over 3% faster)\n{results.kernel_table(records)}"
-            )
+            print(f"\nMicroseconds (ratio to the floor; *: a peer is over 3% faster)\n{results.kernel_table(records)}")
     for name, reason in {
         name: why for record in document["kernels"] for name, why in record.get("left_out", {}).items()
     }.items():

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from .. import _dispatch, _environment, functional, nn
-from .._integrations.patching import patch
 from .._bench import timing
+from .._integrations.patching import patch
 from . import shared
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,7 +48,7 @@ def _language_model(tokenizer: Any, stock: Any, prompt: str, device: torch.devic
     model.lm_head = _fused_head(model.model.norm, model.lm_head, model.config.rms_norm_eps, backend)
     model.model.norm = torch.nn.Identity()
     report = patch(model, backend=backend)
-    print(f"Patched {len(report.replaced)} norms, {len(report.fused)} of them fused with the residual add.")
+    print(f"Patched {len(report.replaced)} norms, {len(report.fused)} fused with the residual add; float32.")
     messages = [{"role": "user", "content": prompt}]
     inputs = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
@@ -56,15 +56,13 @@ def _language_model(tokenizer: Any, stock: Any, prompt: str, device: torch.devic
 
     def generate(each: Any) -> torch.Tensor:
         tokens = each.generate(**inputs, max_new_tokens=_TOKENS, min_new_tokens=_TOKENS, do_sample=False)
-        return tokens[0, -_TOKENS:]  # type: ignore[no-any-return]
+        return tokens[0, -_TOKENS:]
 
     with _dispatch.recording() as calls:
         ours = generate(model)
     _print_kernels(calls)
     agreed = int((ours == generate(stock)).sum())
-    print(
-        f"\n> {prompt}\n{tokenizer.decode(ours)}\n\n{agreed} of {_TOKENS} greedy tokens equal the stock model's, in float32."
-    )
+    print(f"\n> {prompt}\n{tokenizer.decode(ours)}\n\n{agreed} of {_TOKENS} greedy tokens equal the stock model's.")
     return agreed == _TOKENS
 
 
@@ -73,7 +71,7 @@ def _built_in_block(device: torch.device, backend: str) -> bool:
     width = 576
     layers = (torch.nn.RMSNorm(width), torch.nn.Linear(width, width), torch.nn.SiLU(), torch.nn.RMSNorm(width, 1e-5))
     stock = torch.nn.Sequential(*layers, torch.nn.Linear(width, 1000, bias=False)).to(device)
-    block = torch.nn.Sequential(*copy.deepcopy(stock[:3]), _fused_head(stock[3], stock[4], 1e-5, backend))
+    block = torch.nn.Sequential(*copy.deepcopy(list(stock)[:3]), _fused_head(stock[3], stock[4], 1e-5, backend))
     patch(block, backend=backend)
     x = torch.randn(8, width, device=device)
     with _dispatch.recording() as calls:

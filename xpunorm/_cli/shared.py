@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -60,7 +61,7 @@ def backends(options: argparse.Namespace, chosen: torch.device) -> tuple[str, ..
     return usable
 
 
-def workloads(shapes: list[tuple[int, ...]], options: argparse.Namespace, norms: tuple[str, ...]) -> list[Workload]:
+def workloads(shapes: Sequence[tuple[int, ...]], options: argparse.Namespace, norms: tuple[str, ...]) -> list[Workload]:
     """Each op of `--op` that fits a shape, forward and backward; without `--op`, `norms` and both GEMMs."""
     found = []
     for shape in shapes:

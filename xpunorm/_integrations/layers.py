@@ -55,7 +55,7 @@ def _trace(
     twin = copy.copy(layer)
     twin.__dict__.update(_modules={name: _Stub(name, log) for name in layer._modules}, training=training)
     for name in pairs:
-        twin._modules[name].pair = True  # type: ignore[assignment,union-attr]
+        twin._modules[name].pair = True  # type: ignore[union-attr]
     with torch.no_grad(), torch.random.fork_rng([]):
         return log, swap.original_class(layer).forward(twin, _values(0), **given)
 

@@ -19,7 +19,9 @@ def out_dtype(module: Any, input: Any) -> torch.dtype | None:
     state = module._xpunorm
     if state is None or not isinstance(input, Tensor):
         return None
-    row = getattr(module, state.recipe.weight).shape if state.recipe.weight else getattr(module, "normalized_shape", None)
+    row = (
+        getattr(module, state.recipe.weight).shape if state.recipe.weight else getattr(module, "normalized_shape", None)
+    )
     if isinstance(row, tuple) and input.shape[-len(row) :] != row:  # the module broadcasts, or raises
         return None
     return state.dtypes.get(situation(module, state.recipe, input))

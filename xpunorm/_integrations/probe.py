@@ -50,7 +50,7 @@ class _Probe:
     """A stand-in for the module, with parameters of its own, so that the real one may be anywhere."""
 
     def __init__(self, module: torch.nn.Module, kind: type) -> None:
-        self.twin = object.__new__(kind)
+        self.twin: Any = object.__new__(kind)
         shallow = {name: copy.copy(v) if isinstance(v, (dict, list)) else v for name, v in vars(module).items()}
         self.twin.__dict__.update(shallow)
         self.forward = kind.forward  # type: ignore[attr-defined]

@@ -22,7 +22,7 @@ class Recipe(NamedTuple):
     group_size: int | None = None
     gate: str | None = None  # the name of forward's second argument
     gate_first: bool = False
-    activation: str = "silu"
+    activation: Any = "silu"
     gate_is_optional: bool = False
     # What the module returned for each `situation`. Where there is no entry, its own forward runs.
     dtypes: tuple[tuple[tuple[Any, ...], torch.dtype], ...] = ()

@@ -23,7 +23,7 @@ def is_swapped(module: torch.nn.Module) -> bool:
     return hasattr(type(module), "_xpunorm_base")
 
 
-def _rebuild(base: type, make_forward: Callable[[Any], Any]) -> Any:
+def _rebuild(base: Any, make_forward: Callable[[Any], Any]) -> Any:
     return object.__new__(_subclass(base, make_forward))
 
 
@@ -66,7 +66,7 @@ def swap(module: torch.nn.Module, make_forward: Callable[[Any], Any], state: Any
     """The new forward is `make_forward(the class's forward)`."""
     vars(module)[STATE] = state
     if not is_swapped(module):
-        _set_class(module, _subclass(type(module), make_forward))
+        _set_class(module, _subclass(original_class(module), make_forward))
 
 
 def restore(module: torch.nn.Module) -> None:

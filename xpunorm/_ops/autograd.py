@@ -112,7 +112,7 @@ class EagerNorm(torch.autograd.Function):
 
 
 # Function.apply only adds support for torch.func, which the eager route has already ruled out.
-apply_eager = super(torch.autograd.Function, EagerNorm).apply  # type: ignore[misc]
+apply_eager = super(torch.autograd.Function, EagerNorm).apply
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

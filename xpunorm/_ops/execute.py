@@ -1,6 +1,7 @@
 """Runs a checked norm on real tensors. The eager route and the registered ops both end here."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -43,7 +44,7 @@ def forward_results(spec: NormSpec, given: Mapping[str, Described], keep_sum: bo
 
 def backward_results(spec: NormSpec, grads: GradSpec, given: Mapping[str, Described]) -> Results:
     shape = given["source"].shape
-    dtypes = grads._asdict() | {"grad_gate": given["gate"].dtype if "gate" in given else None}
+    dtypes: dict[str, Any] = grads._asdict() | {"grad_gate": given["gate"].dtype if "gate" in given else None}
     return {
         slot: (shape if at < GRAD_OUTPUTS.index("grad_weight") else shape[len(shape) - spec.dims :], dtypes[slot])
         for at, slot in enumerate(GRAD_OUTPUTS)

@@ -32,7 +32,7 @@ def _normalise(spec: NormSpec, input: Tensor, weight: Tensor | None, backend: st
         values = formulas.forward(spec, *inputs, with_stats=True)
         return values["out"], values["stats"]
     if (signature := route.plain_signature(inputs)) is None:
-        return norm_ops.norm(*inputs, *spec, False, True, backend)[:3:2]  # type: ignore[no-any-return]
+        return norm_ops.norm(*inputs, *spec, False, True, backend)[:3:2]
     tensors = execute.prepare_forward(spec, signature, False, True, backend).run(inputs + [None] * 5)
     return tensors[execute.OUT], tensors[execute.STATS]
 

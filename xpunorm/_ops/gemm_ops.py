@@ -31,7 +31,8 @@ def _gemm_fake(*args: Any) -> tuple[Tensor, ...]:
 
 gemm = registry.define(
     "_gemm",
-    f"({registry.tensor_schema(GEMM_INPUTS, required=['input', 'weight0'])}, str stage, {registry.spec_schema(GemmSpec)},"
+    f"({registry.tensor_schema(GEMM_INPUTS, required=['input', 'weight0'])}, str stage,"
+    f" {registry.spec_schema(GemmSpec)},"
     f" bool keep_sum, bool keep_stats, bool? fuse, str? backend) -> ({', '.join(['Tensor'] * len(GEMM_OUTPUTS))})",
     _gemm,
     _gemm_fake,

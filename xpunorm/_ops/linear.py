@@ -74,7 +74,7 @@ def _run(call: GemmCall, arguments: tuple[Any, ...], autocast: bool) -> tuple[li
             _checked(call, arguments, autocast)  # names the argument, if one could not be hashed
             raise
         results = [
-            gemm_autograd.EagerGemm.apply((prepared, call.name, spec, backend), *inputs)  # type: ignore[no-untyped-call]
+            gemm_autograd.EagerGemm.apply((prepared, call.name, spec, backend), *inputs)
             if training
             else prepared.run([*inputs, None, None, None, None, None, None])[gemm_execute.RESIDUAL_OUT :]
             for prepared, inputs in zip(launches, _in_launches(arguments), strict=True)

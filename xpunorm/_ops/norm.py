@@ -77,7 +77,7 @@ def _traced(call: NormCall, arguments: tuple[Any, ...]) -> Sequence[Any]:
     if route.is_transformed():
         return _transformed(call, spec, inputs, out, residual_out)
     if out is None and residual_out is None:
-        return norm_ops.norm(*inputs, *spec, bool(call.return_residual) or training, training, backend)  # type: ignore[no-any-return]
+        return norm_ops.norm(*inputs, *spec, bool(call.return_residual) or training, training, backend)
     if out is None:
         out = inputs[0].new_empty(inputs[0].shape, dtype=spec.out_dtype)
     if residual_out is None and spec.sum_dtype is not None and call.return_residual:

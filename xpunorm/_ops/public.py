@@ -89,8 +89,8 @@ _define(
     _rms_norm_linear_list,
 )
 _LINEAR_NORM = (
-    "Tensor input, Tensor weight, Tensor? norm_weight=None, Tensor? bias=None, float? eps=None, *, Tensor? residual=None,"
-    f" float alpha=1.0, float beta=1.0, ScalarType? residual_dtype=None, {_GEMM}"
+    "Tensor input, Tensor weight, Tensor? norm_weight=None, Tensor? bias=None, float? eps=None, *,"
+    f" Tensor? residual=None, float alpha=1.0, float beta=1.0, ScalarType? residual_dtype=None, {_GEMM}"
 )
 _define(f"linear_rms_norm({_LINEAR_NORM}) -> Tensor", functional.linear_rms_norm)
 _define(f"linear_rms_norm.residual({_LINEAR_NORM}) -> (Tensor, Tensor)", _linear_rms_norm_residual)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._spec import Results
 
-LIBRARY = torch.library.Library("xpunorm", "DEF")  # type: ignore[no-untyped-call]
+LIBRARY = torch.library.Library("xpunorm", "DEF")
 _SCHEMA_TYPES: dict[Any, str] = {
     bool: "bool",
     int: "int",

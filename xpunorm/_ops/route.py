@@ -23,16 +23,25 @@ _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _has_func_transform = torch._C._are_functorch_transforms_active
-_jit_tracing = torch._C._get_tracing_state  # type: ignore[attr-defined]
+_jit_tracing = torch._C._get_tracing_state
 
 
 def signature(tensors: Iterable[Tensor | None]) -> Signature:
-    return tuple([None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT) for t in tensors])
+    return tuple(
+        [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT) for t in tensors]
+    )
 
 
 def plain_signature(tensors: Sequence[Any]) -> Signature | None:
     """`signature`, or None unless the tensors are ordinary and nothing is watching."""
-    if _is_compiling() or _dispatch_modes() or _has_function_mode() or _has_func_transform() or _jit_tracing() or forward_ad._current_level >= 0:
+    if (
+        _is_compiling()
+        or _dispatch_modes()
+        or _has_function_mode()
+        or _has_func_transform()
+        or _jit_tracing()
+        or forward_ad._current_level >= 0
+    ):
         return None
     fields: list[Any] = []
     try:

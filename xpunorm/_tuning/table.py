@@ -180,7 +180,7 @@ def lookup(key: Key) -> Entry | None:
 
 def merge(path: Path, new: Iterable[dict[str, Any]]) -> None:
     """Adds entries to a file. All that it holds stays, apart from entries for the same problems."""
-    document = read_document(path, "entries") if path.exists() else {"version": VERSION, "entries": []}
+    document: dict[str, Any] = read_document(path, "entries") if path.exists() else {"version": VERSION, "entries": []}
     new = list(new)
     replaced = {(entry.key, entry.most_rows) for entry in (_parse(raw, "a new entry") for raw in new)}
     old = zip(document["entries"], _entries(document, path), strict=True)

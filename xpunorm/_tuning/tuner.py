@@ -75,7 +75,8 @@ def _variants(job: Job) -> tuple[dict[str, list[Any]], dict[str, dict[str, int]]
     configs = [(asdict(config), None) for config in backend.candidates(kernel_backend.arrange(problem), job.device)]
     own = [(c.config, c.origin) for c in job.candidates if c[:3] == (job.backend, work.op, work.stage)]
 
-    variants, settings = {}, {}
+    variants: dict[str, list[Any]] = {}
+    settings = {}
     for config, origin in [*configs, *own]:
         try:
             run = backend.prepare_with(problem, config)[1]

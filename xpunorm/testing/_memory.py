@@ -15,6 +15,12 @@ _POISON = 0xFF  # a NaN in every floating-point type
 _CANARY_BYTES = 256
 
 
+def _placed(raw: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Through set_, so that autograd sees a tensor of its own and not a view."""
+    strides = torch.empty(tuple(shape), device="meta").stride()
+    return raw.new_empty(0, dtype=dtype).set_(raw.untyped_storage(), start // dtype.itemsize, shape, strides)
+
+
 class Canaries:
     """Buffers full of NaN, with more of it on both sides."""
 
@@ -26,10 +32,7 @@ class Canaries:
         padded = size + -size % _CANARY_BYTES + 2 * _CANARY_BYTES
         raw = torch.full((padded,), _POISON, dtype=torch.uint8, device=device)
         self._fences += [raw[:_CANARY_BYTES], raw[_CANARY_BYTES + size :]]
-        # Through set_, so that autograd sees a tensor of its own and not a view.
-        return torch.empty(0, dtype=dtype, device=device).set_(
-            raw.untyped_storage(), _CANARY_BYTES // dtype.itemsize, tuple(shape)
-        )
+        return _placed(raw, _CANARY_BYTES, shape, dtype)
 
     def assert_intact(self) -> None:
         assert not self._fences or bool((torch.cat(self._fences) == _POISON).all()), "a kernel wrote outside a buffer"
@@ -51,7 +54,7 @@ class GuardPages(Canaries):
                 raise OSError("mprotect failed")
         start = page + inner - size if self._end else page
         self._fences += [raw[page:start], raw[start + size : page + inner]]
-        return torch.empty(0, dtype=dtype).set_(raw.untyped_storage(), start // dtype.itemsize, tuple(shape))
+        return _placed(raw, start, shape, dtype)
 
 
 @contextlib.contextmanager

@@ -179,7 +179,8 @@ def _values() -> Iterator[Case]:
 
 
 def _gemms() -> Iterator[Case]:
-    fused, norm = {"fuse": True}, {"norm_weight": None}
+    fused: dict[str, Any] = {"fuse": True}
+    norm: dict[str, torch.dtype | None] = {"norm_weight": None}
     residual = fused | {"return_residual": True}
     sizes = (1, 17, 100, 513, 4097)
     for shift, dtype in enumerate((bfloat16, float16, float32)):  # each size in each role, in each dtype

@@ -35,7 +35,16 @@ class CudaRuntime(Runtime):
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)
         units = properties.multi_processor_count
         self.limits = Limits(
-            properties.name, "nvidia", units, 1024, _STATIC_SHARED_MEMORY, (32,), True, catalog.MATRIX_TYPES, (properties.major, properties.minor) >= (8, 9))
+            properties.name,
+            "nvidia",
+            units,
+            1024,
+            _STATIC_SHARED_MEMORY,
+            (32,),
+            True,
+            catalog.MATRIX_TYPES,
+            (properties.major, properties.minor) >= (8, 9),
+        )
 
     def _error(self, status: int) -> str:
         text = c_char_p()

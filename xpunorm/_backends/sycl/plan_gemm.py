@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._build import abi, catalog
 from ..._build.catalog import GemmShape
-from ..._spec import BIASES, WEIGHTS
+from ..._spec import BIASES, WEIGHTS, Layout
 from .. import matrices
 from ..base import Unsupported
 from ..matrices import GemmTask
@@ -69,7 +69,9 @@ def default_config(task: GemmTask, limits: Limits) -> GemmConfig:
         return (2, not shape.matrix, for_decoding != (task.m <= _DECODING_ROWS), -shape.rows, shape.columns)
 
     shape = min(_usable_shapes(task, limits), key=cost)
-    return GemmConfig(int(shape.matrix), shape.rows, shape.columns, shape.depth, int(limits.kind == "intel" and shape.rows > 1))
+    return GemmConfig(
+        int(shape.matrix), shape.rows, shape.columns, shape.depth, int(limits.kind == "intel" and shape.rows > 1)
+    )
 
 
 def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
@@ -102,7 +104,8 @@ def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Step]:
     tiles = sum(divide_up(n, shape.columns) for n in task.ns)
     norm_last = not task.norm_first and tiles == 1
     slots = {name: name for name in abi.pointers(abi.GemmArgs) if name in task.layouts}
-    scratch, later = {}, []
+    scratch: dict[str, Layout] = {}
+    later = []
     if not task.norm_first and not norm_last:
         slots = {name: name for name in slots if name not in ("residual_out", "stats", "norm_weight")}
         slots["out0"], scratch = matrices.sum_buffer(task)

@@ -136,7 +136,17 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
 def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
     found = [default_config(task, limits), *_whole_row_configs(task, limits)]
     if task.stage == "forward":
-        return list(dict.fromkeys(found + [replace(c, resident=n) for c in found for n in (0, _resident(task, limits, c.vectors * _elements(task, limits), c.lanes * c.rows)) if limits.kind == "nvidia"]))
+        return list(
+            dict.fromkeys(
+                found
+                + [
+                    replace(c, resident=n)
+                    for c in found
+                    for n in (0, _resident(task, limits, c.vectors * _elements(task, limits), c.lanes * c.rows))
+                    if limits.kind == "nvidia"
+                ]
+            )
+        )
     varied = [
         NormConfig(c.vectors, c.lanes, c.rows, max(1, c.resident + more), prefetch)
         for c, more, prefetch in itertools.product(found, (0, -1, -2), (0, 1))

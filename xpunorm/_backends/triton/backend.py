@@ -39,7 +39,7 @@ def make_plan(task: Task, config: Any, limits: Limits) -> Plan[Step]:
     """The plan for any device, present or not."""
     if isinstance(task, NormTask) and task.real == torch.float64 and not limits.float64:
         raise Unsupported(f"{limits.name} has no float64; use float32, bfloat16 or float16")
-    return _planner(task).plan(task, config or _planner(task).default_config(task, limits), limits)  # type: ignore[no-any-return]
+    return _planner(task).plan(task, config or _planner(task).default_config(task, limits), limits)
 
 
 class TritonBackend(KernelBackend[Step]):

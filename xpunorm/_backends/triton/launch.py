@@ -93,7 +93,10 @@ def bind(step: Step, layouts: Mapping[str, Layout], index: Mapping[str, int], de
     alone = module.device_count() == 1
 
     # As Inductor calls it: the grid, the stream, the kernel, then no launch metadata and no hooks.
-    programs, arguments = step.programs, [compiled.function, compiled.packed_metadata, None, None, None, *positions, *values]
+    programs, arguments = (
+        step.programs,
+        [compiled.function, compiled.packed_metadata, None, None, None, *positions, *values],
+    )
     first = len(arguments) - len(values) - len(positions)
     present = [(first + place, at) for place, at in enumerate(positions) if at is not None]
 

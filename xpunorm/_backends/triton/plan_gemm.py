@@ -67,7 +67,16 @@ def default_config(task: GemmTask, limits: Limits) -> GemmConfig:
         return _fitted(task, limits, 16 if task.m <= 16 else 64, 64, 32, 4, 3, sweep)
     if task.m <= 16:
         columns = 128 if sweep else 64 if sum(task.ns) >= 32 * limits.compute_units else 32
-        return _fitted(task, limits, 16, columns, 128 if sweep else 256, 4, 3 if sum(task.ns) > 128 * limits.compute_units else 4, sweep)
+        return _fitted(
+            task,
+            limits,
+            16,
+            columns,
+            128 if sweep else 256,
+            4,
+            3 if sum(task.ns) > 128 * limits.compute_units else 4,
+            sweep,
+        )
     if task.norm_first and task.m > 64:
         return _fitted(task, limits, 128, 256 if limits.kind == "cuda" else 128, 64, 8, 3)
     rows = 64 if sweep or task.m <= 64 else 128
@@ -85,7 +94,14 @@ _FOR_MANY_ROWS = (
     (128, 128, 32, 4, 5), (128, 128, 64, 4, 3), (128, 128, 64, 8, 3), (128, 256, 64, 8, 3), (128, 256, 64, 8, 4),
     (256, 128, 64, 8, 4),
 )  # fmt: skip
-_FOR_WHOLE_ROWS = ((64, 512, 32, 8, 4), (64, 512, 32, 8, 5), (64, 512, 64, 8, 3), (64, 128, 128, 4, 2), (64, 128, 32, 4, 6), (32, 128, 64, 4, 4))
+_FOR_WHOLE_ROWS = (
+    (64, 512, 32, 8, 4),
+    (64, 512, 32, 8, 5),
+    (64, 512, 64, 8, 3),
+    (64, 128, 128, 4, 2),
+    (64, 128, 32, 4, 6),
+    (32, 128, 64, 4, 4),
+)
 
 
 def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:

@@ -58,7 +58,9 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
     rows, reload = _rows(4096, columns), int(columns > 8192)
     warps = _warps(rows * columns, 32 if slim and columns != 4096 else 16, limits)
     resident = 1 if limits.kind == "cuda" and columns >= padded and task.vector > 1 else 2
-    stages = _stages(task, limits, rows * columns, resident, reload, 4 if columns <= 4096 and "gate" not in task.layouts else 3)
+    stages = _stages(
+        task, limits, rows * columns, resident, reload, 4 if columns <= 4096 and "gate" not in task.layouts else 3
+    )
     return NormConfig(rows, columns, warps, stages, resident, reload)
 
 
@@ -70,7 +72,9 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
             rows = _rows(tile, columns)
             found.append(NormConfig(rows, columns, _warps(rows * columns, per_thread, limits)))
         return list(dict.fromkeys(found))
-    for (tile, resident), per_thread, wanted in itertools.product(((2048, 2), (4096, 1), (2048, 4), (4096, 2)), (16, 32), (3, 4)):
+    for (tile, resident), per_thread, wanted in itertools.product(
+        ((2048, 2), (4096, 1), (2048, 4), (4096, 2)), (16, 32), (3, 4)
+    ):
         columns = padded if padded <= 16384 else tile * 2
         rows, reload = _rows(tile, columns), int(columns > 8192)
         stages = _stages(task, limits, rows * columns, resident, reload, wanted)

@@ -131,14 +131,58 @@ def _finish(
 ):  # fmt: skip
     """Scales and stores. A quantised result first takes a pass for its largest magnitude."""
     if held is not None:
-        y = _result(held, rstd, mean, rest, held_weight, weight, bias, last_gate, tl.arange(0, BLOCK)[None, :], live, WIDTH, REAL, SILU, CENTER, WEIGHT_OFFSET, NORMALISED, PRODUCT)
+        y = _result(
+            held,
+            rstd,
+            mean,
+            rest,
+            held_weight,
+            weight,
+            bias,
+            last_gate,
+            tl.arange(0, BLOCK)[None, :],
+            live,
+            WIDTH,
+            REAL,
+            SILU,
+            CENTER,
+            WEIGHT_OFFSET,
+            NORMALISED,
+            PRODUCT,
+        )
     largest = tl.zeros(live.shape, tl.int32)
     for storing in tl.static_range(0 if LIMIT > 0 else 1, 2):
         for start in range(0, WIDTH, BLOCK):
             columns = start + tl.arange(0, BLOCK)[None, :]
             inside = live & (columns < WIDTH)
-            source = held if held is not None else _source(input, input_bias, residual, first_gate, columns, live, WIDTH, REAL, SUM, SILU)
-            result = y if held is not None else _result(source, rstd, mean, rest, None, weight, bias, last_gate, columns, live, WIDTH, REAL, SILU, CENTER, WEIGHT_OFFSET, NORMALISED, PRODUCT)
+            source = (
+                held
+                if held is not None
+                else _source(input, input_bias, residual, first_gate, columns, live, WIDTH, REAL, SUM, SILU)
+            )
+            result = (
+                y
+                if held is not None
+                else _result(
+                    source,
+                    rstd,
+                    mean,
+                    rest,
+                    None,
+                    weight,
+                    bias,
+                    last_gate,
+                    columns,
+                    live,
+                    WIDTH,
+                    REAL,
+                    SILU,
+                    CENTER,
+                    WEIGHT_OFFSET,
+                    NORMALISED,
+                    PRODUCT,
+                )
+            )
             if not storing:  # magnitudes order as their bits do, with NaN above all
                 bits = result.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
                 largest = tl.maximum(largest, tl.max(tl.where(columns < WIDTH, bits, 0), 1)[:, None])
@@ -215,7 +259,8 @@ def forward(
     if all_finite(variance):
         _finish(
             held, held_weight, rstd, mean, rest, index, live,
-            input, residual, first_gate, last_gate, weight, bias, input_bias, scale, out, residual_out, stats, row_scale, amax,
+            input, residual, first_gate, last_gate, weight, bias, input_bias, scale, out, residual_out,
+            stats, row_scale, amax,
             WIDTH, REAL, SUM, SILU, CENTER, WEIGHT_OFFSET, NORMALISED, PRODUCT, LIMIT, NATIVE_FP8, BLOCK,
         )  # fmt: skip
     else:  # rare: the squares overflowed, so measure again at a smaller scale
@@ -229,6 +274,7 @@ def forward(
         _finish(
             None, None, tl.where(finite, rstd, small_rstd),
             tl.where(finite, mean, small_mean / shrink), tl.where(finite, rest, small_rest / shrink), index, live,
-            input, residual, first_gate, last_gate, weight, bias, input_bias, scale, out, residual_out, stats, row_scale, amax,
+            input, residual, first_gate, last_gate, weight, bias, input_bias, scale, out, residual_out,
+            stats, row_scale, amax,
             WIDTH, REAL, SUM, SILU, CENTER, WEIGHT_OFFSET, NORMALISED, PRODUCT, LIMIT, NATIVE_FP8, PIECE,
         )  # fmt: skip

@@ -117,7 +117,9 @@ def rms_norm_linear(
         early_rstd = _row_rstd(input, k, 1.0, eps, DEPTH)
         if tl.min(early_rstd) == 0:
             early_rstd = tl.where(early_rstd == 0, _row_rstd(input, k, shrink_factor(tl.float32), eps, 32), early_rstd)
-    y, squares = _multiply(input, rows < m, weight, norm_weight, early_rstd, k, weight_offset, early_rstd is None, EVEN, DEPTH)
+    y, squares = _multiply(
+        input, rows < m, weight, norm_weight, early_rstd, k, weight_offset, early_rstd is None, EVEN, DEPTH
+    )
     if early_rstd is None:
         y *= _rstd(squares, input, k, eps)
     if BIASED:
