@@ -23,7 +23,7 @@ def _optional(module: str) -> Any:
 @cache
 def _compiled(work: Workload) -> Op:
     # Each shape gets static code of its own, and its backward is run many times.
-    torch._functorch.config.donated_buffer = False
+    importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
     function: Any = in_torch_ops(work.op)
     fresh = types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
     return torch.compile(fresh, dynamic=False, fullgraph=True)
