@@ -26,12 +26,10 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def plan_for(sycl_cpu, monkeypatch, fresh_plans):
     runtime = sycl.BACKEND.runtime(CPU)
-    engine = runtime.limits.matrix_types
 
     def switch(limits):
-        # AMX has the tile of sub-groups of 16. Without it, the plain tile runs instead.
-        types = tuple(name for name in limits.matrix_types if name in engine and limits.sub_group == 16)
-        monkeypatch.setattr(runtime, "limits", replace(limits, matrix_types=types))
+        # The CPU device cannot run the joint_matrix images, so the plain tile stands in for them.
+        monkeypatch.setattr(runtime, "limits", replace(limits, matrix_types=()))
         _dispatch.forget()
 
     return switch

@@ -1,9 +1,7 @@
 """Runs SPIR-V images on a `sycl::queue`: torch's on an Intel GPU, our own on the CPU."""
 
-import re
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_size_t, c_void_p
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -21,11 +19,6 @@ def _check(message: bytes | None, doing: str) -> None:
         raise Unsupported(f"{doing} failed: {message.decode(errors='replace').strip()}")
 
 
-def _amx_types() -> tuple[str, ...]:
-    flags = set(re.findall(r"amx_\w+", Path("/proc/cpuinfo").read_text()))
-    return tuple(name for name, flag in (("bfloat16", "amx_bf16"), ("float16", "amx_fp16")) if flag in flags)
-
-
 class QueueRuntime(Runtime):
     """`current_queue` gives a queue's address, and is asked at every launch."""
 
@@ -35,7 +28,8 @@ class QueueRuntime(Runtime):
         text = c_char_p()
         _check(self._library.xpunorm_describe(current_queue(), byref(text)), "asking for the device's limits")
         self.facts = dict(line.split("=", 1) for line in (text.value or b"").decode().splitlines())
-        engine = _amx_types() if kind == "cpu" else catalog.MATRIX_TYPES
+        # Not on a CPU: with AMX, the runtime crashes on the joint_matrix images (docs/hardware.md).
+        has_engine = kind != "cpu" and self.facts["matrix"] == "1"
         self.limits = Limits(
             name=self.facts["name"].strip(),
             kind=kind,
@@ -44,7 +38,7 @@ class QueueRuntime(Runtime):
             local_memory=int(self.facts["local_memory"]),
             sub_groups=tuple(map(int, self.facts["sub_groups"].split())),
             float64=self.facts["float64"] == "1",
-            matrix_types=engine if self.facts["matrix"] == "1" else (),
+            matrix_types=catalog.MATRIX_TYPES if has_engine else (),
         )
         if self.limits.sub_group not in self.limits.sub_groups:
             raise Unsupported(f"{self.limits.name} has no sub-groups of {self.limits.sub_group}")
