@@ -138,7 +138,8 @@ def test_compiled_writes_and_quantisation(backend, device, fresh_compiler):
         X.add_rms_norm(x, r, w, inplace=True, backend=backend)
         out, _ = X.add_layer_norm(x * 2, r, w, b, inplace="residual", backend=backend)
         X.rms_norm(m * 2, (16,), out=m, backend=backend)
-        return X.rms_norm_quant(out, w, dtype=torch.int8, backend=backend)[:3]
+        data, scale, amax, _ = X.rms_norm_quant(out, w, dtype=torch.int8, backend=backend)
+        return data, scale, amax
 
     ours = tensors(device, grad=False)
     theirs = [each.clone() for each in ours]

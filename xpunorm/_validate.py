@@ -10,6 +10,10 @@ from . import _checks
 from ._spec import NORM_INPUTS, QUANTISED_MAX, Described, NormCall, NormSpec
 
 
+class _TooFewDimensions(ValueError, RuntimeError):
+    """`F.rms_norm` raises one or the other, depending on torch's version."""
+
+
 def _row_dims(call: NormCall, shape: Sequence[int]) -> int:
     name, wanted = call.name, call.normalized_shape
     if name not in ("rms_norm", "layer_norm"):
@@ -21,7 +25,7 @@ def _row_dims(call: NormCall, shape: Sequence[int]) -> int:
     if len(wanted) == 0:
         raise RuntimeError(f"{name}: normalized_shape must have at least 1 dimension, got []")
     if tuple(shape[-len(wanted) :]) != tuple(wanted):
-        error = ValueError if name == "rms_norm" and len(wanted) > len(shape) else RuntimeError
+        error = _TooFewDimensions if name == "rms_norm" and len(wanted) > len(shape) else RuntimeError
         raise error(f"{name}: input's shape must end in normalized_shape {list(wanted)}, got {list(shape)}")
     return len(wanted)
 
