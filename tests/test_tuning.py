@@ -1,6 +1,7 @@
 """Tuning files, and `xpunorm tune`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import xpunorm
 from xpunorm import _dispatch
+from xpunorm._backends.base import Unsupported
 from xpunorm._cli.main import main
 from xpunorm._tuning import table
 
@@ -95,6 +97,24 @@ def test_a_broken_file_is_reported_and_never_overwritten(tmp_path, text, message
     with pytest.raises(ValueError, match=message):
         table.merge(path, [])
     assert path.read_text() == text
+
+
+def test_an_entry_that_does_not_build_is_named_or_if_shipped_passed_over(tuned, monkeypatch):
+    backend = _dispatch.get_backend("sycl")
+    bind = backend.bind
+
+    def picky(step, *rest):
+        if str(step) == "forward_f32_1x8":
+            raise Unsupported("out of shared memory")
+        return bind(step, *rest)
+
+    monkeypatch.setattr(backend, "bind", picky)
+    tuned(NORM | {"config": {"vectors": 8}})
+    with pytest.raises(ValueError, match=r"entry 1.*out of shared memory"):
+        norm_kernel(1)
+    lookup = table.lookup
+    monkeypatch.setattr(table, "lookup", lambda key: replace(lookup(key), shipped=True))
+    assert norm_kernel(1) == "forward_f32_1xn"
 
 
 def test_a_named_file_that_is_missing_is_an_error(tuned, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 from .._spec import SLOTS, Layout, Problem
 from .._tuning import table
 from . import matrices, rows
-from .base import Backend, Run, Tensors
+from .base import Backend, Run, Tensors, Unsupported
 from .matrices import GemmTask
 from .plan import BadConfig, Plan, Step
 from .rows import NormTask
@@ -62,14 +62,16 @@ class KernelBackend(Backend, Generic[Step]):
         # Only the 16-byte kernels are tuned; an entry does not describe the general ones.
         tuned = isinstance(task, GemmTask) or task.vector > 1
         entry = table.lookup(tuning_key(self, task, problem.device)) if tuned else None
-        if entry is not None and entry.config is not None:
-            try:
-                return self.prepare_with(problem, entry.config)
-            except BadConfig as error:
-                # A shipped entry was measured on one variant of the op, and may not suit this one.
-                if not entry.shipped:
-                    raise table.TuningError(f"{entry.origin}: {error}") from None
-        return self.prepare_with(problem, {})
+        if entry is None or entry.config is None:
+            return self.prepare_with(problem, {})
+        try:
+            return self.prepare_with(problem, entry.config)
+        except (BadConfig, Unsupported) as error:
+            default = self.prepare_with(problem, {})  # if this fails too, the entry is not to blame
+            # A shipped entry was measured on one variant of the op, and may not suit this one.
+            if entry.shipped:
+                return default
+            raise table.TuningError(f"{entry.origin}: {error}") from None
 
     def prepare_with(self, problem: Problem, settings: Mapping[str, int]) -> tuple[str, Run]:
         """`settings` replace fields of the default configuration."""
