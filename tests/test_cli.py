@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from xpunorm import functional
-from xpunorm._bench import results
 from xpunorm._cli.main import main
 
 pytestmark = pytest.mark.usefixtures("sycl_cpu")
@@ -40,9 +39,12 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
     assert main(BENCH) == 1 and "sycl is wrong" in capsys.readouterr().err
 
 
-def test_results_of_version_1_still_open():
-    paths = list((Path(__file__).parent.parent / "benchmarks" / "results").glob("*.json"))
-    assert paths and all("rms_norm forward" in results.kernel_table(results.read(path)["kernels"]) for path in paths)
+@pytest.mark.parametrize(
+    ("name", "shown"), [("h100", "rms_norm forward"), ("h100-model", "tokens/s"), ("cpu", "first call")]
+)
+def test_stored_results_still_open(capsys, name, shown):
+    assert main(["bench", "--read", str(Path(__file__).parent.parent / "benchmarks" / "results" / f"{name}.json")]) == 0
+    assert shown in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
