@@ -35,13 +35,12 @@ def plan_for(sycl_cpu, monkeypatch, fresh_plans):
     return switch
 
 
-@pytest.mark.parametrize("case", testing.cases(), ids=lambda case: case.name)
-def test_each_gpus_plan_runs_between_guard_pages(plan_for, case):
+def test_each_gpus_plan_runs_between_guard_pages(plan_for, planned_case):
     ran = []
     for gpu, limits in GPUS.items():
         plan_for(limits)
         try:
-            check_with(case, "sycl", CPU, GuardPages(end=True), GuardPages(end=False))
+            check_with(planned_case, "sycl", CPU, GuardPages(end=True), GuardPages(end=False))
             ran.append(gpu)
         except testing.SkipCase as reason:
             if "float64" not in str(reason):

@@ -88,6 +88,9 @@ def _triton(gpus: tuple[str, ...], requirement: str) -> bool:
 
 CHECKS: dict[str, Callable[[], bool]] = {
     **{f"sycl-{version}": partial(_runtime, version) for version in RUNTIMES},
+    "intel-plans": partial(
+        _passes, sys.executable, "pytest", "-q", "-n", "auto", "tests/test_intel_plans.py", "--every-plan"
+    ),
     "dpctl": _dpctl,
     "ipex": _ipex,
     "triton-xpu": partial(_triton, ("bmg", "dg2-g10"), "triton-xpu==3.3.0b1"),
