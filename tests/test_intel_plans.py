@@ -40,7 +40,8 @@ def test_each_gpus_plan_runs_between_guard_pages(plan_for, planned_case):
     for gpu, limits in GPUS.items():
         plan_for(limits)
         try:
-            check_with(planned_case, "sycl", CPU, GuardPages(end=True), GuardPages(end=False))
+            for end in (True, False):  # which changes the alignment, so bits are compared within each
+                check_with(planned_case, "sycl", CPU, GuardPages(end), GuardPages(end))
             ran.append(gpu)
         except testing.SkipCase as reason:
             if "float64" not in str(reason):

@@ -25,11 +25,9 @@ def faults(sycl_cpu):
     return lambda step: " ".join(isa.faults(step, step.image(), ocloc.compile_image(step.image(), "bmg"), BMG))
 
 
-def backward_step(config=None, layout="dense"):
+def backward_step(config=None, width=4096):
     operands = dict.fromkeys(("weight", "bias", "input_bias", "residual"))
-    problem = problems.problems_of(
-        [testing.Case("add_layer_norm", (2, 4096), torch.bfloat16, operands, layout=layout)]
-    )[1]
+    problem = problems.problems_of([testing.Case("add_layer_norm", (2, width), torch.bfloat16, operands)])[1]
     return sycl.make_plan(kernel_backend.arrange(problem), config, BMG).steps[0]
 
 
@@ -39,4 +37,4 @@ def test_a_kernel_that_is_made_to_spill_fails(faults):
 
 
 def test_narrow_accesses_fail_where_the_plan_promises_wide_ones(faults):
-    assert "bytes at most" in faults(replace(backward_step(layout="odd_pitch"), access_bytes=16))
+    assert "bytes at most" in faults(replace(backward_step(width=4095), access_bytes=16))
