@@ -1,5 +1,6 @@
 """What is kept, what is allocated, and that no kernel leaves its buffers."""
 
+import gc
 import math
 import weakref
 
@@ -17,6 +18,7 @@ def keeps_input(weight, bias, backend, **options):
     alive = weakref.ref(x.untyped_storage())
     out = xpunorm.layer_norm(x, (8,), weight, bias, backend=backend, **options)
     del x
+    gc.collect()  # Triton's interpreter leaves its arguments in reference cycles
     return out.grad_fn is not None and alive() is not None
 
 
