@@ -8,7 +8,7 @@ launches, with each tile's two sums in `row_sums` between.
 import triton
 import triton.language as tl
 
-from .steps import activation, activation_slope, locate, read, starts, write
+from .steps import activation, activation_slope, locate, read, starts, sum_both, write
 
 
 @triton.jit
@@ -93,7 +93,7 @@ def backward(
             projection = tl.sum(tl.load(saved, live & (tiles < TILES), other=0.0), 1)[:, None]
             total = tl.sum(tl.load(saved + 1, live & (tiles < TILES), other=0.0), 1)[:, None] if CENTER else None
         elif CENTER:
-            projection, total = tl.split(tl.sum(tl.join(g * xhat, g), 1))  # one barrier for both
+            projection, total = sum_both(g * xhat, g)
             projection, total = projection[:, None], total[:, None]
         else:
             projection = tl.sum(g * xhat, 1)[:, None]

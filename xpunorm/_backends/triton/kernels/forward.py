@@ -18,6 +18,7 @@ from .steps import (
     round_to,
     shrink_factor,
     starts,
+    sum_both,
     write,
 )
 
@@ -83,7 +84,7 @@ def _measure(
         if not CENTER:
             variance = _average(tl.sum(squares, 1), WIDTH)
         elif second:
-            square_total, total = tl.split(tl.sum(tl.join(squares, sums), 1))  # one barrier for both
+            square_total, total = sum_both(squares, sums)
             rest = _average(total, WIDTH)
             variance = _average(square_total, WIDTH) - rest * rest
             variance = tl.where(variance < 0, 0.0, variance)

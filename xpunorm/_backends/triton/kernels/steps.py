@@ -69,6 +69,15 @@ def round_to(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def sum_both(a, b):
+    """The sums of each row of two tiles, for one barrier."""
+    if INTERPRETED:  # NumPy adds pairwise only along the last axis, and one by one is too coarse
+        return tl.sum(a, 1), tl.sum(b, 1)
+    else:
+        return tl.split(tl.sum(tl.join(a, b), 1))
+
+
+@triton.jit
 def inverse_root(x):
     if x.dtype == tl.float64:
         return 1.0 / tl.sqrt(x)
