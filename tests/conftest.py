@@ -15,6 +15,8 @@ if not (torch.cuda.is_available() or torch.xpu.is_available()):
 for variable in ("XPUNORM_BACKEND", "XPUNORM_TUNING"):
     os.environ.pop(variable, None)
 os.environ["XDG_CONFIG_HOME"] = os.devnull  # the developer's own tuning file is not under test
+# torch's caches of compiled graphs do not notice a change to our autograd formulas.
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 torch.set_num_threads(1)
 
 from xpunorm import _dispatch, testing  # noqa: E402
