@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 import venv
 from collections.abc import Callable
@@ -81,6 +82,15 @@ def _ipex() -> bool:
     return _passes(python, "pytest", "-q", *tests, "-k", "not triton", "--require-sycl=2025.1.1")
 
 
+def _amx() -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/keep_reallocated.so"
+        run("g++", "-O2", "-shared", "-fPIC", ROOT / "tests/matrix/keep_reallocated.cpp", "-o", library)
+        preload = f"{library} {os.environ.get('LD_PRELOAD', '')}"
+        tests = ("pytest", "-q", "-rs", "-n", "auto", "tests/matrix/check_amx.py", "--require-sycl=any")
+        return _passes(sys.executable, *tests, LD_PRELOAD=preload, CL_CONFIG_CPU_TARGET_ARCH="sapphirerapids")
+
+
 def _triton(gpus: tuple[str, ...], requirement: str) -> bool:
     python = _environment(requirement.partition("=")[0], requirement)
     return all([_passes(python, "tools.triton_audit", gpu, TRITON_INTERPRET="0") for gpu in gpus])  # noqa: C419
@@ -91,6 +101,7 @@ CHECKS: dict[str, Callable[[], bool]] = {
     "intel-plans": partial(
         _passes, sys.executable, "pytest", "-q", "-n", "auto", "tests/test_intel_plans.py", "--every-plan"
     ),
+    "amx": _amx,
     "dpctl": _dpctl,
     "ipex": _ipex,
     "triton-xpu": partial(_triton, ("bmg", "dg2-g10"), "triton-xpu==3.3.0b1"),

@@ -28,7 +28,7 @@ class QueueRuntime(Runtime):
         text = c_char_p()
         _check(self._library.xpunorm_describe(current_queue(), byref(text)), "asking for the device's limits")
         self.facts = dict(line.split("=", 1) for line in (text.value or b"").decode().splitlines())
-        # Not on a CPU: with AMX, the runtime crashes on the joint_matrix images (docs/hardware.md).
+        # Not on a CPU: the runtime's compiler reads freed memory over these images (docs/hardware.md).
         has_engine = kind != "cpu" and self.facts["matrix"] == "1"
         self.limits = Limits(
             name=self.facts["name"].strip(),
