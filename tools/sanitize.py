@@ -4,6 +4,8 @@ import argparse
 import os
 import subprocess
 import sys
+import warnings
+from functools import partial
 
 import torch
 
@@ -23,8 +25,24 @@ _OUR_KERNELS = (
 )
 
 
+def _multiply_on_the_host() -> torch.library.Library:
+    """Racecheck itself crashes in cuBLAS's kernels, even when it is told to leave them out."""
+    library = torch.library.Library("aten", "IMPL")
+
+    def on_host(name: str, *tensors: torch.Tensor, **scalars: float) -> torch.Tensor:
+        product: torch.Tensor = getattr(torch, name)(*(tensor.cpu().double() for tensor in tensors), **scalars)
+        return product.to(tensors[-1].device, tensors[-1].dtype)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that torch's kernels are being replaced
+        for name in ("mm", "addmm", "bmm", "baddbmm"):
+            library.impl(name, partial(on_host, name), "CUDA")
+    return library
+
+
 def launch(shard: int, shards: int, backends: list[str]) -> None:
     """On buffers of their exact size: the harness's canaries would hide a stray read."""
+    _replaced_while_this_lives = _multiply_on_the_host()
     with _dispatch.recording() as calls:
         for case in testing.cases()[shard::shards]:
             for backend in backends if case.layout != "far" else ():
