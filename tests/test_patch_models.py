@@ -1,5 +1,6 @@
 """`patch` on models from transformers."""
 
+import contextlib
 import copy
 import pickle
 
@@ -167,3 +168,16 @@ def test_a_patched_model_compiles_with_no_graph_break(name):
         ops_run(lambda: torch.testing.assert_close(logits_and_gradients(compiled), wanted, rtol=1e-4, atol=1e-5))
         == eager
     )
+
+
+@pytest.mark.parametrize("how", ["nowhere", "patch", "use_backend", "environment"])
+def test_compiled_inference_is_left_to_the_compiler_unless_a_backend_is_named(how, monkeypatch):
+    torch.compiler.reset()
+    xpunorm.patch(model := build("llama"), backend="torch" if how == "patch" else None)
+    if how == "environment":
+        monkeypatch.setenv("XPUNORM_BACKEND", "torch")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with torch.no_grad(), xpunorm.use_backend("torch") if how == "use_backend" else contextlib.nullcontext():
+        eager = ops_run(forward(model))
+        assert eager and ops_run(forward(compiled)) == ([] if how == "nowhere" else eager)
+        torch.testing.assert_close(forward(compiled)().logits, forward(model)().logits)

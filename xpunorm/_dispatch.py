@@ -92,6 +92,11 @@ def requested(backend: str | None) -> str | None:
     return (_ambient.__dict__.get("name") or from_environment()) if backend is None else backend
 
 
+def is_named(backend: str | None) -> bool:
+    """Whether `requested` gives a name, in a form that torch.compile traces."""
+    return scoped(backend) is not None or bool(os.environ.get("XPUNORM_BACKEND"))
+
+
 def defaults(device: torch.device) -> tuple[str, ...]:
     return _DEFAULTS.get(device.type, ("torch",))
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _dispatch
 from .recipe import Recipe, apply, situation
 
 
@@ -14,10 +15,15 @@ class NormState(NamedTuple):
     backend: str | None
 
 
+def _left_to_compiler(state: NormState) -> bool:
+    """A compiler's own forward norm is as fast as ours, and a registered op's host time slows decoding by 40%."""
+    return torch.compiler.is_compiling() and not torch.is_grad_enabled() and not _dispatch.is_named(state.backend)
+
+
 def out_dtype(module: Any, input: Any) -> torch.dtype | None:
-    """What the module would return for `input`; None where only its own forward can say."""
+    """What the module would return for `input`; None where its own forward is to run."""
     state = module._xpunorm
-    if state is None or not isinstance(input, Tensor):
+    if state is None or not isinstance(input, Tensor) or _left_to_compiler(state):
         return None
     row = (
         getattr(module, state.recipe.weight).shape if state.recipe.weight else getattr(module, "normalized_shape", None)
