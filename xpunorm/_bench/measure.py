@@ -28,8 +28,9 @@ def _checked(job: Job) -> tuple[dict[str, list[Any]], float, dict[str, str]]:
     work, copies = job.work, workload.make_data(job.work, job.device)
     incoming = workload.incoming_gradients(work, copies[0]) if work.stage == "backward" else []
     wanted, allowed = workload.expected(work, copies[0], incoming)
-    floors = [peers.floor(work, data, incoming) for data in copies]
-    variants, left_out, ours = {"floor": [function for function, _ in floors]}, {}, _ours(job)
+    floors, factors = zip(*(peers.floors(work, data, incoming) for data in copies), strict=True)
+    variants = {f"floor {at}": list(functions) for at, functions in enumerate(zip(*floors, strict=True))}
+    left_out, ours = {}, _ours(job)
     for name, op in (ours | peers.peers(work, job.device, job.with_compile)).items():
         try:
             functions = [workload.timed_part(work, op, data, incoming) for data in copies]
@@ -41,7 +42,7 @@ def _checked(job: Job) -> tuple[dict[str, list[Any]], float, dict[str, str]]:
             if name in ours:
                 raise
             left_out[name] = f"{type(failure).__name__}: {str(failure).strip().splitlines()[:1]}"
-    return variants, floors[0][1], left_out
+    return variants, factors[0], left_out
 
 
 def warm(job: Job) -> None:
@@ -53,7 +54,8 @@ def measure(job: Job) -> dict[str, Any]:
     with timing.side_stream(job.device):
         variants, factor, left_out = _checked(job)
         times = timing.device_microseconds(variants, job.device)
-    times["floor"] = round(times["floor"] * factor, 2)
+    floor = min(times.pop(name) for name in variants if name.startswith("floor"))
+    times = {"floor": round(floor * factor, 2)} | times
     return (
         job.work._asdict()
         | {"bytes": job.work.bytes_moved, "microseconds": times}

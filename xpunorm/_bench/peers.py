@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import types
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -75,11 +76,11 @@ def peers(work: Workload, device: torch.device, with_compile: bool) -> dict[str,
     return {name: op for name, op in found.items() if op is not None}
 
 
-def floor(work: Workload, data: Data, incoming: list[Tensor]) -> tuple[Any, float]:
-    """The cheapest thing like the op, and what to multiply its time by to move as many bytes."""
+def floors(work: Workload, data: Data, incoming: list[Tensor]) -> tuple[list[Callable[[], Tensor]], float]:
+    """The cheapest things like the op, and what to multiply the best time by to move as many bytes."""
     if work.is_gemm:
-        return lambda: F.linear(data["input"], data["matrix"]), 1.0
+        return [lambda: F.linear(data["input"], data["matrix"])], 1.0
     x = data["input"].detach().contiguous()
-    if work.stage == "forward":
-        return x.clone, work.bytes_moved / (2 * x.nbytes)
-    return lambda: torch.add(x, incoming[0]), work.bytes_moved / (3 * x.nbytes)
+    if work.stage == "forward":  # the driver's copy and a kernel's: on an H100, each wins at some sizes
+        return [x.clone, x.neg], work.bytes_moved / (2 * x.nbytes)
+    return [lambda: torch.add(x, incoming[0])], work.bytes_moved / (3 * x.nbytes)
