@@ -12,8 +12,6 @@ from .._spec import NORM_OUTPUTS, QUANTISED_MAX, NormCall, NormSpec
 from . import autograd, execute, norm_ops, route, sharding
 from .execute import OUT
 
-_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
-
 
 def _destinations(call: NormCall, arguments: Sequence[Any]) -> tuple[Any, Any]:
     """What `out` and `residual_out` overwrite, if anything."""
@@ -46,7 +44,7 @@ def norm(call: NormCall, arguments: tuple[Any, ...]) -> Sequence[Any]:
     signature = route.plain_signature(arguments)
     if signature is None:
         return _traced(call, arguments)
-    training = _is_grad_enabled() and _any_requires_grad(*arguments)
+    training = route.needs_grad(arguments)
     backend = _dispatch.requested(None) if call.backend is None else call.backend
     try:
         prepared, spec = _prepare(call, signature, training, backend)
