@@ -41,6 +41,8 @@ STREAMED = 0  # as a vector count: the row is read again for each pass, not kept
 FORWARD_VECTORS = {1: (STREAMED, 8), 4: (STREAMED, 1, 2, 3, 4, 8), 8: (STREAMED, 1, 2, 3, 4), 16: (STREAMED, 1, 2)}
 BACKWARD_VECTORS = {1: (4, 8), 4: (1, 2, 3, 4), 8: (1, 2, 3, 4)}
 FLOAT64_BACKWARD_VECTORS = 2
+# Only NVIDIA's work-items have the registers for these: (stage, elements per access) -> more counts.
+PTX_VECTORS = {("forward", 1): (16,), ("backward", 4): (6, 8)}
 
 
 def _real(float64: bool) -> tuple[str, str]:
@@ -54,6 +56,7 @@ def norm(stage: str, float64: bool, elements: int, vectors: int) -> Kernel:
         f"norm/{stage}.hpp",
         f"{stage}<{real}, {elements}, {vectors}>",
         abi.ForwardArgs if stage == "forward" else abi.BackwardArgs,
+        (PTX,) if vectors in PTX_VECTORS.get((stage, elements), ()) else TARGETS,
     )
 
 
@@ -145,6 +148,7 @@ KERNELS = (
     ),
     *(norm("forward", False, e, v) for e, counts in FORWARD_VECTORS.items() for v in counts),
     *(norm("backward", False, e, v) for e, counts in BACKWARD_VECTORS.items() for v in counts),
+    *(norm(stage, False, e, v) for (stage, e), counts in PTX_VECTORS.items() for v in counts),
     norm("forward", True, 1, STREAMED),
     norm("backward", True, 1, FLOAT64_BACKWARD_VECTORS),
     sum_partials(False),

@@ -36,17 +36,18 @@ def _elements(task: NormTask, limits: Limits) -> int:
     return 1 if task.real == torch.float64 or limits.kind == "cpu" else task.vector
 
 
-def _built_vectors(task: NormTask, elements: int) -> tuple[int, ...]:
+def _built_vectors(task: NormTask, limits: Limits, elements: int) -> tuple[int, ...]:
     if task.real == torch.float64:
         return (STREAMED if task.stage == "forward" else catalog.FLOAT64_BACKWARD_VECTORS,)
-    return (catalog.FORWARD_VECTORS if task.stage == "forward" else catalog.BACKWARD_VECTORS)[elements]
+    more = catalog.PTX_VECTORS.get((task.stage, elements), ()) if limits.kind == "nvidia" else ()
+    return (catalog.FORWARD_VECTORS if task.stage == "forward" else catalog.BACKWARD_VECTORS)[elements] + more
 
 
 def _live_words(task: NormTask, limits: Limits) -> int:
     """Registers that each element takes in a work-item."""
     if task.stage == "forward":
-        more_operands = task.bytes_read > task.dtype.itemsize or "bias" in task.layouts or task.quantised
-        return 1 + (limits.kind == "intel" and more_operands)
+        more_operands = limits.kind == "intel" and ("bias" in task.layouts or task.quantised)
+        return 1 + (task.bytes_read > task.dtype.itemsize or more_operands)
     early = limits.kind == "nvidia" and "grad_residual_out" in task.layouts
     return 2 + len(task.parameter_grads) + early + 2 * (("gate" in task.layouts) + task.from_output)
 
@@ -89,15 +90,19 @@ def _config(task: NormTask, limits: Limits, vectors: int, lanes: int) -> NormCon
     resident = _resident(task, limits, vectors * _elements(task, limits), lanes * rows)
     if task.stage == "forward":  # a cap on registers pays only where it lets a second large group in
         return NormConfig(vectors, lanes, rows, resident if limits.kind == "nvidia" and lanes > 256 else 0)
-    # With several groups in flight, or a third tensor to read, prefetching cost more than it hid on an H100.
-    lone = limits.kind == "nvidia" and resident == 1 and "grad_residual_out" not in task.layouts
+    # With several groups in flight, a third tensor or a wide row, prefetching cost more than it hid on an H100.
+    lone = limits.kind == "nvidia" and resident == 1 and "grad_residual_out" not in task.layouts and task.width <= 8192
     return NormConfig(vectors, lanes, rows, resident, int(lone))
 
 
 def _whole_row_configs(task: NormTask, limits: Limits) -> list[NormConfig]:
     """Each way to hold a row in one team's registers."""
     elements = _elements(task, limits)
-    pairs = [(v, _lanes_for(divide_up(task.width, elements * v), limits)) for v in _built_vectors(task, elements) if v]
+    pairs = [
+        (v, _lanes_for(divide_up(task.width, elements * v), limits))
+        for v in _built_vectors(task, limits, elements)
+        if v
+    ]
     most = min(limits.max_group, _MAX_GROUP)
     return [
         _config(task, limits, vectors, lanes)
@@ -128,7 +133,7 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
             min(_lanes_for(divide_up(task.width, elements), limits), limits.max_group, _MAX_GROUP),
         )
     lanes = min(256, limits.max_group)
-    built = _built_vectors(task, elements)
+    built = _built_vectors(task, limits, elements)
     fitting = [v for v in built if v * elements <= 16 and _fits_registers(task, limits, elements, v, lanes)]
     return _config(task, limits, max(fitting, default=built[0]), lanes)
 
@@ -136,17 +141,13 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
 def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
     found = [default_config(task, limits), *_whole_row_configs(task, limits)]
     if task.stage == "forward":
-        return list(
-            dict.fromkeys(
-                found
-                + [
-                    replace(c, resident=n)
-                    for c in found
-                    for n in (0, _resident(task, limits, c.vectors * _elements(task, limits), c.lanes * c.rows))
-                    if limits.kind == "nvidia"
-                ]
-            )
-        )
+        held = [config for config in found if config.vectors and limits.kind == "nvidia"]
+        for config in held:
+            cap = _resident(task, limits, config.vectors * _elements(task, limits), config.lanes * config.rows)
+            found += [replace(config, resident=0), replace(config, resident=cap)]
+            if config.lanes == limits.sub_group:
+                found += [replace(config, rows=rows, resident=0) for rows in (1, 2)]
+        return list(dict.fromkeys(found))
     varied = [
         NormConfig(c.vectors, c.lanes, c.rows, max(1, c.resident + more), prefetch)
         for c, more, prefetch in itertools.product(found, (0, -1, -2), (0, 1))
@@ -155,7 +156,7 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
 
 
 def _check(task: NormTask, config: NormConfig, limits: Limits, elements: int) -> None:
-    built, group, sub_group = _built_vectors(task, elements), config.lanes * config.rows, limits.sub_group
+    built, group, sub_group = _built_vectors(task, limits, elements), config.lanes * config.rows, limits.sub_group
     most = min(limits.max_group, _MAX_GROUP)
     require(config.vectors in built, f"vectors must be one of {built}, got {config.vectors}")
     require(
