@@ -28,7 +28,7 @@ def plan_for(sycl_cpu, monkeypatch, fresh_plans):
     runtime = sycl.BACKEND.runtime(CPU)
 
     def switch(limits):
-        # The CPU device cannot run the joint_matrix images, so the plain tile stands in for them.
+        # The joint_matrix images need AMX, and matrix/check_amx.py runs them. Here the plain tile stands in.
         monkeypatch.setattr(runtime, "limits", replace(limits, matrix_types=()))
         _dispatch.forget()
 
@@ -55,7 +55,7 @@ def test_no_plan_exceeds_its_devices_limits():
         limits = replace(full, max_group=most)
         for task in tasks:
             doubles = any(layout.dtype == torch.float64 for layout in task.layouts.values())
-            for step in sycl.make_plan(task, None, limits).steps if limits.float64 or not doubles else ():
+            for step in sycl.BACKEND.plan(task, limits).steps if limits.float64 or not doubles else ():
                 assert step.group_size <= most and step.group_size % step.target.sub_group == 0, (gpu, step)
                 assert step.target.sub_group in limits.sub_groups and step.target in step.kernel.targets
                 assert limits.matrix_types or "MatrixTile" not in step.kernel.function
@@ -108,7 +108,7 @@ def test_buffers_over_4_gb_are_planned_with_scratch_that_does_not_grow():
             }
 
         task = kernel_backend.arrange(replace(problem, given=grown(problem.given), results=grown(problem.results)))
-        plan = sycl.make_plan(task, None, GPUS["pvc"])
+        plan = sycl.BACKEND.plan(task, GPUS["pvc"])
         assert plan.steps[0].fields["space"].rows == rows
         return sum(math.prod(layout.shape) for layout in plan.scratch.values())
 
@@ -119,4 +119,4 @@ def test_too_many_work_groups_are_refused():
     (problem,) = problems.problems_of([testing.Case("rms_norm", (2, 4096), torch.bfloat16, grads="none")])
     task = replace(kernel_backend.arrange(problem), rows=2**32)
     with pytest.raises(Unsupported, match="work-groups"):
-        sycl.make_plan(task, None, GPUS["pvc"])
+        sycl.BACKEND.plan(task, GPUS["pvc"])

@@ -28,7 +28,7 @@ def faults(sycl_cpu):
 def backward_step(config=None, width=4096):
     operands = dict.fromkeys(("weight", "bias", "input_bias", "residual"))
     problem = problems.problems_of([testing.Case("add_layer_norm", (2, width), torch.bfloat16, operands)])[1]
-    return sycl.make_plan(kernel_backend.arrange(problem), config, BMG).steps[0]
+    return sycl.BACKEND.plan(kernel_backend.arrange(problem), BMG, config).steps[0]
 
 
 def test_a_kernel_that_is_made_to_spill_fails(faults):

@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 
 def a_step(limits):
     (problem,) = problems.problems_of([testing.Case("rms_norm", (2, 64), torch.float32, grads="none")])
-    return sycl.make_plan(kernel_backend.arrange(problem), None, limits).steps[0]
+    return sycl.BACKEND.plan(kernel_backend.arrange(problem), limits).steps[0]
 
 
 def test_a_new_row_count_compiles_nothing():

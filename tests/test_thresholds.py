@@ -23,7 +23,7 @@ def thresholds(backend, device, stage, vector):
     def choice(width):
         sized = replace(task, width=width, vector=vector)
         config = backend.default_config(sized, device)
-        steps = backend.plan(sized, config, device).steps
+        steps = backend.plan(sized, backend.limits(device), config).steps
         # A SYCL kernel's choice among vector counts swings back and forth, so each is taken once.
         return str(steps[0]), len(steps), config.rows > 1
 

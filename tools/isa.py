@@ -27,7 +27,7 @@ _ACCUMULATORS = ("grad_weight_type", "grad_bias_type", "grad_input_bias_type")
 def planned_steps(limits: Limits) -> Iterator[Step]:
     for problem in problems.all_problems():
         try:
-            yield from backend.make_plan(kernel_backend.arrange(problem), None, limits).steps
+            yield from backend.BACKEND.plan(kernel_backend.arrange(problem), limits).steps
         except Unsupported:
             continue
 

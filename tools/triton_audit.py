@@ -70,7 +70,7 @@ def _variants(limits: Limits) -> list[tuple[Step, dict[str, Layout]]]:
     for problem in problems.problems_of(testing.cases()):
         try:
             task = kernel_backend.arrange(problem)
-            plan = backend.make_plan(task, None, limits)
+            plan = backend.BACKEND.plan(task, limits)
         except Unsupported:
             continue
         for step in plan.steps:

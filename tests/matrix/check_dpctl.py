@@ -39,7 +39,7 @@ def arc_step():
     (problem,) = problems.problems_of(
         [testing.Case("rms_norm", (ROWS, WIDTH), torch.float32, {"weight": None}, grads="none")]
     )
-    return sycl.make_plan(kernel_backend.arrange(problem), None, GPUS["bmg"]).steps[0]
+    return sycl.BACKEND.plan(kernel_backend.arrange(problem), GPUS["bmg"]).steps[0]
 
 
 def test_threads_share_one_foreign_queue():

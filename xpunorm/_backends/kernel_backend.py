@@ -37,25 +37,40 @@ def tuning_key(backend: "KernelBackend[Any]", task: Task, device: torch.device) 
 
 
 class KernelBackend(Backend, Generic[Step]):
-    @abstractmethod
-    def device_name(self, device: torch.device) -> str:
-        """As tuning files spell it."""
+    # Modules with `default_config`, `candidates` and `plan`, each a pure function of a task and limits.
+    norm_planner: Any
+    gemm_planner: Any
 
     @abstractmethod
-    def default_config(self, task: Task, device: torch.device) -> Any:
-        """A frozen dataclass of ints."""
-
-    @abstractmethod
-    def candidates(self, task: Task, device: torch.device) -> list[Any]:
-        """Configurations for the tuner to try."""
-
-    @abstractmethod
-    def plan(self, task: Task, config: Any, device: torch.device) -> Plan[Step]:
-        """Raises BadConfig if `config` is impossible."""
+    def limits(self, device: torch.device) -> Any:
+        """What the planners know of the device."""
 
     @abstractmethod
     def bind(self, step: Step, layouts: Mapping[str, Layout], index: Mapping[str, int], device: torch.device) -> Run:
         """Compiles the step. The function returned launches it on the tensors at `index`."""
+
+    def _planner(self, task: Task) -> Any:
+        return self.norm_planner if isinstance(task, NormTask) else self.gemm_planner
+
+    def device_name(self, device: torch.device) -> str:
+        """As tuning files spell it."""
+        return str(self.limits(device).name)
+
+    def default_config(self, task: Task, device: torch.device) -> Any:
+        """A frozen dataclass of ints."""
+        return self._planner(task).default_config(task, self.limits(device))
+
+    def candidates(self, task: Task, device: torch.device) -> list[Any]:
+        """Configurations for the tuner to try."""
+        return list(self._planner(task).candidates(task, self.limits(device)))
+
+    def plan(self, task: Task, limits: Any, config: Any = None) -> Plan[Step]:
+        """For any device, present or not. Raises BadConfig if `config` is impossible."""
+        if isinstance(task, NormTask) and task.real == torch.float64 and not limits.float64:
+            raise Unsupported(f"{limits.name} has no float64; use float32, bfloat16 or float16")
+        planner = self._planner(task)
+        plan: Plan[Step] = planner.plan(task, config or planner.default_config(task, limits), limits)
+        return plan
 
     def prepare(self, problem: Problem) -> tuple[str, Run]:
         task = arrange(problem)
@@ -82,7 +97,7 @@ class KernelBackend(Backend, Generic[Step]):
         known = [field.name for field in fields(config)]
         if unknown := [name for name in settings if name not in known]:
             raise BadConfig(f"config has no setting {unknown[0]!r}; the settings here are {', '.join(known)}")
-        plan = self.plan(task, replace(config, **settings), device)
+        plan = self.plan(task, self.limits(device), replace(config, **settings))
         index = {slot: at for at, slot in enumerate((*SLOTS[problem.stage], *plan.scratch))}
         launches = [self.bind(step, task.layouts | plan.scratch, index, device) for step in plan.steps]
         name = " + ".join(map(str, plan.steps))

@@ -14,7 +14,6 @@ from ..._spec import Layout, Problem
 from ..base import Run, Tensors, Unsupported
 from ..kernel_backend import KernelBackend, Task
 from ..plan import Plan
-from ..rows import NormTask
 from . import cuda, plan_gemm, plan_norm, queues
 from .limits import Limits
 from .runtime import GroupTooLarge, Runtime
@@ -37,22 +36,9 @@ def _open(device: torch.device) -> Runtime:
     raise Unsupported(f"it runs on xpu, cpu and cuda devices, not {device.type}")
 
 
-def _planner(task: Task) -> Any:
-    return plan_norm if isinstance(task, NormTask) else plan_gemm
-
-
-def make_plan(task: Task, config: Any, limits: Limits) -> Plan[Step]:
-    """The plan for any device, present or not."""
-    if isinstance(task, NormTask) and task.real == torch.float64 and not limits.float64:
-        raise Unsupported(f"{limits.name} has no float64; use float32, bfloat16 or float16")
-    plan: Plan[Step] = _planner(task).plan(task, config or _planner(task).default_config(task, limits), limits)
-    if (groups := max(step.groups for step in plan.steps)) > _MAX_GROUPS:
-        raise Unsupported(f"a launch has at most {_MAX_GROUPS} work-groups, and this needs {groups}")
-    return plan
-
-
 class SyclBackend(KernelBackend[Step]):
     name = "sycl"
+    norm_planner, gemm_planner = plan_norm, plan_gemm
 
     def __init__(self) -> None:
         self.runtimes: dict[torch.device, Runtime | str] = {}  # or why there is none
@@ -87,28 +73,22 @@ class SyclBackend(KernelBackend[Step]):
             return str(refusal)
         return None
 
-    def _limits(self, device: torch.device) -> Limits:
+    def limits(self, device: torch.device) -> Limits:
         limits = self.runtime(device).limits
         return replace(limits, max_group=most) if (most := getattr(self._retry, "max_group", 0)) else limits
 
-    def device_name(self, device: torch.device) -> str:
-        return self._limits(device).name
-
-    def default_config(self, task: Task, device: torch.device) -> Any:
-        return _planner(task).default_config(task, self._limits(device))
-
-    def candidates(self, task: Task, device: torch.device) -> list[Any]:
-        return list(_planner(task).candidates(task, self._limits(device)))
-
-    def plan(self, task: Task, config: Any, device: torch.device) -> Plan[Step]:
-        return make_plan(task, config, self._limits(device))
+    def plan(self, task: Task, limits: Limits, config: Any = None) -> Plan[Step]:
+        plan = super().plan(task, limits, config)
+        if (groups := max(step.groups for step in plan.steps)) > _MAX_GROUPS:
+            raise Unsupported(f"a launch has at most {_MAX_GROUPS} work-groups, and this needs {groups}")
+        return plan
 
     def prepare_with(self, problem: Problem, settings: Mapping[str, int]) -> tuple[str, Run]:
         """A kernel's own limit is known only once it is built, so plan again under it if need be."""
         try:
             return super().prepare_with(problem, settings)
         except GroupTooLarge as refusal:
-            if refusal.most >= self._limits(problem.device).max_group:
+            if refusal.most >= self.limits(problem.device).max_group:
                 raise
             self._retry.max_group = refusal.most
         try:

@@ -2,15 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from ..._spec import Layout
 from ..base import Run, Unsupported
-from ..kernel_backend import KernelBackend, Task
-from ..plan import Plan
-from ..rows import NormTask
+from ..kernel_backend import KernelBackend
 from . import plan_gemm, plan_norm
 from .step import Limits, Step
 
@@ -31,19 +28,9 @@ def _open(device: torch.device) -> Limits:
         raise Unsupported(f"Triton cannot use this device: {error}") from None
 
 
-def _planner(task: Task) -> Any:
-    return plan_norm if isinstance(task, NormTask) else plan_gemm
-
-
-def make_plan(task: Task, config: Any, limits: Limits) -> Plan[Step]:
-    """The plan for any device, present or not."""
-    if isinstance(task, NormTask) and task.real == torch.float64 and not limits.float64:
-        raise Unsupported(f"{limits.name} has no float64; use float32, bfloat16 or float16")
-    return _planner(task).plan(task, config or _planner(task).default_config(task, limits), limits)
-
-
 class TritonBackend(KernelBackend[Step]):
     name = "triton"
+    norm_planner, gemm_planner = plan_norm, plan_gemm
 
     def __init__(self) -> None:
         self._devices: dict[torch.device, Limits | str] = {}  # or why there are none
@@ -56,23 +43,11 @@ class TritonBackend(KernelBackend[Step]):
                 self._devices[device] = str(refusal)
         return found if isinstance(found := self._devices[device], str) else None
 
-    def _limits(self, device: torch.device) -> Limits:
+    def limits(self, device: torch.device) -> Limits:
         self.unavailable(device)
         if isinstance(found := self._devices[device], str):
             raise Unsupported(found)
         return found
-
-    def device_name(self, device: torch.device) -> str:
-        return self._limits(device).name
-
-    def default_config(self, task: Task, device: torch.device) -> Any:
-        return _planner(task).default_config(task, self._limits(device))
-
-    def candidates(self, task: Task, device: torch.device) -> list[Any]:
-        return list(_planner(task).candidates(task, self._limits(device)))
-
-    def plan(self, task: Task, config: Any, device: torch.device) -> Plan[Step]:
-        return make_plan(task, config, self._limits(device))
 
     def bind(self, step: Step, layouts: Mapping[str, Layout], index: Mapping[str, int], device: torch.device) -> Run:
         from . import launch
