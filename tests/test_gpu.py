@@ -1,12 +1,17 @@
 """Streams, graph capture and large buffers, on whichever GPU is present."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import xpunorm
+from xpunorm import _dispatch, testing
+from xpunorm._tuning import table
 
 
 @pytest.fixture
@@ -35,6 +40,15 @@ def test_a_thread_that_has_not_touched_the_gpu(kernels, device, gpu):
     thread.start()
     thread.join()
     torch.testing.assert_close(out, torch.ones_like(x))
+
+
+def test_a_fused_gemm_in_such_a_thread(kernels, device, gpu):
+    x, weight = (torch.randn(shape, device=device, dtype=torch.bfloat16) for shape in ((256, 64), (64, 64)))
+    call = partial(xpunorm.rms_norm_linear, x, None, weight, fuse=True, backend=kernels)
+    wanted = call()
+    call()  # frees its result, so that the thread need not allocate
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(call).result(), wanted)
 
 
 def test_a_tensor_on_a_gpu_that_is_not_the_current_one(kernels, device, gpu):
@@ -85,3 +99,23 @@ def test_more_than_2_to_the_31_elements(kernels, device, gpu):
     assert torch.equal(out[-3:], wanted) and torch.equal(grad[-3:], torch.autograd.grad(wanted, tail, tail.detach())[0])
     del x, out, grad, tail, wanted
     gpu.empty_cache()
+
+
+def test_each_shipped_fused_configuration_on_ragged_and_overflowing_rows(
+    kernels, device, gpu, monkeypatch, fresh_plans
+):
+    backend = _dispatch.get_backend(kernels)
+    own = (backend.device_name(_dispatch.indexed(device)), kernels)
+    shipped = [entry for path in table._SHIPPED.glob("*.json") for entry in table.read(path)]
+    entries = [entry for entry in shipped if entry.key[:2] == own and entry.fuse] or pytest.skip(
+        "no table ships for it"
+    )
+    lookup = table.lookup
+    for entry in entries:
+        monkeypatch.setattr(table, "lookup", lambda key, e=entry: e if key.op == e.key.op else lookup(key))
+        _dispatch.forget()
+        options = {"fuse": True} | ({"return_residual": True} if entry.key.op == "linear_rms_norm" else {})
+        shape, outputs = (min(entry.most_rows, 150), 1040), (min(entry.key.out_features, 1024) - 16,)
+        for values in ("normal", "some_huge"):
+            case = testing.Case(entry.key.op, shape, torch.bfloat16, {"norm_weight": None}, options, outputs=outputs)
+            testing.check(replace(case, values=values, grads="none"), kernels, device)

@@ -205,14 +205,17 @@ def _gemms() -> Iterator[Case]:
         yield Case(
             "linear_rms_norm", (m, 1040), dtype, norm | {"residual": None}, residual, outputs=(576,), grads="none"
         )
+    for op, layout in itertools.product(("rms_norm_linear", "linear_rms_norm"), ("padded", "offset")):
+        yield Case(op, (150, 200), bfloat16, norm, fused, layout, outputs=(300,), grads="none")  # ragged tiles
     # Enough tiles and steps to show a race in a pipelined main loop.
-    yield Case("rms_norm_linear", (1024, 1024), bfloat16, {}, fused, outputs=(1024,), grads="none")
+    for outputs in ((1024,), (768, 256)):  # Triton loads one weight through descriptors, and several by pointer
+        yield Case("rms_norm_linear", (1024, 1024), bfloat16, {}, fused, outputs=outputs, grads="none")
     yield Case("linear_rms_norm", (19, 64), bfloat16, norm, fused, outputs=(1024,), grads="none")
-    for n in (32, 320, 1280):
-        yield Case("linear_rms_norm", (20, 64), bfloat16, norm, fused, outputs=(n,), values="some_huge", grads="none")
+    for n, options in ((32, fused), (48, residual), (320, fused), (1280, fused)):
+        yield Case("linear_rms_norm", (20, 64), bfloat16, norm, options, outputs=(n,), values="some_huge", grads="none")
     yield Case("rms_norm_linear", (20, 64), bfloat16, norm, fused, outputs=(32,), values="some_huge", grads="none")
     for fuse in (True, False):
-        options: dict[str, Any] = {"fuse": fuse}
+        options = {"fuse": fuse}
         yield Case("rms_norm_linear", (4, 32), float32, norm | {"bias4": None}, options, outputs=(16, 3, 8, 1, 5))
         yield Case("rms_norm_linear", (0, 32), bfloat16, norm, options, outputs=(16,))
         yield Case("linear_rms_norm", (0, 32), bfloat16, norm, options, outputs=(16,))

@@ -1,7 +1,8 @@
 """Compiles a step and launches it. This is where Triton is first imported."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class _Pointer:
 
 def device_limits(device: torch.device) -> Limits:
     if device.type == "cpu":
-        return Limits("Triton interpreter", "cpu", 2, 32, 2**17)
+        return Limits("Triton interpreter", "cpu", 2, 32, 2**17, descriptors=True)
     module = getattr(torch, device.type)
     properties = module.get_device_properties(device)
     with module.device(device):
@@ -40,10 +41,10 @@ def device_limits(device: torch.device) -> Limits:
     if device.type == "xpu":
         warps = min(32, properties.max_work_group_size // 32)
         return Limits(properties.name, "xpu", properties.gpu_subslice_count, warps, shared, properties.has_fp64)
-    fp8 = target.backend == "cuda" and target.arch >= 90
-    return Limits(
-        properties.name, target.backend, properties.multi_processor_count, 1024 // target.warp_size, shared, True, fp8
-    )
+    arch = target.arch if target.backend == "cuda" else 0
+    sizes = (properties.multi_processor_count, 1024 // target.warp_size, shared)
+    # Later GPUs have descriptors too, but some of their drivers encode those of small strided tensors wrongly.
+    return Limits(properties.name, target.backend, *sizes, native_fp8=arch >= 90, descriptors=arch == 90)
 
 
 def _arguments(step: Step, layouts: Mapping[str, Layout]) -> tuple[Any, list[str | None], list[Any]]:
@@ -55,27 +56,45 @@ def _arguments(step: Step, layouts: Mapping[str, Layout]) -> tuple[Any, list[str
     return kernel, [slot if slot in layouts else None for slot in slots], values
 
 
+def _describers(step: Step, kernel: Any) -> dict[int, Callable[[Any], Any]]:
+    """For each parameter that is a tensor descriptor, by position: what makes one of a tensor."""
+    if not step.descriptors:
+        return {}
+    from triton.tools.tensor_descriptor import TensorDescriptor  # which Triton-XPU 3.3 lacks
+
+    return {
+        kernel.arg_names.index(name): partial(TensorDescriptor, **d._asdict()) for name, d in step.descriptors.items()
+    }
+
+
+def _described(pointers: list[Any], describers: dict[int, Callable[[Any], Any]]) -> list[Any]:
+    return [describers[place](each) if place in describers else each for place, each in enumerate(pointers)]
+
+
 def compile_step(step: Step, layouts: Mapping[str, Layout]) -> Any:
     """For the target of Triton's active driver."""
     kernel, slots, values = _arguments(step, layouts)
     # Slices of odd-width rows start anywhere. All must get one kernel, or their sums differ in order.
     unaligned = step.values.get("ALIGN") == 1
-    pointers = [slot and _Pointer(layouts[slot], unaligned) for slot in slots]
-    return kernel.warmup(*pointers, *values, grid=(1,), num_warps=step.warps, num_stages=step.stages)
+    pointers = _described([slot and _Pointer(layouts[slot], unaligned) for slot in slots], _describers(step, kernel))
+    # Left to itself, the compiler fuses a square into the first addition between threads. Their copies of the
+    # sum then differ in the last bit, and race where they are written to one address. Kernels call `fma` instead.
+    options = {"num_warps": step.warps, "num_stages": step.stages, "enable_fp_fusion": False}
+    return kernel.warmup(*pointers, *values, grid=(1,), **options)
 
 
 def bind(step: Step, layouts: Mapping[str, Layout], index: Mapping[str, int], device: torch.device) -> Run:
     kernel, slots, values = _arguments(step, layouts)
     positions = [None if slot is None else index[slot] for slot in slots]
+    describers = _describers(step, kernel)
 
     def interpret(tensors: Tensors) -> None:
         import numpy  # which the interpreter computes with, and nothing else needs
 
         pointers = [None if at is None else tensors[at].detach() for at in positions]
+        pointers = [t.view(torch.uint8) if t is not None and t.itemsize == 1 else t for t in pointers]
         with numpy.errstate(all="ignore"):
-            kernel[(step.programs,)](
-                *[t.view(torch.uint8) if t is not None and t.itemsize == 1 else t for t in pointers], *values
-            )
+            kernel[(step.programs,)](*_described(pointers, describers), *values)
 
     if device.type == "cpu":
         return interpret
@@ -98,16 +117,22 @@ def bind(step: Step, layouts: Mapping[str, Layout], index: Mapping[str, int], de
         [compiled.function, compiled.packed_metadata, None, None, None, *positions, *values],
     )
     first = len(arguments) - len(values) - len(positions)
-    present = [(first + place, at) for place, at in enumerate(positions) if at is not None]
+    present = [
+        (first + place, at, describers.get(place, torch.Tensor.data_ptr))
+        for place, at in enumerate(positions)
+        if at is not None
+    ]
 
     def launch(tensors: Tensors) -> None:
         filled = arguments.copy()
-        for place, at in present:
-            filled[place] = tensors[at].data_ptr()
-        if alone or current_device() == number:
+        for place, at, convert in present:
+            filled[place] = convert(tensors[at])
+        if (alone or current_device() == number) and not describers:
             run(programs, 1, 1, raw_stream(number), *filled)
         else:
             with module.device(number):
+                if describers:  # encoding one needs a context, which a new thread gets from any call of the runtime
+                    module.is_current_stream_capturing()
                 run(programs, 1, 1, raw_stream(number), *filled)
 
     return launch

@@ -1,6 +1,6 @@
 """Plans a fused GEMM for the Triton kernels: a pure function of the task and the device's limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from .. import matrices
 from ..matrices import GemmTask
 from ..plan import Plan, divide_up, next_power_of_two, require
 from . import plan_norm
-from .step import Limits, Step, check_config
+from .step import Descriptor, Limits, Step, check_config
 
 _SMALLEST_TILE = 16  # what tl.dot needs in each dimension
+_EPILOGUE_BYTES = 8192  # of shared memory, kept free of the stages
 _WIDEST_ROW = 1024  # that a program normalises itself, unless a configuration says otherwise
 
 
@@ -25,62 +26,62 @@ class GemmConfig:
     stages: int
     sweep: int = 0  # linear_rms_norm: 1 has a program take every tile of its rows, so one kernel does it all
     prescale: int = 0  # rms_norm_linear: 1 first makes a copy of the weight times the norm's weight
+    descriptors: int = 0  # 1 loads the tiles through tensor descriptors, where the device and the operands allow it
+
+
+def _can_describe(task: GemmTask, limits: Limits) -> bool:
+    fits = limits.descriptors and task.batch == len(task.ns) == 1
+    return fits and all(
+        task.layouts[slot].dtype.itemsize == 2 and task.is_aligned(slot) and task.k <= task.pitches[slot] < 2**31
+        for slot in ("input", "weight0")
+    )
 
 
 def _shared_bytes(task: GemmTask, config: GemmConfig) -> int:
     """Small tiles do not use the asynchronous matrix instructions, and hold one stage fewer."""
-    loads = 2 if task.norm_first and (config.prescale or "norm_weight" not in task.layouts) else 1
+    twice = task.norm_first and (config.prescale or "norm_weight" not in task.layouts) and not config.descriptors
+    loads = 2 if twice else 1
     per_step = loads * config.rows * task.layouts["input"].dtype.itemsize + config.columns * task.dtype.itemsize
     return per_step * config.depth * max(1, config.stages - (config.rows < 64))
 
 
-def _fitted(
-    task: GemmTask,
-    limits: Limits,
-    rows: int,
-    columns: int,
-    depth: int,
-    warps: int,
-    stages: int,
-    sweep: int = 0,
-    prescale: int = 0,
-) -> GemmConfig:
+def _fitted(task: GemmTask, limits: Limits, config: GemmConfig) -> GemmConfig:
     """Cut down to the problem, and to the device's shared memory."""
-    depth, columns = (
-        min(size, max(_SMALLEST_TILE, next_power_of_two(most)))
-        for size, most in ((depth, task.k), (columns, max(task.ns)))
+    config = replace(
+        config,
+        columns=min(config.columns, max(_SMALLEST_TILE, next_power_of_two(max(task.ns)))),
+        depth=min(config.depth, max(_SMALLEST_TILE, next_power_of_two(task.k))),
+        stages=config.stages if limits.kind == "cuda" else min(config.stages, 2),
+        descriptors=int(config.descriptors and _can_describe(task, limits)),
     )
-    stages = stages if limits.kind == "cuda" else min(stages, 2)
-    while (
-        _shared_bytes(task, config := GemmConfig(rows, columns, depth, warps, stages, sweep, prescale))
-        > limits.shared_memory - 8192
-    ):
-        if depth == _SMALLEST_TILE and stages == 1:
+    while _shared_bytes(task, config) > limits.shared_memory - _EPILOGUE_BYTES:
+        if config.stages <= 2 and config.depth > _SMALLEST_TILE:
+            config = replace(config, depth=config.depth // 2)
+        elif config.stages > 1:
+            config = replace(config, stages=config.stages - 1)
+        else:
             break
-        stages, depth = (stages - 1, depth) if stages > 2 or depth == _SMALLEST_TILE else (stages, depth // 2)
     return config
 
 
-def default_config(task: GemmTask, limits: Limits) -> GemmConfig:
+def _preferred(task: GemmTask, limits: Limits) -> GemmConfig:
     sweep = int(not task.norm_first and task.ns[0] <= _WIDEST_ROW)
     if task.dtype.itemsize == 4:  # without the matrix engine, large tiles only spill
-        return _fitted(task, limits, 16 if task.m <= 16 else 64, 64, 32, 4, 3, sweep)
+        return GemmConfig(16 if task.m <= 16 else 64, 64, 32, 4, 3, sweep)
     if task.m <= 16:
         columns = 128 if sweep else 64 if sum(task.ns) >= 32 * limits.compute_units else 32
-        return _fitted(
-            task,
-            limits,
-            16,
-            columns,
-            128 if sweep else 256,
-            4,
-            3 if sum(task.ns) > 128 * limits.compute_units else 4,
-            sweep,
-        )
+        stages = 3 if sum(task.ns) > 128 * limits.compute_units else 4
+        return GemmConfig(16, columns, 128 if sweep else 256, 4, stages, sweep)
     if task.norm_first and task.m > 64:
-        return _fitted(task, limits, 128, 256 if limits.kind == "cuda" else 128, 64, 8, 3)
+        if _can_describe(task, limits):  # two fit on a multiprocessor, and one multiplies while the other squares
+            return GemmConfig(64, 256, 64, 4, 3, descriptors=1)
+        return GemmConfig(128, 256 if limits.kind == "cuda" else 128, 64, 8, 3)
     rows = 64 if sweep or task.m <= 64 else 128
-    return _fitted(task, limits, rows, 128, 64, rows // 16, 4, sweep)
+    return GemmConfig(rows, 128, 64, rows // 16, 4, sweep, descriptors=int(task.m > 64))
+
+
+def default_config(task: GemmTask, limits: Limits) -> GemmConfig:
+    return _fitted(task, limits, _preferred(task, limits))
 
 
 # (rows, columns, depth, warps, stages)
@@ -90,52 +91,76 @@ _FOR_DECODING = (
     (16, 64, 512, 4, 3), (16, 128, 128, 8, 4),
 )  # fmt: skip
 _FOR_MANY_ROWS = (
-    (64, 64, 64, 4, 4), (64, 128, 64, 4, 3), (64, 128, 64, 4, 4), (64, 256, 64, 4, 3), (128, 64, 64, 4, 3),
-    (128, 128, 32, 4, 5), (128, 128, 64, 4, 3), (128, 128, 64, 8, 3), (128, 256, 64, 8, 3), (128, 256, 64, 8, 4),
-    (256, 128, 64, 8, 4),
+    (64, 64, 64, 4, 4), (64, 128, 64, 4, 3), (64, 128, 64, 4, 4), (64, 128, 64, 8, 3), (64, 256, 64, 4, 3),
+    (128, 64, 64, 4, 3), (128, 128, 32, 4, 5), (128, 128, 64, 4, 3), (128, 128, 64, 8, 3), (128, 256, 64, 8, 3),
+    (128, 256, 64, 8, 4), (256, 128, 64, 8, 4),
 )  # fmt: skip
 _FOR_WHOLE_ROWS = (
-    (64, 512, 32, 8, 4),
-    (64, 512, 32, 8, 5),
-    (64, 512, 64, 8, 3),
-    (64, 128, 128, 4, 2),
-    (64, 128, 32, 4, 6),
+    (64, 512, 32, 8, 4), (64, 512, 32, 8, 5), (64, 512, 64, 8, 3), (64, 128, 128, 4, 2), (64, 128, 32, 4, 6),
     (32, 128, 64, 4, 4),
-)
+)  # fmt: skip
 
 
 def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
-    found = [default_config(task, limits)]
-    for tile in _FOR_DECODING if task.m <= 32 else _FOR_MANY_ROWS:
-        found.append(_fitted(task, limits, *tile))
-        if task.norm_first and task.m > 32:
-            found.append(_fitted(task, limits, *tile, 0, 1))
-        if not task.norm_first and task.m > 32 and found[-1].columns < task.ns[0] <= 2 * _WIDEST_ROW:
-            found.append(_fitted(task, limits, *tile, 1))
+    found = [GemmConfig(*tile) for tile in (_FOR_DECODING if task.m <= 32 else _FOR_MANY_ROWS)]
+    if task.m > 32 and task.norm_first:
+        found += [replace(config, prescale=1) for config in found]
+    elif task.m > 32:
+        found += [replace(config, sweep=1) for config in found if config.columns < task.ns[0] <= 2 * _WIDEST_ROW]
     if not task.norm_first and task.ns[0] <= 512:
-        found += [_fitted(task, limits, *tile) for tile in _FOR_WHOLE_ROWS]
-    return list(dict.fromkeys(found))
+        found += [GemmConfig(*tile) for tile in _FOR_WHOLE_ROWS]
+    # Making descriptors costs host time, which the tuner does not see and which decides decoding.
+    found = [replace(config, descriptors=int(task.m > 32)) for config in found]
+    return list(dict.fromkeys(_fitted(task, limits, config) for config in (_preferred(task, limits), *found)))
 
 
-def _plan_norm_first(task: GemmTask, config: GemmConfig, values: dict[str, Any], programs: int) -> Plan[Step]:
+def _gemm_step(
+    task: GemmTask, config: GemmConfig, slots: dict[str, str], values: dict[str, Any], programs: int, weight_pitch: int
+) -> Step:
+    descriptors = {}
+    if config.descriptors:
+        slots = slots | {"input_tiles": "input", "weight_tiles": slots["weight0"]}
+        descriptors = {
+            "input_tiles": Descriptor([task.m, task.k], [task.pitches["input"], 1], [config.rows, config.depth]),
+            "weight_tiles": Descriptor([task.ns[0], task.k], [weight_pitch, 1], [config.columns, config.depth]),
+        }
+    return Step("gemm", task.stage, slots, values, programs, config.warps, config.stages, descriptors)
+
+
+def _scales_in_bfloat16(task: GemmTask, config: GemmConfig, limits: Limits) -> bool:
+    """That product rounds once too, in a quarter of the instructions; the interpreter cannot take it.
+
+    The compiler then has each warp scale the rows that it multiplies. In a small tile all warps have
+    the same rows, and it took 30 us against 21.
+    """
+    dtypes = {layout.dtype for slot, layout in task.layouts.items() if slot in ("input", "norm_weight", "weight0")}
+    return dtypes == {torch.bfloat16} and not task.spec.weight_offset and config.rows >= 64 and limits.kind != "cpu"
+
+
+def _plan_norm_first(
+    task: GemmTask, config: GemmConfig, limits: Limits, values: dict[str, Any], programs: int
+) -> Plan[Step]:
     slots, pitches = {slot: slot for slot in task.layouts}, [task.pitches.get(slot, 0) for slot in WEIGHTS]
     steps, scratch = [], {}
-    # The product of the two weights could leave float16's range.
-    if config.prescale and len(task.ns) == 1 and "norm_weight" in slots and task.dtype != torch.float16:
+    # The product of the two weights could leave float16's range, and the copy's rows must stay aligned.
+    scalable = len(task.ns) == 1 and task.dtype != torch.float16 and not (config.descriptors and task.k % 8)
+    if config.prescale and scalable and "norm_weight" in slots:
         scratch["scaled"] = task.layouts["weight0"].copied()
         sizes = {"pitch": pitches[0], "k": task.k, "weight_offset": task.spec.weight_offset, "BLOCK": 1024}
         steps.append(Step("gemm", "scale_weight", slots | {"scaled": "scaled"}, sizes, task.ns[0], 4))
         del slots["norm_weight"]
         slots["weight0"], pitches[0] = "scaled", task.k
     values |= {"input_pitch": task.pitches["input"], "pitches": tuple(pitches), "ns": (*task.ns, 0, 0, 0)[:MAX_WEIGHTS]}
-    values["BIASED"] = any(slot in slots for slot in BIASES)
-    return Plan([*steps, Step("gemm", task.stage, slots, values, programs, config.warps, config.stages)], scratch)
+    values |= {"BIASED": any(slot in slots for slot in BIASES), "NARROW": _scales_in_bfloat16(task, config, limits)}
+    return Plan([*steps, _gemm_step(task, config, slots, values, programs, pitches[0])], scratch)
 
 
 def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Step]:
     check_config(config, limits, ("rows", "columns", "depth"))
     smallest = min(config.rows, config.columns, config.depth)
     require(smallest >= _SMALLEST_TILE, f"rows, columns and depth must be at least {_SMALLEST_TILE}, got {smallest}")
+    if not _can_describe(task, limits):  # an entry does not know this call's alignment
+        config = replace(config, descriptors=0)
     needed = _shared_bytes(task, config)
     require(
         needed <= limits.shared_memory,
@@ -152,7 +177,7 @@ def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Step]:
     }
     slots = {slot: slot for slot in task.layouts}
     if task.norm_first:
-        return _plan_norm_first(task, config, values | {"tiles": tiles}, row_tiles * tiles)
+        return _plan_norm_first(task, config, limits, values | {"tiles": tiles}, row_tiles * tiles)
 
     whole = tiles == 1 or config.sweep
     total, scratch = matrices.sum_buffer(task) if tiles > 1 else ("residual_out", {})
@@ -171,10 +196,10 @@ def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Step]:
         )
     }
     values |= {
-        "alpha": spec.alpha,
-        "beta": spec.beta,
+        "alpha": None if spec.alpha == 1 else spec.alpha,
+        "beta": None if spec.beta == 1 else spec.beta,
         "N": task.ns[0],
         "SPAN": config.columns * (tiles if whole else 1),
     }
-    step = Step("gemm", task.stage, slots, values, row_tiles * (1 if whole else tiles), config.warps, config.stages)
+    step = _gemm_step(task, config, slots, values, row_tiles * (1 if whole else tiles), task.pitches["weight0"])
     return Plan([step, *later], scratch)

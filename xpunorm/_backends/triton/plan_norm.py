@@ -51,6 +51,8 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
             rows = _rows(2048, columns)
             return NormConfig(rows, columns, _warps(rows * columns, 32 if task.quantised and rows == 1 else 64, limits))
         rows = _rows(1024, columns)
+        if task.spec.center and columns <= 1024 and slim:  # fewer warps share the sums: 94 us against 135 at width 576
+            return NormConfig(rows, columns, 1 if rows == 1 else 2)
         per_thread = 16 if columns <= 8192 or task.bytes_read > 2 or columns < padded else 32
         return NormConfig(rows, columns, max(4, _warps(rows * columns, per_thread, limits)))
     light = len(task.parameter_grads) <= 1 and "gate" not in task.layouts
@@ -67,7 +69,7 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
 def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
     found, padded = [default_config(task, limits)], next_power_of_two(task.width)
     if task.stage == "forward":
-        for tile, per_thread in itertools.product((2048, 4096), (16, 32, 64)):
+        for tile, per_thread in itertools.product((1024, 2048, 4096), (16, 32, 64)):
             columns = padded if padded <= 32768 else tile * 4
             rows = _rows(tile, columns)
             found.append(NormConfig(rows, columns, _warps(rows * columns, per_thread, limits)))

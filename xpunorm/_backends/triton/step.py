@@ -1,7 +1,7 @@
 """What the Triton planners take and give. Nothing here imports Triton."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from ..plan import is_power_of_two, require
 
@@ -17,11 +17,20 @@ class Limits:
     shared_memory: int
     float64: bool = True
     native_fp8: bool = False
+    descriptors: bool = False  # whether tiles may be loaded through tensor descriptors
 
     @property
     def pipelined_bytes(self) -> int:
         """How much shared memory a program may fill with loads that run ahead."""
         return self.shared_memory * 7 // 8
+
+
+class Descriptor(NamedTuple):
+    """A tensor descriptor's arguments, after the tensor."""
+
+    shape: list[int]
+    strides: list[int]
+    block_shape: list[int]
 
 
 @dataclass(frozen=True)
@@ -33,10 +42,12 @@ class Step:
     programs: int
     warps: int
     stages: int = 1
+    descriptors: dict[str, Descriptor] = field(default_factory=dict)  # the parameters of `slots` that take one
 
     def __str__(self) -> str:
         tile = "x".join(str(self.values[name]) for name in ("ROWS", "BLOCK", "COLUMNS", "DEPTH") if name in self.values)
-        return self.kernel if self.kernel == "sum_partials" else f"{self.kernel}_{tile}"
+        name = self.kernel if self.kernel == "sum_partials" else f"{self.kernel}_{tile}"
+        return f"{name}_descriptors" if self.descriptors else name
 
     def on(self, slots: dict[str, str]) -> "Step":
         return replace(self, slots=slots)

@@ -8,15 +8,15 @@ launches, with each tile's two sums in `row_sums` between.
 import triton
 import triton.language as tl
 
-from .steps import activation, activation_slope, locate, read, starts, sum_both, write
+from .steps import activation, activation_slope, locate, parameter, read, starts, sum_both, write
 
 
 @triton.jit
-def _scale(weight, columns, inside, REAL: tl.constexpr, WEIGHT_OFFSET: tl.constexpr):
+def _scale(weight, columns, every_row, WIDTH: tl.constexpr, REAL: tl.constexpr, WEIGHT_OFFSET: tl.constexpr):
     if weight is None:
         w = tl.full(columns.shape, 1, REAL)
     else:
-        w = read(weight + columns, inside, REAL)
+        w = parameter(weight, columns, every_row, WIDTH, REAL)
         if WEIGHT_OFFSET != 0:
             w += tl.full((), WEIGHT_OFFSET, REAL)
     return w
@@ -41,13 +41,15 @@ def backward(
     block = tl.program_id(0) // (TILES * GROUPS)
     columns = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
     in_row = tl.full((1, BLOCK), True, tl.int1) if WIDTH % BLOCK == 0 else columns < WIDTH
-    parameters = group * WIDTH + columns
+    every_row = tl.full((ROWS, 1), True, tl.int1)
     inverse_width = tl.full((), 1 / WIDTH, REAL)
 
+    if weight is not None:
+        weight += group * WIDTH
     if not RELOAD:
-        w = _scale(weight, parameters, in_row, REAL, WEIGHT_OFFSET)
+        w = _scale(weight, columns, every_row, WIDTH, REAL, WEIGHT_OFFSET)
     if bias is not None:
-        b = read(bias + parameters, in_row, REAL)
+        b = parameter(bias + group * WIDTH, columns, every_row, WIDTH, REAL)
     grad_weight = tl.zeros((ROWS, BLOCK), REAL)
     grad_bias = grad_weight
     grad_input_bias = grad_weight
@@ -64,7 +66,7 @@ def backward(
         if gate is not None:
             z = read(starts(gate, gate_strides, place, ALIGN) + columns, inside, REAL)
         if RELOAD:  # from cache, for a tile too wide to keep it in registers
-            w = _scale(weight, parameters, in_row, REAL, WEIGHT_OFFSET)
+            w = _scale(weight, columns, every_row, WIDTH, REAL, WEIGHT_OFFSET)
         rstd = tl.load(stats + index * (3 if CENTER else 1), live, other=0.0)
 
         if FROM_OUTPUT:
@@ -82,7 +84,7 @@ def backward(
                 write(grad_gate + dense, g * y * activation_slope(z, SILU), inside)
             g *= activation(z, SILU)
         if SUM_WEIGHT:
-            grad_weight += g * xhat
+            grad_weight = tl.fma(g, xhat, grad_weight)
         if SUM_BIAS:
             grad_bias += g
         g *= w
@@ -103,7 +105,7 @@ def backward(
             if CENTER:
                 tl.store(row_sums + (index * TILES + tile) * 2 + 1, total, live)
         else:
-            dx = g - xhat * (projection * inverse_width)
+            dx = tl.fma(xhat, -projection * inverse_width, g)
             if CENTER:
                 dx -= total * inverse_width
             dx *= rstd
@@ -120,7 +122,7 @@ def backward(
 
     # `partials` is (gradient, block, column), and holds only the gradients that are wanted.
     if SUM_WEIGHT or (SUM_BIAS or SUM_INPUT_BIAS):
-        target = partials + block.to(tl.int64) * (GROUPS * WIDTH) + parameters
+        target = partials + block.to(tl.int64) * (GROUPS * WIDTH) + group * WIDTH + columns
         plane = blocks.to(tl.int64) * (GROUPS * WIDTH)
         if SUM_WEIGHT:
             tl.store(target, tl.sum(grad_weight, 0)[None, :], in_row)

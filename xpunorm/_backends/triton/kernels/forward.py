@@ -13,6 +13,7 @@ from .steps import (
     inverse_root,
     is_finite,
     locate,
+    parameter,
     quantise,
     read,
     round_to,
@@ -24,13 +25,6 @@ from .steps import (
 
 
 @triton.jit
-def _parameter(base, columns, live, WIDTH: tl.constexpr, REAL: tl.constexpr):
-    """Read for each row, from cache: sharing one copy between rows would cost a barrier."""
-    pointers = tl.broadcast_to(base + columns, (live.shape[0], columns.shape[1]))
-    return read(pointers, live & (columns < WIDTH), REAL)
-
-
-@triton.jit
 def _source(
     input, input_bias, residual, gate, columns, live,
     WIDTH: tl.constexpr, REAL: tl.constexpr, SUM: tl.constexpr, SILU: tl.constexpr,
@@ -39,7 +33,7 @@ def _source(
     inside = live & (columns < WIDTH)
     x = read(input + columns, inside, REAL)
     if input_bias is not None:
-        x += _parameter(input_bias, columns, live, WIDTH, REAL)
+        x += parameter(input_bias, columns, live, WIDTH, REAL)
     if residual is not None:
         x += read(residual + columns, inside, REAL)
     x = round_to(x, SUM)
@@ -80,7 +74,7 @@ def _measure(
             if CENTER and second:
                 x = tl.where(columns < WIDTH, x - mean, 0.0)
             sums += x
-            squares += x * x
+            squares = tl.fma(x, x, squares)
         if not CENTER:
             variance = _average(tl.sum(squares, 1), WIDTH)
         elif second:
@@ -101,12 +95,13 @@ def _result(
 ):  # fmt: skip
     y = round_to((x - mean - rest if CENTER else x) * rstd, NORMALISED)
     if weight is not None:
-        w = held_weight if held_weight is not None else _parameter(weight, columns, live, WIDTH, REAL)
+        w = held_weight if held_weight is not None else parameter(weight, columns, live, WIDTH, REAL)
         if WEIGHT_OFFSET != 0:
             w += tl.full((), WEIGHT_OFFSET, REAL)
-        y = round_to(y * w, PRODUCT)
+        unweighted, y = y, round_to(y * w, PRODUCT)
     if bias is not None:
-        y += _parameter(bias, columns, live, WIDTH, REAL)
+        b = parameter(bias, columns, live, WIDTH, REAL)
+        y = tl.fma(unweighted, w, b) if weight is not None and PRODUCT is None else y + b
     if gate is not None:
         y *= activation(read(gate + columns, live & (columns < WIDTH), REAL), SILU)
     return y
@@ -133,24 +128,9 @@ def _finish(
     """Scales and stores. A quantised result first takes a pass for its largest magnitude."""
     if held is not None:
         y = _result(
-            held,
-            rstd,
-            mean,
-            rest,
-            held_weight,
-            weight,
-            bias,
-            last_gate,
-            tl.arange(0, BLOCK)[None, :],
-            live,
-            WIDTH,
-            REAL,
-            SILU,
-            CENTER,
-            WEIGHT_OFFSET,
-            NORMALISED,
-            PRODUCT,
-        )
+            held, rstd, mean, rest, held_weight, weight, bias, last_gate, tl.arange(0, BLOCK)[None, :], live,
+            WIDTH, REAL, SILU, CENTER, WEIGHT_OFFSET, NORMALISED, PRODUCT,
+        )  # fmt: skip
     largest = tl.zeros(live.shape, tl.int32)
     for storing in tl.static_range(0 if LIMIT > 0 else 1, 2):
         for start in range(0, WIDTH, BLOCK):
@@ -161,29 +141,10 @@ def _finish(
                 if held is not None
                 else _source(input, input_bias, residual, first_gate, columns, live, WIDTH, REAL, SUM, SILU)
             )
-            result = (
-                y
-                if held is not None
-                else _result(
-                    source,
-                    rstd,
-                    mean,
-                    rest,
-                    None,
-                    weight,
-                    bias,
-                    last_gate,
-                    columns,
-                    live,
-                    WIDTH,
-                    REAL,
-                    SILU,
-                    CENTER,
-                    WEIGHT_OFFSET,
-                    NORMALISED,
-                    PRODUCT,
-                )
-            )
+            result = y if held is not None else _result(
+                source, rstd, mean, rest, None, weight, bias, last_gate, columns, live,
+                WIDTH, REAL, SILU, CENTER, WEIGHT_OFFSET, NORMALISED, PRODUCT,
+            )  # fmt: skip
             if not storing:  # magnitudes order as their bits do, with NaN above all
                 bits = result.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
                 largest = tl.maximum(largest, tl.max(tl.where(columns < WIDTH, bits, 0), 1)[:, None])
@@ -249,7 +210,7 @@ def forward(
     )
     # Asked for now, so that it arrives during the reduction; a wide row has no registers for that.
     EARLY: tl.constexpr = WIDTH <= BLOCK and BLOCK <= 8192
-    held_weight = _parameter(weight, lanes, live, WIDTH, REAL) if EARLY and weight is not None else None
+    held_weight = parameter(weight, lanes, live, WIDTH, REAL) if EARLY and weight is not None else None
     eps = tl.full((), EPS, REAL)
     variance, mean, rest = _measure(
         held, 1.0, input, input_bias, residual, first_gate, live, WIDTH, REAL, SUM, SILU, CENTER, BLOCK

@@ -57,6 +57,13 @@ def read(pointers, mask, REAL: tl.constexpr):
 
 
 @triton.jit
+def parameter(base, columns, live, WIDTH: tl.constexpr, REAL: tl.constexpr):
+    """Read for each row, from cache. One copy for all rows would drag the tile into that copy's layout."""
+    pointers = tl.broadcast_to(base + columns, (live.shape[0], columns.shape[1]))
+    return read(pointers, live & (columns < WIDTH), REAL)
+
+
+@triton.jit
 def write(pointers, x, mask):
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
 

@@ -1,0 +1,69 @@
+"""What Triton makes of the kernels for an H100, read without one."""
+
+import re
+
+import pytest
+import torch
+
+from tools import problems
+from xpunorm import testing
+from xpunorm._backends import kernel_backend
+from xpunorm._backends.triton import backend
+from xpunorm._backends.triton.step import Limits
+
+H100 = Limits("H100", "cuda", 132, 32, 232448, native_fp8=True, descriptors=True)
+COMPILE = """
+    import torch, triton
+    from triton.backends.compiler import GPUTarget
+    from tests.test_triton_code import planned
+    from tools.triton_audit import _AbsentDevice
+    from xpunorm import testing
+    from xpunorm._backends.triton import launch
+
+    triton.runtime.driver.set_active(_AbsentDevice(GPUTarget("cuda", 90, 32)))
+    print(launch.compile_step(*planned(testing.Case({case}))).asm["{stage}"])
+"""
+
+
+def planned(case):
+    """The first step of the case's last problem, and its layouts."""
+    task = kernel_backend.arrange(problems.problems_of([case])[-1])
+    plan = backend.BACKEND.plan(task, H100)
+    return plan.steps[0], task.layouts | plan.scratch
+
+
+@pytest.fixture
+def compiled(python):
+    if "nvidia" not in pytest.importorskip("triton.backends").backends:
+        pytest.skip("this Triton does not compile for NVIDIA")
+    return lambda case, stage: python(COMPILE.format(case=case, stage=stage), TRITON_INTERPRET="0")
+
+
+def test_no_product_is_fused_into_a_sum_between_threads(compiled):
+    ptx = compiled("'rms_norm', (9, 17), torch.float32, grads='none'", "ptx")
+    shuffled = set(re.findall(r"shfl\.sync\.bfly\.b32\s+(%r\d+)", ptx))
+    addends = set(re.findall(r"fma\.rn\.f32[^;]*,\s*(%r\d+);", ptx))
+    assert shuffled and addends and not shuffled & addends
+    assert not re.search(r"\bmul\.f32", ptx)  # which the assembler may fuse; it leaves mul.rn.f32 alone
+
+
+def test_a_backward_of_several_rows_keeps_its_tile_in_one_layout(compiled):
+    code = compiled("'rms_norm', (64, 128), torch.bfloat16, {'weight': None}", "ttgir")
+    assert "tensor<32x128xf32" in code and not re.search(r"convert_layout.*tensor<32x128x", code)
+
+
+def test_a_tile_that_is_squared_reaches_the_product_through_registers(compiled):
+    case = "'rms_norm_linear', (130, 256), torch.bfloat16, {}, {'fuse': True}, grads='none', outputs=(64,)"
+    code = compiled(case, "ttgir")
+    left_operands = re.findall(r"warp_group_dot %.* : (\S+?)<", code)
+    assert "async_tma_copy" in code and set(left_operands) == {"tensor"}
+
+
+@pytest.mark.parametrize("op", ["rms_norm_linear", "linear_rms_norm"])
+@pytest.mark.parametrize(
+    ("layout", "k", "described"),
+    [("dense", 64, True), ("padded", 200, True), ("offset", 64, False), ("odd_pitch", 64, False), ("dense", 68, False)],
+)
+def test_descriptors_get_only_aligned_operands(op, layout, k, described):
+    case = testing.Case(op, (130, k), torch.bfloat16, {}, {"fuse": True}, layout, grads="none", outputs=(32,))
+    assert bool(planned(case)[0].descriptors) == described
