@@ -142,7 +142,7 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[Step]:
         )
     if task.parameter_grads:
         columns = task.groups * task.width
-        block = 4096 if limits.kind == "cpu" else 8 if columns <= 1024 else 16 if columns <= 4096 else 64
+        block = 4096 if limits.kind == "cpu" else 8 if columns <= 1024 else 16 if columns <= 4096 else 32
         sizes = {
             "blocks": blocks,
             "COLUMNS": columns,
