@@ -92,7 +92,7 @@ def _amx() -> bool:
 
 
 def _triton(gpus: tuple[str, ...], requirement: str) -> bool:
-    python = _environment(requirement.partition("=")[0], requirement)
+    python = _environment(requirement.replace("==", "-"), requirement)
     return all([_passes(python, "tools.triton_audit", gpu, TRITON_INTERPRET="0") for gpu in gpus])  # noqa: C419
 
 
@@ -106,6 +106,8 @@ CHECKS: dict[str, Callable[[], bool]] = {
     "ipex": _ipex,
     "triton-xpu": partial(_triton, ("bmg", "dg2-g10"), "triton-xpu==3.3.0b1"),
     "rocm": partial(_triton, ("gfx942", "gfx1100"), "triton==3.7.1"),
+    # Those of torch 2.8 and 2.14.
+    **{f"cuda-triton-{version}": partial(_triton, ("sm_90",), f"triton=={version}") for version in ("3.4.0", "3.8.0")},
 }
 
 
@@ -119,7 +121,7 @@ def main() -> int:
         outcomes.append((name, CHECKS[name](), time.monotonic() - began))
     print(
         "",
-        *(f"{name:15} {'passed' if passed else 'FAILED'} in {seconds:.0f} s" for name, passed, seconds in outcomes),
+        *(f"{name:18} {'passed' if passed else 'FAILED'} in {seconds:.0f} s" for name, passed, seconds in outcomes),
         sep="\n",
     )
     return int(not all(passed for _, passed, _ in outcomes))

@@ -20,9 +20,10 @@ from . import ocloc, problems
 from .gpus import GPUS
 
 _KB = 1024
-_AMD = {
-    "gfx942": (64, Limits("Instinct MI300X", "hip", 304, 16, 64 * _KB)),
-    "gfx1100": (32, Limits("Radeon RX 7900 XTX", "hip", 48, 32, 64 * _KB)),
+_OTHER_GPUS = {
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Limits("Instinct MI300X", "hip", 304, 16, 64 * _KB)),
+    "gfx1100": (GPUTarget("hip", "gfx1100", 32), Limits("Radeon RX 7900 XTX", "hip", 48, 32, 64 * _KB)),
+    "sm_90": (GPUTarget("cuda", 90, 32), Limits("H100", "cuda", 132, 32, 227 * _KB, native_fp8=True, descriptors=True)),
 }
 
 
@@ -76,9 +77,9 @@ def _variants(limits: Limits) -> list[tuple[Step, dict[str, Layout]]]:
         for step in plan.steps:
             values = step.values
             wide = values.get("WIDTH", values.get("N", 0)) > values.get("BLOCK", values.get("COLUMNS", 0))
-            options = (values.get(name) for name in ("CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT"))
+            options = (values.get(name) for name in ("CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT", "NARROW"))
             dtype = task.dtype if step.module == "gemm" else values.get("REAL")
-            key = (step.kernel, dtype, wide, "gate" in step.slots, *options)
+            key = (step.kernel, dtype, wide, "gate" in step.slots, bool(step.descriptors), *options)
             found[key] = (step, task.layouts | plan.scratch)
     return list(found.values())
 
@@ -86,16 +87,16 @@ def _variants(limits: Limits) -> list[tuple[Step, dict[str, Layout]]]:
 def _fault(compiled: Any, gpu: str, limits: Limits) -> str | None:
     if compiled.metadata.shared > limits.shared_memory:
         return f"needs {compiled.metadata.shared} bytes of shared memory"
-    if gpu in _AMD:
-        return None if compiled.asm["hsaco"] else "has no machine code"
+    if gpu in _OTHER_GPUS:
+        return None if compiled.asm["hsaco" if limits.kind == "hip" else "cubin"] else "has no machine code"
     return ocloc.compile_image(compiled.asm["spv"], gpu).error or None
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("gpu", choices=[*GPUS, *_AMD])
+    parser.add_argument("gpu", choices=[*GPUS, *_OTHER_GPUS])
     gpu = parser.parse_args().gpu
-    target, limits = (GPUTarget("hip", gpu, _AMD[gpu][0]), _AMD[gpu][1]) if gpu in _AMD else _intel(gpu)
+    target, limits = _OTHER_GPUS.get(gpu) or _intel(gpu)
     triton.runtime.driver.set_active(_AbsentDevice(target))
     variants, failed = _variants(limits), 0
     for step, layouts in variants:
