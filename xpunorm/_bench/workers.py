@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 _Item = TypeVar("_Item")
+_EXIT_SECONDS = 10
 
 
 def _release_memory() -> None:
@@ -58,6 +59,8 @@ def measure_all(
                 raise RuntimeError(f"a measuring process failed:\n{result}")
             remaining -= 1
             yield items[at], result
+        for process in processes:
+            process.join(_EXIT_SECONDS)  # killed now, it would leak its semaphores
     finally:
         for process in processes:
             process.kill()
