@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from xpunorm import functional
+from xpunorm._bench import plot
 from xpunorm._cli.main import main
 
 pytestmark = pytest.mark.usefixtures("sycl_cpu")
@@ -32,6 +33,11 @@ def test_bench_writes_results_that_it_can_show_and_plot(tmp_path, capsys):
     assert document["version"] == 1 and set(document["kernels"][0]["microseconds"]) >= {"floor", "sycl", "torch"}
     assert main(["bench", "--read", str(output), "--plot", str(picture)]) == 0
     assert capsys.readouterr().out == shown and picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_plot_takes_the_usual_size_at_each_width():
+    records = [{"width": w, "bytes": b} for w, b in ((256, 100), (64, 100), (128, 1), (128, 99), (128, 1000))]
+    assert plot.one_for_each_width(records) == [records[1], records[3], records[0]]
 
 
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """Draws bandwidth against width."""
 
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +16,13 @@ _STYLES = {
     "ipex": {"color": "#e69f00", "marker": "P", "linewidth": 1},
     "vllm": {"color": "#56b4e9", "marker": "X", "linewidth": 1},
 }
+
+
+def one_for_each_width(records: Sequence[Record]) -> list[Record]:
+    """By width. Of several row counts, the one whose size is nearest to the usual one, so that a line compares."""
+    usual = statistics.median([record["bytes"] for record in records] or [0])
+    nearest_last = sorted(records, key=lambda record: (record["width"], -abs(record["bytes"] - usual)))
+    return list({record["width"]: record for record in nearest_last}.values())
 
 
 def draw(records: Sequence[Record], title: str, path: Path) -> None:
@@ -33,9 +41,8 @@ def draw(records: Sequence[Record], title: str, path: Path) -> None:
     for op, panels in zip(ops, figure.subplots(len(ops), len(kinds), squeeze=False, sharey=True), strict=True):
         panels[0].set_ylabel("GB/s")
         for kind, panel in zip(kinds, panels, strict=True):
-            own = sorted(
-                (r for r in records if (r["op"], r["stage"], r["dtype"]) == (op, *kind)), key=lambda r: r["width"]
-            )
+            own = one_for_each_width([r for r in records if (r["op"], r["stage"], r["dtype"]) == (op, *kind)])
+            panel.set_visible(bool(own))
             for name, style in _STYLES.items():
                 if points := [
                     (r["width"], r["bytes"] / r["microseconds"][name] / 1e3) for r in own if name in r["microseconds"]
