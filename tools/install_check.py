@@ -25,7 +25,7 @@ def main() -> int:
     parser.add_argument("--git", action="store_true", help="install the last commit, not the wheel in dist/")
     from_git = parser.parse_args().git
     if from_git:
-        source = f"git+{ROOT.as_uri()}"
+        source = ROOT.as_uri().replace("file://", "git+file://localhost")  # an older pip insists on a host
     else:
         wheel = max((ROOT / "dist").glob("*.whl"), key=lambda path: path.stat().st_mtime)
         print(f"{wheel.name}: {wheel.stat().st_size / 1e6:.1f} MB")
