@@ -9,18 +9,16 @@ from tools import problems
 from xpunorm import testing
 from xpunorm._backends import kernel_backend
 from xpunorm._backends.triton import backend
-from xpunorm._backends.triton.step import Limits
 
-H100 = Limits("H100", "cuda", 132, 32, 232448, native_fp8=True, descriptors=True)
+TARGET, H100 = pytest.importorskip("tools.triton_audit")._OTHER_GPUS["sm_90"]
 COMPILE = """
     import torch, triton
-    from triton.backends.compiler import GPUTarget
-    from tests.test_triton_code import planned
+    from tests.test_triton_code import TARGET, planned
     from tools.triton_audit import _AbsentDevice
     from xpunorm import testing
     from xpunorm._backends.triton import launch
 
-    triton.runtime.driver.set_active(_AbsentDevice(GPUTarget("cuda", 90, 32)))
+    triton.runtime.driver.set_active(_AbsentDevice(TARGET))
     print(launch.compile_step(*planned(testing.Case({case}))).asm["{stage}"])
 """
 
