@@ -112,7 +112,8 @@ def test_each_shipped_fused_configuration_on_ragged_and_overflowing_rows(
     )
     lookup = table.lookup
     for entry in entries:
-        monkeypatch.setattr(table, "lookup", lambda key, e=entry: e if key.op == e.key.op else lookup(key))
+        strict = replace(entry, shipped=False)  # so that one that does not build raises, and is not passed over
+        monkeypatch.setattr(table, "lookup", lambda key, e=strict: e if key.op == e.key.op else lookup(key))
         _dispatch.forget()
         options = {"fuse": True} | ({"return_residual": True} if entry.key.op == "linear_rms_norm" else {})
         shape, outputs = (min(entry.most_rows, 150), 1040), (min(entry.key.out_features, 1024) - 16,)
