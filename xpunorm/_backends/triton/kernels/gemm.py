@@ -96,7 +96,7 @@ def _multiply(
 
 @triton.jit
 def scale_weight(weight0, norm_weight, scaled, pitch, k, weight_offset, BLOCK: tl.constexpr):
-    """With many rows it pays to put the norm's weight into the GEMM's, which leaves the input as it is."""
+    """For `prescale`: puts the norm's weight into a copy of the GEMM's, which leaves the input as it is."""
     row = tl.program_id(0).to(tl.int64)
     for start in range(0, k, BLOCK):
         at = start + tl.arange(0, BLOCK)
