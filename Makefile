@@ -18,6 +18,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $$(find sycl_src -name '*.?pp')
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 isa: setup
 	$(BIN)/python -m tools.isa $(ARGS)

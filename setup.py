@@ -1,7 +1,6 @@
 """Puts the SYCL sources, and the images and launchers if DPC++ is at hand, into the package."""
 
 import importlib
-import importlib.util
 import shutil
 import sys
 from pathlib import Path
@@ -17,9 +16,9 @@ ROOT = Path(__file__).resolve().parent
 def build_module(name: str) -> ModuleType:
     """A module of `xpunorm._build`, without `xpunorm` itself, which imports torch."""
     if "xpunorm_build" not in sys.modules:
-        spec = importlib.util.spec_from_file_location("xpunorm_build", ROOT / "xpunorm" / "_build" / "__init__.py")
-        sys.modules["xpunorm_build"] = importlib.util.module_from_spec(spec)
-    return importlib.import_module(f"xpunorm_build.{name}")
+        sys.modules["xpunorm_build"] = package = ModuleType("xpunorm_build")
+        package.__path__ = [str(ROOT / "xpunorm")]
+    return importlib.import_module(f"xpunorm_build._build.{name}")
 
 
 class BuildWithKernels(build_py):

@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 import xpunorm
 from xpunorm._bench import results, timing, workers
 from xpunorm._cli import shared
-from xpunorm._files import write_json
+from xpunorm._tables.files import write_json
 
 # Llama 3.2 1B, with random weights.
 SIZES = {
@@ -35,7 +35,7 @@ class Job(NamedTuple):
     device: torch.device
 
 
-def with_liger(model: Any) -> None:
+def with_liger(model: torch.nn.Module) -> None:
     from liger_kernel.transformers import LigerRMSNorm
 
     for name, module in list(model.named_modules()):
@@ -45,20 +45,20 @@ def with_liger(model: Any) -> None:
             model.set_submodule(name, norm)
 
 
-PATCHES: dict[str, Callable[[Any], object]] = {
+PATCHES: dict[str, Callable[[torch.nn.Module], object]] = {
     "stock": lambda model: None,
     "liger": with_liger,
     "xpunorm": xpunorm.patch,
 }
 
 
-def train(model: Any, tokens: torch.Tensor) -> None:
+def train(model: torch.nn.Module, tokens: torch.Tensor) -> None:
     model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
     model.zero_grad()
 
 
 @torch.no_grad()
-def decode(model: Any, token: torch.Tensor, past: StaticCache) -> None:
+def decode(model: torch.nn.Module, token: torch.Tensor, past: StaticCache) -> None:
     token.copy_(model(input_ids=token, past_key_values=past, use_cache=True).logits.argmax(-1))
 
 

@@ -1,8 +1,8 @@
+import functools
 import os
 import subprocess
 import sys
 from collections import Counter
-from functools import cache
 from importlib import metadata
 from pathlib import Path
 from textwrap import dedent
@@ -19,14 +19,15 @@ os.environ["XDG_CONFIG_HOME"] = os.devnull  # the developer's own tuning file is
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 torch.set_num_threads(1)
 
-from xpunorm import _dispatch, testing  # noqa: E402
+from xpunorm import testing  # noqa: E402
 from xpunorm._backends.sycl import launcher  # noqa: E402
 from xpunorm._build import launchers  # noqa: E402
+from xpunorm._runtime import cache, observe, selection  # noqa: E402
 
 _ran = Counter()
 
 
-@cache
+@functools.cache
 def _pairs():
     return testing.pairs()
 
@@ -38,7 +39,7 @@ def pytest_addoption(parser):
 
 def pytest_sessionstart(session):
     if wanted := session.config.getoption("--require-sycl"):
-        if reason := _dispatch.get_backend("sycl").unavailable(torch.device("cpu")):
+        if reason := selection.BACKENDS["sycl"].unavailable(torch.device("cpu")):
             raise pytest.UsageError(f"the sycl backend is required, and {reason}")
         loaded, version = launcher.loaded_libsycl(), metadata.version("intel-sycl-rt")
         if wanted not in ("any", version) or loaded.parent.resolve() != launchers.installed_libsycl().parent.resolve():
@@ -60,7 +61,7 @@ def _note_what_runs(request):
     """So that a test of one backend fails if it launched nothing there."""
     ran = set()
     torch.manual_seed(0)
-    with _dispatch.watching(lambda call, _: ran.add((call.explanation.backend, call.problem.device.type))):
+    with observe.watching(lambda call: ran.add((call.explanation.backend, call.program.problem.device.type))):
         request.node.user_properties.append(("ran", ran))
         yield
     request.node.user_properties[:] = []
@@ -69,7 +70,7 @@ def _note_what_runs(request):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    ran = sorted(pair for pair in dict(report.user_properties).get("ran", ()) if pair[0] in _dispatch.BACKENDS)
+    ran = sorted(pair for pair in dict(report.user_properties).get("ran", ()) if pair[0] in selection.BACKENDS)
     report.user_properties = [("ran", ["/".join(pair) for pair in ran])]
     params = getattr(getattr(item, "callspec", None), "params", {})
     pair = (params.get("backend") or params.get("kernels"), params.get("device"))
@@ -94,16 +95,16 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture
 def sycl_cpu():
-    if reason := _dispatch.get_backend("sycl").unavailable(torch.device("cpu")):
+    if reason := selection.BACKENDS["sycl"].unavailable(torch.device("cpu")):
         pytest.skip(reason)
 
 
 @pytest.fixture
 def fresh_plans():
     """For a test that changes what a cached plan was made from."""
-    _dispatch.forget()
+    cache.forget()
     yield
-    _dispatch.forget()
+    cache.forget()
 
 
 @pytest.fixture

@@ -8,9 +8,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import xpunorm
-from xpunorm import _dispatch
-from xpunorm._backends.base import Unsupported
-from xpunorm._spec import Layout, NormSpec, Problem
+from xpunorm._core.errors import Unsupported
+from xpunorm._core.layout import Layout
+from xpunorm._core.problem import NormProblem
+from xpunorm._core.program import Explanation, Program
+from xpunorm._core.spec import NormSpec
+from xpunorm._runtime import observe, selection
 
 x = torch.randn(4, 64)
 
@@ -62,20 +65,23 @@ def test_a_gpu_whose_kernel_does_not_build_falls_back_and_warns_once(monkeypatch
     def refuse(problem):
         raise Unsupported("building forward failed: out of registers")
 
-    sycl, triton = map(_dispatch.get_backend, ("sycl", "triton"))
-    for backend, prepare in ((sycl, refuse), (triton, lambda problem: ("forward", print))):
+    sycl, triton = selection.KERNEL_BACKENDS.values()
+    for backend, prepare in (
+        (sycl, refuse),
+        (triton, lambda problem: Program(problem, Explanation("triton", "forward", ""), ())),
+    ):
         monkeypatch.setattr(backend, "unavailable", lambda device: None)
-        monkeypatch.setattr(backend, "prepare", prepare)
-    monkeypatch.setattr(_dispatch, "_warned", set())
+        monkeypatch.setattr(backend, "program", prepare)
+    monkeypatch.setattr(selection, "_warned", set())
     given = {"input": Layout.dense((4, 64), torch.float32, torch.device("xpu", 0))}
-    problem = Problem.of("forward", NormSpec(False, 1, 0, 1e-6, 0.0, torch.float32), given, {})
+    problem = NormProblem(given, {}, NormSpec(1e-6, torch.float32))
     with pytest.warns(UserWarning, match="using its triton backend.*out of registers"):
-        assert _dispatch.prepare(problem, None).explanation.backend == "triton"
+        assert selection.program(problem, None).explanation.backend == "triton"
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        _dispatch.prepare(problem, None)
+        selection.program(problem, None)
     with pytest.raises(RuntimeError, match="out of registers"):
-        _dispatch.prepare(problem, "sycl")
+        selection.program(problem, "sycl")
 
 
 @pytest.mark.parametrize("op", [xpunorm.rms_norm, torch.ops.xpunorm.layer_norm], ids=["eager", "registered"])
@@ -85,9 +91,9 @@ def test_a_checkpointed_forward_inside_use_backend_with_its_backward_outside(bac
         leaf = x.to(device, copy=True).requires_grad_()
         with xpunorm.use_backend(backend):
             out = wrap(lambda t: op(t, (64,)).sin(), leaf)
-        with _dispatch.recording() as calls:
+        with observe.recording() as calls:
             out.sum().backward()
-        return leaf.grad, calls[-1][0].explanation.backend
+        return leaf.grad, calls[-1].explanation.backend
 
     plain, plain_backend = gradient(lambda f, t: f(t))
     recomputed, recomputed_backend = gradient(lambda f, t: checkpoint(f, t, use_reentrant=reentrant))

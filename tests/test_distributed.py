@@ -11,7 +11,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
 import xpunorm
-from xpunorm import _dispatch
+from xpunorm._runtime import observe
 
 
 def whole(tensor):
@@ -88,9 +88,9 @@ def rank_main(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     for check in (data_parallel, sequence_parallel, sharded_ops):
-        with _dispatch.recording() as calls:
+        with observe.recording() as calls:
             check(mesh)
-        assert {call.problem.stage for call, _ in calls if call.explanation.backend == "sycl"} >= {
+        assert {call.problem.stage for call in calls if call.explanation.backend == "sycl"} >= {
             "forward",
             "backward",
         }

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import xpunorm as X
-from xpunorm import _dispatch
+from xpunorm._runtime import observe
 
 x, r, w, m = torch.randn(4, 8), torch.randn(4, 8), torch.randn(8), torch.randn(5, 8)
 trained = torch.randn(8, requires_grad=True)
@@ -91,7 +91,7 @@ BAD = [
 @pytest.mark.parametrize(("call", "error", "message"), BAD, ids=[f"{at}-{bad[2][:30]}" for at, bad in enumerate(BAD)])
 def test_bad_input(call, error, message):
     before = [tensor.clone() for tensor in (x, r, w, m)]
-    with _dispatch.recording() as launches, pytest.raises(error, match=message):
+    with observe.recording() as launches, pytest.raises(error, match=message):
         call()
     assert not launches
     assert all(torch.equal(*pair) for pair in zip(before, (x, r, w, m), strict=True))

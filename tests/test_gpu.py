@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 
 import xpunorm
-from xpunorm import _dispatch, testing
-from xpunorm._tuning import table
+from xpunorm import testing
+from xpunorm._backends.sycl.kernel_call import KernelCall
+from xpunorm._runtime import cache, observe, selection
+from xpunorm._tables import tuning
 
 
 @pytest.fixture
@@ -78,7 +80,7 @@ def test_graph_capture_of_forward_and_backward(kernels, device, gpu):
 
 def test_a_new_row_count_compiles_nothing(kernels, device, gpu, monkeypatch):
     if kernels == "sycl":
-        target, name = xpunorm._backends.sycl.step.Step, "image"
+        target, name = KernelCall, "image"
     else:
         target, name = pytest.importorskip("triton").runtime.JITFunction, "_do_compile"
     weight = torch.randn(64, device=device, requires_grad=True)
@@ -104,19 +106,20 @@ def test_more_than_2_to_the_31_elements(kernels, device, gpu):
 def test_each_shipped_fused_configuration_on_ragged_and_overflowing_rows(
     kernels, device, gpu, monkeypatch, fresh_plans
 ):
-    backend = _dispatch.get_backend(kernels)
-    own = (backend.device_name(_dispatch.indexed(device)), kernels)
-    shipped = [entry for path in table._SHIPPED.glob("*.json") for entry in table.read(path)]
+    backend = selection.BACKENDS[kernels]
+    own = (backend.device_name(selection.indexed(device)), kernels)
+    shipped = tuning.shipped_entries()
     entries = [entry for entry in shipped if entry.key[:2] == own and entry.fuse] or pytest.skip(
         "no table ships for it"
     )
-    lookup = table.lookup
+    lookup = tuning.lookup
     for entry in entries:
-        strict = replace(entry, shipped=False)  # so that one that does not build raises, and is not passed over
-        monkeypatch.setattr(table, "lookup", lambda key, e=strict: e if key.op == e.key.op else lookup(key))
-        _dispatch.forget()
+        monkeypatch.setattr(tuning, "lookup", lambda key, e=entry: e if key.op == e.key.op else lookup(key))
+        cache.forget()
         options = {"fuse": True} | ({"return_residual": True} if entry.key.op == "linear_rms_norm" else {})
         shape, outputs = (min(entry.most_rows, 150), 1040), (min(entry.key.out_features, 1024) - 16,)
         for values in ("normal", "some_huge"):
             case = testing.Case(entry.key.op, shape, torch.bfloat16, {"norm_weight": None}, options, outputs=outputs)
-            testing.check(replace(case, values=values, grads="none"), kernels, device)
+            with observe.recording() as calls:
+                testing.check(replace(case, values=values, grads="none"), kernels, device)
+            assert not any("passed over" in call.explanation.reason for call in calls)

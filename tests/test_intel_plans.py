@@ -10,14 +10,14 @@ import torch
 import xpunorm
 from tools import problems
 from tools.gpus import GPUS
-from xpunorm import _dispatch, testing
-from xpunorm._backends import kernel_backend
-from xpunorm._backends.base import Unsupported
+from xpunorm import testing
 from xpunorm._backends.sycl import backend as sycl
 from xpunorm._backends.sycl import plan_gemm
-from xpunorm._backends.sycl.runtime import GroupTooLarge
-from xpunorm._spec import Layout
-from xpunorm.testing._check import check_with
+from xpunorm._backends.tuned import arrange
+from xpunorm._core.errors import OverKernelLimit, Unsupported
+from xpunorm._core.layout import Layout
+from xpunorm._runtime import cache
+from xpunorm.testing._check import Way, check_ways
 from xpunorm.testing._memory import GuardPages
 
 CPU = torch.device("cpu")
@@ -30,7 +30,7 @@ def plan_for(sycl_cpu, monkeypatch, fresh_plans):
     def switch(limits):
         # The joint_matrix images need AMX, and matrix/check_amx.py runs them. Here the plain tile stands in.
         monkeypatch.setattr(runtime, "limits", replace(limits, matrix_types=()))
-        _dispatch.forget()
+        cache.forget()
 
     return switch
 
@@ -41,7 +41,7 @@ def test_each_gpus_plan_runs_between_guard_pages(plan_for, planned_case):
         plan_for(limits)
         try:
             for end in (True, False):  # which changes the alignment, so bits are compared within each
-                check_with(planned_case, "sycl", CPU, GuardPages(end), GuardPages(end))
+                check_ways(planned_case, "sycl", CPU, [Way("between guard pages", GuardPages(end)) for _ in range(2)])
             ran.append(gpu)
         except testing.SkipCase as reason:
             if "float64" not in str(reason):
@@ -50,15 +50,15 @@ def test_each_gpus_plan_runs_between_guard_pages(plan_for, planned_case):
 
 
 def test_no_plan_exceeds_its_devices_limits():
-    tasks = [kernel_backend.arrange(problem) for problem in problems.all_problems()]
+    tasks = [arrange(problem) for problem in problems.all_problems()]
     for (gpu, full), most in itertools.product(GPUS.items(), (1024, 512)):
         limits = replace(full, max_group=most)
         for task in tasks:
             doubles = any(layout.dtype == torch.float64 for layout in task.layouts.values())
-            for step in sycl.BACKEND.plan(task, limits).steps if limits.float64 or not doubles else ():
-                assert step.group_size <= most and step.group_size % step.target.sub_group == 0, (gpu, step)
-                assert step.target.sub_group in limits.sub_groups and step.target in step.kernel.targets
-                assert limits.matrix_types or "MatrixTile" not in step.kernel.function
+            for call in sycl.BACKEND.plan(task, limits).calls if limits.float64 or not doubles else ():
+                assert call.group_size <= most and call.group_size % call.target.sub_group == 0, (gpu, call)
+                assert call.target.sub_group in limits.sub_groups and call.target in call.kernel.targets
+                assert limits.matrix_types or "MatrixTile" not in call.kernel.function
 
 
 def test_float64_on_arc_a_gets_a_clear_message(plan_for):
@@ -76,9 +76,9 @@ def test_block_loads_get_only_aligned_weights(layout, k, usable):
         "rms_norm_linear", (4, k), torch.bfloat16, {}, {"fuse": True}, layout, grads="none", outputs=(32,)
     )
     (problem,) = problems.problems_of([case])
-    assert plan_gemm.engine_can_run(kernel_backend.arrange(problem), GPUS["bmg"]) == usable
-    shifted = replace(problem, given=problem.given | {"weight0": problem.given["weight0"]._replace(misalignment=32)})
-    assert not plan_gemm.engine_can_run(kernel_backend.arrange(shifted), GPUS["bmg"])
+    assert plan_gemm.engine_can_run(arrange(problem), GPUS["bmg"]) == usable
+    shifted = replace(problem, given=problem.given | {"weight0": problem.given["weight0"]._replace(address=32)})
+    assert not plan_gemm.engine_can_run(arrange(shifted), GPUS["bmg"])
 
 
 def test_a_kernel_with_a_lower_limit_of_its_own_is_planned_again(plan_for, monkeypatch):
@@ -86,11 +86,11 @@ def test_a_kernel_with_a_lower_limit_of_its_own_is_planned_again(plan_for, monke
     runtime, sizes = sycl.BACKEND.runtime(CPU), []
     bind = runtime.bind
 
-    def limited(step):
-        sizes.append(step.group_size)
-        if step.group_size > 512:
-            raise GroupTooLarge(step, 512)
-        return bind(step)
+    def limited(call):
+        sizes.append(call.group_size)
+        if call.group_size > 512:
+            raise OverKernelLimit("too large", 512)
+        return bind(call)
 
     monkeypatch.setattr(runtime, "bind", limited)
     testing.check(testing.Case("rms_norm", (2, 32768), torch.bfloat16, grads="none"), "sycl", "cpu")
@@ -107,9 +107,9 @@ def test_buffers_over_4_gb_are_planned_with_scratch_that_does_not_grow():
                 for slot, each in layouts.items()
             }
 
-        task = kernel_backend.arrange(replace(problem, given=grown(problem.given), results=grown(problem.results)))
+        task = arrange(replace(problem, given=grown(problem.given), results=grown(problem.results)))
         plan = sycl.BACKEND.plan(task, GPUS["pvc"])
-        assert plan.steps[0].fields["space"].rows == rows
+        assert plan.calls[0].fields["space.rows"] == rows
         return sum(math.prod(layout.shape) for layout in plan.scratch.values())
 
     assert planned(2**14) == planned(2**33)
@@ -117,6 +117,6 @@ def test_buffers_over_4_gb_are_planned_with_scratch_that_does_not_grow():
 
 def test_too_many_work_groups_are_refused():
     (problem,) = problems.problems_of([testing.Case("rms_norm", (2, 4096), torch.bfloat16, grads="none")])
-    task = replace(kernel_backend.arrange(problem), rows=2**32)
+    task = replace(arrange(problem), rows=2**32)
     with pytest.raises(Unsupported, match="work-groups"):
         sycl.BACKEND.plan(task, GPUS["pvc"])

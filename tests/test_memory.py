@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import xpunorm
-from xpunorm._backends import kernel_backend
 from xpunorm._bench import overheads
+from xpunorm._runtime import observe
 from xpunorm.testing._memory import Canaries, allocating_from
 
 
@@ -47,19 +47,19 @@ def test_rms_norm_linear_does_not_keep_the_normalised_input(backend, device):
     assert sorted(saved) == [(8, 16), (16,), (32, 16)]
 
 
-def allocations(monkeypatch, run):
+def allocations(run):
     made = []
 
     def allocate(shape, **options):
         made.append((math.prod(shape), options["dtype"]))
         return torch.empty(shape, **options)
 
-    monkeypatch.setattr(kernel_backend, "allocate", allocate)
-    run()
+    with observe.watching(lambda call: allocate):
+        run()
     return made
 
 
-def test_views_are_read_in_place_and_nothing_is_widened(kernels, device, monkeypatch):
+def test_views_are_read_in_place_and_nothing_is_widened(kernels, device):
     qkv = torch.randn(2, 400, 3, 4, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
     q, k, grad = (qkv[:, :, at].transpose(1, 2) for at in range(3))
     weight = torch.randn(64, device=device, requires_grad=True)
@@ -68,13 +68,13 @@ def test_views_are_read_in_place_and_nothing_is_widened(kernels, device, monkeyp
         outs = xpunorm.add_layer_norm(q, k, weight, backend=kernels)
         torch.autograd.grad(outs, (q, weight), (grad.detach(), grad.detach()))
 
-    large = [each for each in allocations(monkeypatch, run) if each[0] >= q.numel() // 2]
+    large = [each for each in allocations(run) if each[0] >= q.numel() // 2]
     assert large == [(q.numel(), torch.bfloat16)] * 3  # out, residual_out and the input's gradient
 
 
-def test_canaries_notice_a_stray_write():
+def test_canaries_notice_a_stray_write(kernels, device):
     with pytest.raises(AssertionError, match="outside a buffer"), allocating_from(Canaries()):
-        kernel_backend.allocate((4,), dtype=torch.float32, device="cpu").as_strided((5,), (1,)).zero_()
+        xpunorm.rms_norm(torch.ones(4, device=device), (4,), backend=kernels).as_strided((5,), (1,)).zero_()
 
 
 def test_a_guard_page_notices_a_stray_read(sycl_cpu, python):

@@ -10,15 +10,15 @@ import torch
 from tiny_models import build, logits_and_gradients, norms, tokens, transformers
 
 import xpunorm
-from xpunorm import _dispatch
+from xpunorm._runtime import observe
 
 FUSED = {"llama": 2, "mistral": 2, "qwen3": 2, "gpt_oss": 2, "qwen3_next": 1}  # not its linear-attention layer
 
 
 def ops_run(function):
-    with _dispatch.recording() as calls:
+    with observe.recording() as calls:
         function()
-    return ["add" if call.problem.spec.sum_dtype else "norm" for call, _ in calls if call.problem.stage == "forward"]
+    return ["add" if call.problem.spec.sum_dtype else "norm" for call in calls if call.problem.stage == "forward"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import xpunorm
-from xpunorm import _dispatch
+from xpunorm._runtime import observe
 
 
 def rms(x, eps=1e-6):
@@ -47,7 +47,7 @@ def test_a_formula_is_found_whatever_the_names(name):
     patched = copy.deepcopy(stock)
     assert xpunorm.patch(patched).replaced == [""]
     patched.tiny = stock.tiny = 1e-2
-    with _dispatch.recording() as calls:
+    with observe.recording() as calls:
         torch.testing.assert_close(patched(x), stock(x))
     assert len(calls) == 1
 

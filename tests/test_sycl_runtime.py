@@ -10,20 +10,20 @@ import torch.nn.functional as F
 import xpunorm
 from tools import problems
 from xpunorm import testing
-from xpunorm._backends import kernel_backend
-from xpunorm._backends.base import Unsupported
 from xpunorm._backends.sycl import backend as sycl
 from xpunorm._backends.sycl import launcher, queues
-from xpunorm._backends.sycl.step import Step
+from xpunorm._backends.sycl.kernel_call import KernelCall
+from xpunorm._backends.tuned import arrange
 from xpunorm._build import catalog, images, paths, toolchain
+from xpunorm._core.errors import Unsupported
 
 pytestmark = pytest.mark.usefixtures("sycl_cpu")
 CPU = torch.device("cpu")
 
 
-def a_step(limits):
+def a_call(limits):
     (problem,) = problems.problems_of([testing.Case("rms_norm", (2, 64), torch.float32, grads="none")])
-    return sycl.BACKEND.plan(kernel_backend.arrange(problem), limits).steps[0]
+    return sycl.BACKEND.plan(arrange(problem), limits).calls[0]
 
 
 def test_a_new_row_count_compiles_nothing():
@@ -79,11 +79,11 @@ def test_images_that_are_older_than_their_sources_are_not_used(monkeypatch):
 
 def test_an_image_that_does_not_build_is_refused_and_not_fatal(monkeypatch):
     runtime = queues.open_cpu()
-    step = a_step(runtime.limits)
-    other = step.image().replace(step.kernel.entry.encode(), step.kernel.entry.upper().encode())
-    monkeypatch.setattr(Step, "image", lambda self: other)
+    call = a_call(runtime.limits)
+    other = call.image().replace(call.kernel.entry.encode(), call.kernel.entry.upper().encode())
+    monkeypatch.setattr(KernelCall, "image", lambda self: other)
     with pytest.raises(Unsupported, match=r"building forward.* failed"):
-        runtime.bind(step)
+        runtime.bind(call)
 
 
 def test_the_build_refuses_an_image_of_another_sub_group_size():
@@ -103,8 +103,8 @@ def test_the_xpu_path_asks_torch_for_its_own_devices_queue_at_every_launch(monke
     )
     runtime, submitted = queues.open_xpu(1), []
     monkeypatch.setattr(runtime._library, "xpunorm_submit", lambda queue, *rest: submitted.append((queue, rest[-1])))
-    submit = runtime.bind(a_step(runtime.limits))
-    submit(b"")
+    submit = runtime.bind(a_call(runtime.limits))
+    submit(1, b"")
     streams.reverse()
-    submit(b"")
+    submit(1, b"")
     assert set(asked) == {1} and submitted == [(streams[1], False), (streams[0], False)]

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from tools import problems
-from xpunorm import _dispatch, testing
-from xpunorm._backends import kernel_backend
+from xpunorm import testing
+from xpunorm._backends.tuned import arrange
+from xpunorm._runtime import selection
 
 WIDEST = 2**16 + 8
 
@@ -18,14 +19,14 @@ def case_of(width):
 
 
 def thresholds(backend, device, stage, vector):
-    task = kernel_backend.arrange(problems.problems_of([case_of(8)])[stage])
+    task = arrange(problems.problems_of([case_of(8)])[stage])
 
     def choice(width):
         sized = replace(task, width=width, vector=vector)
-        config = backend.default_config(sized, device)
-        steps = backend.plan(sized, backend.limits(device), config).steps
+        calls = backend.plan(sized, backend.limits(device)).calls
+        rows = calls[0].constants["slots"] if backend.name == "sycl" else calls[0].values["ROWS"]
         # A SYCL kernel's choice among vector counts swings back and forth, so each is taken once.
-        return str(steps[0]), len(steps), config.rows > 1
+        return str(calls[0]), len(calls), rows > 1
 
     widths = (
         range(8, WIDEST, 8)
@@ -43,7 +44,7 @@ def thresholds(backend, device, stage, vector):
 
 @pytest.mark.parametrize("vector", [8, 1])
 def test_both_sides_of_every_threshold(kernels, device, vector):
-    backend, place = _dispatch.get_backend(kernels), _dispatch.indexed(device)
+    backend, place = selection.BACKENDS[kernels], selection.indexed(device)
     widths = sorted({width for stage in (0, 1) for width in thresholds(backend, place, stage, vector)})
     assert widths
     for width in widths:

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import xpunorm as X
-from xpunorm import _dispatch
+from xpunorm._runtime import observe
+from xpunorm.testing._routes import tracing
 
 ops = torch.ops.xpunorm
 FP8 = torch.float8_e4m3fn
@@ -43,7 +44,8 @@ def everything(*given):
 
 def with_gradients(function, given):
     outs = function(*given)
-    return outs, torch.autograd.grad(sum(out.sin().sum() for out in outs), given)
+    outs = [outs] if isinstance(outs, torch.Tensor) else outs
+    return outs, torch.autograd.grad(sum(out.sin().sum() for out in outs), given, materialize_grads=True)
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -84,7 +86,7 @@ def test_every_public_op_has_a_sample():
     names = (
         name.removeprefix("xpunorm::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("xpunorm::")
     )
-    public = {name if "." in name else f"{name}.default" for name in names if not name.startswith("_")}
+    public = {name if "." in name else f"{name}.default" for name in names if not name.startswith(("_", "traced_"))}
     assert public == SAMPLES.keys() | INFERENCE_SAMPLES.keys()
 
 
@@ -97,11 +99,18 @@ def test_opcheck(backend, device, name):
 
 
 def test_the_registered_route_gives_the_eager_routes_bits(backend, device):
-    given = tensors(device)
+    def results():
+        given = [each.detach().requires_grad_() for each in made]
+        # memory_efficient is left out, since only the eager route takes the gradients from the output.
+        outs = [with_gradients(f, given) for name, f in TRAINED.items() if "efficient" not in name]
+        return outs, everything(*given), X.rms_norm_quant(given[0].detach(), dtype=torch.int8)[:3]
+
+    made = tensors(device)
     with X.use_backend(backend):
-        eager = [with_gradients(everything, given)[0], X.rms_norm_quant(given[0].detach(), dtype=torch.int8)[:3]]
-        with torch.overrides.BaseTorchFunctionMode():
-            traced = [with_gradients(everything, given)[0], X.rms_norm_quant(given[0].detach(), dtype=torch.int8)[:3]]
+        eager = results()
+        with tracing() as seen:
+            traced = results()
+    assert {"xpunorm.traced_norm_backward.default", "xpunorm.traced_gemm.default"} <= set(seen)
     torch.testing.assert_close(traced, eager, rtol=0, atol=0)
 
 
@@ -118,19 +127,19 @@ def test_fullgraph_with_dynamic_shapes(backend, device, fresh_compiler):
         given = tensors(device, rows=rows)
         with X.use_backend(backend):
             wanted = with_gradients(everything, given)
-            with torch.compiler.set_stance(stance), _dispatch.recording() as calls:
+            with torch.compiler.set_stance(stance), observe.recording() as calls:
                 torch.testing.assert_close(with_gradients(compiled, given), wanted, rtol=1e-4, atol=1e-4)
-        assert {call.explanation.backend for call, _ in calls} == {backend}
+        assert {call.explanation.backend for call in calls} == {backend}
 
 
 def test_a_compiled_function_follows_use_backend(sycl_cpu, fresh_compiler):
     compiled, given = torch.compile(TRAINED["layer_norm"], fullgraph=True, backend="aot_eager"), tensors()
     for name in ("torch", "sycl", "torch"):
-        with _dispatch.recording() as calls:
+        with observe.recording() as calls:
             with X.use_backend(name):
                 out = compiled(*given)
             out.sum().backward()
-        assert [call.explanation.backend for call, _ in calls] == [name, name]
+        assert [call.explanation.backend for call in calls] == [name, name]
 
 
 def test_compiled_writes_and_quantisation(backend, device, fresh_compiler):

@@ -7,8 +7,8 @@ import torch
 
 from tools import problems
 from xpunorm import testing
-from xpunorm._backends import kernel_backend
 from xpunorm._backends.triton import backend
+from xpunorm._backends.tuned import arrange
 
 TARGET, H100 = pytest.importorskip("tools.triton_audit")._OTHER_GPUS["sm_90"]
 COMPILE = """
@@ -19,15 +19,15 @@ COMPILE = """
     from xpunorm._backends.triton import launch
 
     triton.runtime.driver.set_active(_AbsentDevice(TARGET))
-    print(launch.compile_step(*planned(testing.Case({case}))).asm["{stage}"])
+    print(launch.compile_call(*planned(testing.Case({case}))).asm["{stage}"])
 """
 
 
 def planned(case):
-    """The first step of the case's last problem, and its layouts."""
-    task = kernel_backend.arrange(problems.problems_of([case])[-1])
+    """The first call of the case's last problem, and its layouts."""
+    task = arrange(problems.problems_of([case])[-1])
     plan = backend.BACKEND.plan(task, H100)
-    return plan.steps[0], task.layouts | plan.scratch
+    return plan.calls[0], task.layouts | plan.scratch
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import xpunorm
-from xpunorm import _dispatch
-from xpunorm._backends.base import Unsupported
 from xpunorm._cli.main import main
-from xpunorm._tuning import table
+from xpunorm._core.errors import Unsupported
+from xpunorm._runtime import selection
+from xpunorm._tables import tuning
 
 SAMPLE = Path(__file__).parent / "data" / "tuning_v1.json"
 NORM = {"backend": "sycl", "op": "rms_norm", "stage": "forward", "dtype": "float32", "width": 64}
@@ -28,7 +28,7 @@ GEMM = {
 @pytest.fixture
 def tuned(sycl_cpu, fresh_plans, tmp_path, monkeypatch):
     def write(*entries):
-        device = _dispatch.get_backend("sycl").device_name(torch.device("cpu"))
+        device = selection.BACKENDS["sycl"].device_name(torch.device("cpu"))
         (tmp_path / "t.json").write_text(
             json.dumps({"version": 1, "entries": [{"device": device} | each for each in entries]})
         )
@@ -44,7 +44,7 @@ def norm_kernel(rows):
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_version_1_reads_whole_however_an_editor_saved_it(tmp_path, encoding, newline):
     (tmp_path / "t.json").write_text(SAMPLE.read_text("utf-8"), encoding, newline=newline)
-    norm, gemm = table.read(tmp_path / "t.json")
+    norm, gemm = tuning.read(tmp_path / "t.json")
     assert norm.key == ("Some GPU", "sycl", "rms_norm", "backward", "bfloat16", 4096, 0, 0)
     assert norm.config == {"vectors": 4, "lanes": 128, "rows": 2, "resident": 1, "prefetch": 1}
     assert (gemm.key[-3:], gemm.most_rows, gemm.fuse, gemm.config["depth"]) == ((4096, 6144, 9), 16, True, 256)
@@ -69,8 +69,8 @@ def test_fuse_none_follows_the_table(tuned):
     [
         ({"rows": [1, 16]}, '"rows" is not one of its fields'),
         ({"op": "rmsnorm"}, '"op" must be one of'),
-        ({"width": "64"}, '"width" must be a positive whole number, got "64"'),
-        ({"config": {"lanes": "__import__('os')"}}, '"config" must be an object of whole numbers'),
+        ({"width": "64"}, '"width" must be a valid integer, got "64"'),
+        ({"config": {"lanes": "__import__('os')"}}, '"config", "lanes" must be a valid integer'),
         ({"config": {"warps": 4}}, "no setting 'warps'"),
         ({"config": {"lanes": 24}}, "lanes must be a multiple of 16"),
         ({"config": {"lanes": 0}}, "must be positive"),
@@ -89,31 +89,31 @@ def test_a_bad_entry_is_named(tuned, change, message):
     [
         ('{"version": 1,\n"entries": [,]}', "not valid JSON.*line 2"),
         ('{"version": 2, "entries": []}', "a later xpunorm"),
-        ("[]", "must hold an object"),
+        ("[]", "must be an object"),
     ],
 )
 def test_a_broken_file_is_reported_and_never_overwritten(tmp_path, text, message):
     (path := tmp_path / "t.json").write_text(text)
     with pytest.raises(ValueError, match=message):
-        table.merge(path, [])
+        tuning.merge(path, [])
     assert path.read_text() == text
 
 
 def test_an_entry_that_does_not_build_is_named_or_if_shipped_passed_over(tuned, monkeypatch):
-    backend = _dispatch.get_backend("sycl")
-    bind = backend.bind
+    backend = selection.BACKENDS["sycl"]
+    compile = backend.compile
 
-    def picky(step, *rest):
-        if str(step) == "forward_f32_1x8":
+    def picky(call, *rest):
+        if str(call) == "forward_f32_1x8":
             raise Unsupported("out of shared memory")
-        return bind(step, *rest)
+        return compile(call, *rest)
 
-    monkeypatch.setattr(backend, "bind", picky)
+    monkeypatch.setattr(backend, "compile", picky)
     tuned(NORM | {"config": {"vectors": 8}})
     with pytest.raises(ValueError, match=r"entry 1.*out of shared memory"):
         norm_kernel(1)
-    lookup = table.lookup
-    monkeypatch.setattr(table, "lookup", lambda key: replace(lookup(key), shipped=True))
+    lookup = tuning.lookup
+    monkeypatch.setattr(tuning, "lookup", lambda key: replace(lookup(key), shipped=True))
     assert norm_kernel(1) == "forward_f32_1xn"
 
 
@@ -124,8 +124,9 @@ def test_a_named_file_that_is_missing_is_an_error(tuned, monkeypatch):
 
 
 def test_the_shipped_tables_read():
-    tables = list(table._SHIPPED.glob("*.json"))
-    assert tables and all(table.read(path) for path in tables)
+    tables = list(tuning._SHIPPED.glob("*.json"))
+    checked = [(each.key, each.config, each.fuse) for path in sorted(tables) for each in tuning.read(path)]
+    assert checked and checked == [(each.key, each.config, each.fuse) for each in tuning.shipped_entries()]
 
 
 def test_tune_keeps_what_is_there_and_tries_the_users_candidates(sycl_cpu, fresh_plans, tmp_path, capsys, monkeypatch):

@@ -6,10 +6,10 @@ from xpunorm._build.catalog import MATRIX_TYPES
 _KB = 1024
 
 GPUS = {
-    "dg2-g10": Limits("Arc A770", "intel", 512, 1024, 64 * _KB, (8, 16, 32), False, MATRIX_TYPES),
-    "mtl-h": Limits("Meteor Lake", "intel", 128, 1024, 64 * _KB, (8, 16, 32), True, ()),
-    "pvc": Limits("Data Center GPU Max", "intel", 512, 1024, 128 * _KB, (16, 32), True, MATRIX_TYPES),
-    "bmg": Limits("Arc B580", "intel", 160, 1024, 128 * _KB, (16, 32), True, MATRIX_TYPES),
-    "lnl-m": Limits("Lunar Lake", "intel", 64, 1024, 128 * _KB, (16, 32), True, MATRIX_TYPES),
-    "ptl-h": Limits("Panther Lake", "intel", 96, 1024, 128 * _KB, (16, 32), True, MATRIX_TYPES),
+    "dg2-g10": Limits("Arc A770", "intel", 512, 1024, 64 * _KB, (8, 16, 32), MATRIX_TYPES, float64=False),
+    "mtl-h": Limits("Meteor Lake", "intel", 128, 1024, 64 * _KB, (8, 16, 32), ()),
+    "pvc": Limits("Data Center GPU Max", "intel", 512, 1024, 128 * _KB, (16, 32), MATRIX_TYPES),
+    "bmg": Limits("Arc B580", "intel", 160, 1024, 128 * _KB, (16, 32), MATRIX_TYPES),
+    "lnl-m": Limits("Lunar Lake", "intel", 64, 1024, 128 * _KB, (16, 32), MATRIX_TYPES),
+    "ptl-h": Limits("Panther Lake", "intel", 96, 1024, 128 * _KB, (16, 32), MATRIX_TYPES),
 }

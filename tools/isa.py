@@ -8,70 +8,74 @@ from dataclasses import replace
 
 from tqdm import tqdm
 
-from xpunorm._backends import kernel_backend
-from xpunorm._backends.base import Unsupported
 from xpunorm._backends.sycl import backend
+from xpunorm._backends.sycl.kernel_call import KernelCall
 from xpunorm._backends.sycl.limits import Limits
-from xpunorm._backends.sycl.step import Step
+from xpunorm._backends.tuned import arrange
 from xpunorm._bench.results import markdown
 from xpunorm._build import catalog, spirv
+from xpunorm._core.errors import Unsupported
+from xpunorm._schema.abi import Phase
+from xpunorm._schema.operands import PARAMETER_GRADIENTS
 
 from . import ocloc, problems
 from .gpus import GPUS
 
 # Variants of an image that agree on these hold the same arrays in registers.
 _STRUCTURE = ("center", "gate_first", "from_output", "phase", "norm_first", "norm_last", "gate_type", "residual_type")
-_ACCUMULATORS = ("grad_weight_type", "grad_bias_type", "grad_input_bias_type")
+_ACCUMULATORS = [f"{name}_type" for name in PARAMETER_GRADIENTS]
 
 
-def planned_steps(limits: Limits) -> Iterator[Step]:
+def planned_calls(limits: Limits) -> Iterator[KernelCall]:
     for problem in problems.all_problems():
         try:
-            yield from backend.BACKEND.plan(kernel_backend.arrange(problem), limits).steps
+            yield from backend.BACKEND.plan(arrange(problem), limits).calls
         except Unsupported:
             continue
 
 
-def _heaviest(steps: list[Step]) -> list[Step]:
+def _heaviest(calls: list[KernelCall]) -> list[KernelCall]:
     """For each image and structure, the variant with the most options on."""
 
-    def structure(step: Step) -> tuple[object, ...]:
-        accumulators = sum(bool(step.constants.get(name)) for name in _ACCUMULATORS)
-        return (step.kernel.name, accumulators, *(bool(step.constants.get(name)) for name in _STRUCTURE))
+    def structure(call: KernelCall) -> tuple[object, ...]:
+        accumulators = sum(bool(call.constants.get(name)) for name in _ACCUMULATORS)
+        return (call.kernel.name, accumulators, *(bool(call.constants.get(name)) for name in _STRUCTURE))
 
-    def weight(step: Step) -> int:
+    def weight(call: KernelCall) -> int:
         return sum(
             value if name.endswith("_type") else 3 * bool(value)
-            for name, value in step.constants.items()
+            for name, value in call.constants.items()
             if name != "exact"
         )
 
-    return list({structure(step): step for step in sorted(steps, key=weight)}.values())
+    return list({structure(call): call for call in sorted(calls, key=weight)}.values())
 
 
-def _unpicked(steps: list[Step], limits: Limits) -> Iterator[Step]:
+def _unpicked(calls: list[KernelCall], limits: Limits) -> Iterator[KernelCall]:
     """The images that only a tuning file can ask for, each with the constants of a sibling."""
     for kernel in catalog.KERNELS:
         usable = ("f64" not in kernel.name or limits.float64) and (
             "MatrixTile" not in kernel.function or limits.matrix_types
         )
-        if limits.target in kernel.targets and usable and all(step.kernel != kernel for step in steps):
-            yield replace(next(step for step in steps if step.kernel.header == kernel.header), kernel=kernel)
+        if limits.target in kernel.targets and usable and all(call.kernel != kernel for call in calls):
+            yield replace(next(call for call in calls if call.kernel.header == kernel.header), kernel=kernel)
 
 
-def faults(step: Step, image: bytes, code: ocloc.MachineCode, limits: Limits) -> list[str]:
+def faults(call: KernelCall, image: bytes, code: ocloc.MachineCode, limits: Limits) -> list[str]:
     module = spirv.Module(image)
     if code.error:
         return [f"does not compile: {code.error}"]
     # The backward's measuring launch stores two sums for each row, and no row.
-    narrowest = code.load_bytes if step.constants.get("phase") == 1 else min(code.load_bytes, code.store_bytes)
+    narrowest = (
+        code.load_bytes if call.constants.get("phase") == Phase.measure else min(code.load_bytes, code.store_bytes)
+    )
     checks = {
-        f"runs at SIMD {code.simd}, not {step.target.sub_group}": code.simd != step.target.sub_group,
+        f"runs at SIMD {code.simd}, not {call.target.sub_group}": code.simd != call.target.sub_group,
         f"spills {code.spill_bytes} bytes": code.spill_bytes > 0,
         f"needs {code.local_bytes} bytes of local memory": code.local_bytes > limits.local_memory,
-        f"loads {code.load_bytes} and stores {code.store_bytes} bytes at most": narrowest < step.access_bytes,
-        "has no dpas": "MatrixTile" in step.kernel.function and not code.dpas,
-        "holds a double": module.holds_double and "f64" not in step.kernel.name,
+        f"loads {code.load_bytes} and stores {code.store_bytes} bytes at most": narrowest < call.access_bytes,
+        "has no dpas": "MatrixTile" in call.kernel.function and not code.dpas,
+        "holds a double": module.holds_double and "f64" not in call.kernel.name,
         f"imports {module.imports}": bool(module.imports),
     }
     return [fault for fault, found in checks.items() if found]
@@ -80,22 +84,22 @@ def faults(step: Step, image: bytes, code: ocloc.MachineCode, limits: Limits) ->
 def audit(gpu: str, everything: bool) -> tuple[list[object], list[str]]:
     """The GPU's row of the summary, and what is wrong."""
     limits = GPUS[gpu]
-    steps = list({step.variant: step for step in planned_steps(limits)}.values())
-    picked = steps if everything else _heaviest(steps)
-    chosen = [*picked, *_unpicked(steps, limits)]
-    images = [step.image() for step in chosen]
+    calls = list({call.variant: call for call in planned_calls(limits)}.values())
+    picked = calls if everything else _heaviest(calls)
+    chosen = [*picked, *_unpicked(calls, limits)]
+    images = [call.image() for call in chosen]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         codes = list(
             tqdm(pool.map(lambda image: ocloc.compile_image(image, gpu), images), gpu, len(images), disable=None)
         )
 
     wrong, by_kernel = [], dict[str, list[ocloc.MachineCode]]()
-    for at, (step, image, code) in enumerate(zip(chosen, images, codes, strict=True)):
+    for at, (call, image, code) in enumerate(zip(chosen, images, codes, strict=True)):
         if at < len(picked):
-            by_kernel.setdefault(step.kernel.name, []).append(code)
+            by_kernel.setdefault(call.kernel.name, []).append(code)
         if at < len(picked) or code.error:
             wrong += [
-                f"{gpu}: {step} {fault}, with {dict(step.variant[1])}" for fault in faults(step, image, code, limits)
+                f"{gpu}: {call} {fault}, with {dict(call.variant[1])}" for fault in faults(call, image, code, limits)
             ]
 
     def extremes(group: list[ocloc.MachineCode]) -> list[int]:
@@ -118,7 +122,7 @@ def audit(gpu: str, everything: bool) -> tuple[list[object], list[str]]:
     table = markdown(["kernel", "variants", *header, "load bytes", "store bytes", "dpas"], rows)
     print(f"\n{gpu} ({limits.name})\n{table}")
     with_dpas = sum(group[0].dpas > 0 for group in by_kernel.values())
-    return [gpu, len({step.kernel for step in chosen}), len(picked), *extremes(codes[: len(picked)]), with_dpas], wrong
+    return [gpu, len({call.kernel for call in chosen}), len(picked), *extremes(codes[: len(picked)]), with_dpas], wrong
 
 
 def main() -> int:

@@ -1,16 +1,16 @@
 """Writes docs/performance.md and its plot from the files in benchmarks/results."""
 
 from pathlib import Path
-from typing import Any
 
 from xpunorm._bench import plot, results
 from xpunorm._bench.suites import SUITES
+from xpunorm._tables.formats import KernelResult, ResultsFile
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "performance.md"
 
 
-def _read(name: str) -> dict[str, Any]:
+def _read(name: str) -> ResultsFile:
     return results.read(ROOT / "benchmarks" / "results" / f"{name}.json")
 
 
@@ -24,7 +24,7 @@ def _source(name: str) -> str:
     return f"{document['device']}; {versions}; commit {document['commit']}; {document['date']}; {link}."
 
 
-def _suite(*names: str) -> list[results.Record]:
+def _suite(*names: str) -> list[KernelResult]:
     found = {results.workload_of(record): record for record in _read("h100")["kernels"]}
     return [found[work] for name in names for work in SUITES[name]]
 

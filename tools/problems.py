@@ -7,9 +7,12 @@ from unittest import mock
 
 import torch
 
-from xpunorm import _dispatch, functional, testing
-from xpunorm._backends.base import Tensors
-from xpunorm._spec import SLOTS, Problem
+from xpunorm import functional, testing
+from xpunorm._core.problem import Problem
+from xpunorm._core.program import Action, Allocate, Explanation, Fill, Program, Ref
+from xpunorm._core.sizes import concrete
+from xpunorm._runtime import cache as programs
+from xpunorm._runtime import selection
 from xpunorm.testing._case import Case, arguments, make_tensors
 
 # Between them, these make a planner pick every vector count and every team size that it has.
@@ -27,20 +30,19 @@ def call(case: Case, backend: str, device: torch.device) -> None:
 def problems_of(cases: Iterable[Case]) -> list[Problem]:
     found: list[Problem] = []
 
-    def note(problem: Problem, *_: object, **__: object) -> _dispatch.Prepared:
-        def allocate(tensors: Tensors) -> None:
-            for slot, layout in problem.results.items():
-                tensors[SLOTS[problem.stage].index(slot)] = torch.zeros(layout.shape, dtype=layout.dtype)
+    def note(problem: Problem, *_: object, **__: object) -> Program:
+        found.append(concrete(problem))
+        actions: list[Action] = []
+        for name, layout in problem.results.items():
+            actions += [Allocate(Ref(name), layout.shape, layout.dtype), Fill(Ref(name), 0)]
+        return Program(problem, Explanation("none", "none", "none"), tuple(actions))
 
-        found.append(problem)
-        return _dispatch.Prepared(problem, _dispatch.Explanation("none", "none", "none"), allocate)
-
-    _dispatch.forget()
-    with mock.patch.object(_dispatch, "prepare", note):
+    with mock.patch.object(selection, "program", note):
         for case in cases:
+            programs.forget()  # these programs have no guards, and would serve the next case too
             if 0 not in case.shape and case.layout != "far":
                 call(case, "torch", torch.device("cpu"))
-    _dispatch.forget()
+    programs.forget()
     return found
 
 
@@ -49,7 +51,7 @@ def _at_every_width(case: Case) -> Iterator[Case]:
     if not case.outputs and case.dims == 1 and case.shape[-1]:
         groups = 2 if "group_size" in case.options else 1
         for width in WIDTHS:
-            options = case.options | ({"group_size": width} if groups > 1 else {})
+            options = case.options | {"group_size": width} if groups > 1 else case.options
             yield replace(case, shape=(*(min(size, 2) for size in case.shape[:-1]), groups * width), options=options)
 
 

@@ -9,7 +9,8 @@ from functools import partial
 
 import torch
 
-from xpunorm import _dispatch, testing
+from xpunorm import testing
+from xpunorm._runtime import observe
 
 from . import problems
 
@@ -43,7 +44,7 @@ def _multiply_on_the_host() -> torch.library.Library:
 def launch(shard: int, shards: int, backends: list[str]) -> None:
     """On buffers of their exact size: the harness's canaries would hide a stray read."""
     _replaced_while_this_lives = _multiply_on_the_host()
-    with _dispatch.recording() as calls:
+    with observe.recording() as calls:
         for case in testing.cases()[shard::shards]:
             for backend in backends if case.layout != "far" else ():
                 try:

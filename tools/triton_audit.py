@@ -10,11 +10,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from xpunorm import testing
-from xpunorm._backends import kernel_backend
-from xpunorm._backends.base import Unsupported
 from xpunorm._backends.triton import backend, launch
-from xpunorm._backends.triton.step import Limits, Step
-from xpunorm._spec import Layout
+from xpunorm._backends.triton.kernel_call import KernelCall, Limits
+from xpunorm._backends.tuned import arrange
+from xpunorm._core.errors import Unsupported
+from xpunorm._core.layout import Layout
 
 from . import ocloc, problems
 from .gpus import GPUS
@@ -61,30 +61,31 @@ def _intel(gpu: str) -> tuple[GPUTarget, Limits]:
         "has_bfloat16_conversions": True,
     }
     return GPUTarget("xpu", properties, 32), Limits(
-        profile.name, "xpu", profile.compute_units // 8, 32, profile.local_memory, profile.float64
+        profile.name, "xpu", profile.compute_units // 8, 32, profile.local_memory, float64=profile.float64
     )
 
 
-def _variants(limits: Limits) -> list[tuple[Step, dict[str, Layout]]]:
+def _variants(limits: Limits) -> list[tuple[KernelCall, dict[str, Layout]]]:
     """One of each kernel, dtype and way through it, from the harness's cases."""
     found = {}
     for problem in problems.problems_of(testing.cases()):
         try:
-            task = kernel_backend.arrange(problem)
+            task = arrange(problem)
             plan = backend.BACKEND.plan(task, limits)
         except Unsupported:
             continue
-        for step in plan.steps:
-            values = step.values
-            wide = values.get("WIDTH", values.get("N", 0)) > values.get("BLOCK", values.get("COLUMNS", 0))
+        for call in plan.calls:
+            values = call.values
+            sizes = {name: value for name, value in values.items() if isinstance(value, int)}
+            wide = sizes.get("WIDTH", sizes.get("N", 0)) > sizes.get("BLOCK", sizes.get("COLUMNS", 0))
             options = (values.get(name) for name in ("CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT", "NARROW"))
-            dtype = task.dtype if step.module == "gemm" else values.get("REAL")
-            key = (step.kernel, dtype, wide, "gate" in step.slots, bool(step.descriptors), *options)
-            found[key] = (step, task.layouts | plan.scratch)
+            dtype = task.dtype if call.module == "gemm" else values.get("REAL")
+            key = (call.kernel, dtype, wide, "gate" in call.tensors, bool(call.descriptors), *options)
+            found[key] = (call, task.layouts | plan.scratch)
     return list(found.values())
 
 
-def _fault(compiled: Any, gpu: str, limits: Limits) -> str | None:
+def _fault(compiled: Any, gpu: str, limits: Limits) -> str | None:  # noqa: ANN401
     if compiled.metadata.shared > limits.shared_memory:
         return f"needs {compiled.metadata.shared} bytes of shared memory"
     if gpu in _OTHER_GPUS:
@@ -99,17 +100,17 @@ def main() -> int:
     target, limits = _OTHER_GPUS.get(gpu) or _intel(gpu)
     triton.runtime.driver.set_active(_AbsentDevice(target))
     variants, failed = _variants(limits), 0
-    for step, layouts in variants:
+    for call, layouts in variants:
         try:
-            fault = _fault(launch.compile_step(step, layouts), gpu, limits)
+            fault = _fault(launch.compile_call(call, layouts), gpu, limits)
         except Exception as error:
             while error.__cause__ is not None:
                 error = error.__cause__  # type: ignore[assignment]
             fault = f"does not compile: {str(error)[-400:]}"
         if fault:
             failed += 1
-            print(f"{gpu}: {step} {fault}", flush=True)
-    kernels = ", ".join(sorted({step.kernel for step, _ in variants}))
+            print(f"{gpu}: {call} {fault}", flush=True)
+    kernels = ", ".join(sorted({call.kernel for call, _ in variants}))
     print(f"Triton {triton.__version__} for {gpu}: {len(variants) - failed} of {len(variants)} compiled ({kernels})")
     return int(failed > 0)
 

@@ -1,9 +1,11 @@
 """RMSNorm and LayerNorm kernels for PyTorch on Intel GPUs: standalone, residual-fused and GEMM-fused."""
 
-from . import nn
-from ._dispatch import Explanation, available_backends, explain, use_backend
-from ._integrations.patching import PatchReport, patch, unpatch
-from ._ops import public as _public  # noqa: F401  (defines torch.ops.xpunorm)
+from . import _public_ops, _released, nn  # noqa: F401  (the first two define torch.ops.xpunorm)
+from ._core.program import Explanation
+from ._integrations.patch.patching import PatchReport, patch, unpatch
+from ._runtime.observe import explain
+from ._runtime.selection import available_backends, use_backend
+from ._version import __version__ as __version__
 from .functional import (
     Quantized,
     add_layer_norm,
@@ -16,8 +18,6 @@ from .functional import (
     rms_norm_linear,
     rms_norm_quant,
 )
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Explanation",

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._ops import linear as _linear
-from ._ops.norm import norm as _norm
-from ._spec import Activation as _Activation
-from ._spec import GemmCall as _GemmCall
-from ._spec import InPlace as _InPlace
-from ._spec import NormCall as _Call
-from ._spec import Rounding as _Rounding
+from ._core.spec import Activation as _Activation
+from ._core.spec import InPlace as _InPlace
+from ._core.spec import Rounding as _Rounding
+from ._ops.gemm import entry as _gemm
+from ._ops.gemm.call import GemmCall as _GemmCall
+from ._ops.norm.call import NormCall as _Call
+from ._ops.norm.entry import norm as _norm
 
 __all__ = [
     "Quantized",
@@ -37,6 +37,9 @@ __all__ = [
     "rms_norm_linear",
     "rms_norm_quant",
 ]
+
+# A tensor or a tuple, as the arguments say. A union would make each typed caller check which.
+_OneOrSeveral = Any
 
 
 class Quantized(NamedTuple):
@@ -59,14 +62,14 @@ def rms_norm(
     rounding: _Rounding = "once",
     group_size: int | None = None,
     out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-    memory_efficient: bool = False,
     backend: str | None = None,
+    memory_efficient: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`input / sqrt(mean(input^2) + eps) * weight + bias` over the trailing dimensions, as `F.rms_norm`."""
     shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
-    call = _Call("rms_norm", shape, eps, weight_offset, backend, rounding, group_size, out_dtype, memory_efficient)
-    return _norm(call, (input, None, None, weight, bias, None, None, out))[0]
+    call = _Call("rms_norm", eps, weight_offset, backend, shape, rounding, group_size, out_dtype, memory_efficient)
+    return _norm(call, {"input": input, "weight": weight, "bias": bias, "out": out})["out"]
 
 
 def layer_norm(
@@ -80,14 +83,14 @@ def layer_norm(
     rounding: _Rounding = "once",
     group_size: int | None = None,
     out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-    memory_efficient: bool = False,
     backend: str | None = None,
+    memory_efficient: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`(input - mean) / sqrt(var + eps) * weight + bias` over the trailing dimensions, as `F.layer_norm`."""
     shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
-    call = _Call("layer_norm", shape, eps, weight_offset, backend, rounding, group_size, out_dtype, memory_efficient)
-    return _norm(call, (input, None, None, weight, bias, None, None, out))[0]
+    call = _Call("layer_norm", eps, weight_offset, backend, shape, rounding, group_size, out_dtype, memory_efficient)
+    return _norm(call, {"input": input, "weight": weight, "bias": bias, "out": out})["out"]
 
 
 def add_rms_norm(
@@ -105,20 +108,34 @@ def add_rms_norm(
     rounding: _Rounding = "once",
     group_size: int | None = None,
     out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-    memory_efficient: bool = False,
     backend: str | None = None,
-) -> Any:
+    memory_efficient: bool = False,
+    out: Tensor | None = None,
+) -> _OneOrSeveral:
     """`residual_out = input + input_bias + residual`, then `out = rms_norm(residual_out)`, in one kernel.
 
     Returns `(out, residual_out)`, or `out` alone with `return_residual=False`. The sum is rounded to
     `residual_dtype` before the statistics. `inplace=True` overwrites `input` with `out` and `residual`
     with `residual_out`; `inplace="residual"` does only the latter.
     """
-    options = (eps, weight_offset, backend, rounding, group_size, out_dtype, memory_efficient)
-    call = _Call("add_rms_norm", None, *options, residual_dtype, return_residual, inplace)
-    results = _norm(call, (input, residual, None, weight, bias, input_bias, None, out))
-    return (results[0], results[1]) if return_residual else results[0]
+    call = _Call(
+        "add_rms_norm",
+        eps,
+        weight_offset,
+        backend,
+        rounding=rounding,
+        group_size=group_size,
+        out_dtype=out_dtype,
+        memory_efficient=memory_efficient,
+        residual_dtype=residual_dtype,
+        return_residual=return_residual,
+        inplace=inplace,
+    )
+    results = _norm(
+        call,
+        {"input": input, "residual": residual, "weight": weight, "bias": bias, "input_bias": input_bias, "out": out},
+    )
+    return (results["out"], results["residual_out"]) if return_residual else results["out"]
 
 
 def add_layer_norm(
@@ -136,15 +153,29 @@ def add_layer_norm(
     rounding: _Rounding = "once",
     group_size: int | None = None,
     out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-    memory_efficient: bool = False,
     backend: str | None = None,
-) -> Any:
+    memory_efficient: bool = False,
+    out: Tensor | None = None,
+) -> _OneOrSeveral:
     """As `add_rms_norm`, with `out = layer_norm(residual_out)`."""
-    options = (eps, weight_offset, backend, rounding, group_size, out_dtype, memory_efficient)
-    call = _Call("add_layer_norm", None, *options, residual_dtype, return_residual, inplace)
-    results = _norm(call, (input, residual, None, weight, bias, input_bias, None, out))
-    return (results[0], results[1]) if return_residual else results[0]
+    call = _Call(
+        "add_layer_norm",
+        eps,
+        weight_offset,
+        backend,
+        rounding=rounding,
+        group_size=group_size,
+        out_dtype=out_dtype,
+        memory_efficient=memory_efficient,
+        residual_dtype=residual_dtype,
+        return_residual=return_residual,
+        inplace=inplace,
+    )
+    results = _norm(
+        call,
+        {"input": input, "residual": residual, "weight": weight, "bias": bias, "input_bias": input_bias, "out": out},
+    )
+    return (results["out"], results["residual_out"]) if return_residual else results["out"]
 
 
 def gated_rms_norm(
@@ -159,19 +190,31 @@ def gated_rms_norm(
     rounding: _Rounding = "once",
     group_size: int | None = None,
     out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-    memory_efficient: bool = False,
     backend: str | None = None,
+    memory_efficient: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`rms_norm(input) * activation(gate)`, or `rms_norm(input * activation(gate))` with `gate_first`."""
-    options = (eps, weight_offset, backend, rounding, group_size, out_dtype, memory_efficient)
-    call = _Call("gated_rms_norm", None, *options, gate_first=gate_first, activation=activation)
-    return _norm(call, (input, None, gate, weight, None, None, None, out))[0]
+    call = _Call(
+        "gated_rms_norm",
+        eps,
+        weight_offset,
+        backend,
+        rounding=rounding,
+        group_size=group_size,
+        out_dtype=out_dtype,
+        memory_efficient=memory_efficient,
+        gate_first=gate_first,
+        activation=activation,
+    )
+    return _norm(call, {"input": input, "gate": gate, "weight": weight, "out": out})["out"]
 
 
-def _quantize(call: _Call, input: Tensor, residual: Any, weight: Any, bias: Any, scale: Any) -> Quantized:
-    data, residual_out, _, row_scale, amax = _norm(call, (input, residual, None, weight, bias, None, scale, None))[:5]
-    return Quantized(data, row_scale if scale is None else scale, amax, None if residual is None else residual_out)
+def _quantize(call: _Call, arguments: dict[str, Tensor | None]) -> Quantized:
+    results, scale = _norm(call, arguments), arguments["scale"]
+    return Quantized(
+        results["out"], results["row_scale"] if scale is None else scale, results["amax"], results.get("residual_out")
+    )
 
 
 def rms_norm_quant(
@@ -189,8 +232,8 @@ def rms_norm_quant(
 
     Without a `scale`, each row gets the one that takes its largest magnitude to the dtype's maximum.
     """
-    call = _Call("rms_norm_quant", None, eps, weight_offset, backend, out_dtype=dtype)
-    return _quantize(call, input, residual, weight, None, scale)
+    call = _Call("rms_norm_quant", eps, weight_offset, backend, out_dtype=dtype)
+    return _quantize(call, {"input": input, "residual": residual, "weight": weight, "scale": scale})
 
 
 def layer_norm_quant(
@@ -206,8 +249,8 @@ def layer_norm_quant(
     backend: str | None = None,
 ) -> Quantized:
     """As `rms_norm_quant`, of `layer_norm(input + residual)`."""
-    call = _Call("layer_norm_quant", None, eps, weight_offset, backend, out_dtype=dtype)
-    return _quantize(call, input, residual, weight, bias, scale)
+    call = _Call("layer_norm_quant", eps, weight_offset, backend, out_dtype=dtype)
+    return _quantize(call, {"input": input, "residual": residual, "weight": weight, "bias": bias, "scale": scale})
 
 
 def rms_norm_linear(
@@ -221,7 +264,7 @@ def rms_norm_linear(
     out_dtype: torch.dtype | None = None,
     fuse: bool | None = None,
     backend: str | None = None,
-) -> Any:
+) -> _OneOrSeveral:
     """`F.linear(rms_norm(input, norm_weight), weight, bias)`. A sequence of weights gives a tuple.
 
     `fuse=True` runs one fused kernel or raises, `False` runs the norm kernel and the vendor's GEMM, and
@@ -229,8 +272,8 @@ def rms_norm_linear(
     """
     call = _GemmCall("rms_norm_linear", eps, weight_offset, out_dtype, fuse, backend)
     if isinstance(weight, (list, tuple)):
-        return tuple(_linear.norm_linear(call, input, norm_weight, weight, bias))
-    return _linear.norm_linear(call, input, norm_weight, (weight,), (bias,))[0]
+        return tuple(_gemm.norm_linear(call, input, norm_weight, weight, bias))
+    return _gemm.norm_linear(call, input, norm_weight, (weight,), (bias,))[0]  # type: ignore[arg-type]
 
 
 def linear_rms_norm(
@@ -249,14 +292,26 @@ def linear_rms_norm(
     out_dtype: torch.dtype | None = None,
     fuse: bool | None = None,
     backend: str | None = None,
-) -> Any:
+) -> _OneOrSeveral:
     """`rms_norm(alpha * input @ weight.mT + bias + beta * residual, norm_weight)`.
 
     With `return_residual` the sum is rounded to `residual_dtype` before the statistics, and the result
     is `(out, residual_out)`. A weight of shape (L, out, in) takes an input of shape (L, M, in). `fuse`
     is as in `rms_norm_linear`.
     """
-    options = (eps, weight_offset, out_dtype, fuse, backend)
-    call = _GemmCall("linear_rms_norm", *options, alpha, beta, residual_dtype, return_residual)
-    out, residual_out = _linear.linear_norm(call, input, norm_weight, residual, weight, bias)
-    return (out, residual_out) if return_residual else out
+    call = _GemmCall(
+        "linear_rms_norm",
+        eps,
+        weight_offset,
+        out_dtype,
+        fuse,
+        backend,
+        alpha=alpha,
+        beta=beta,
+        residual_dtype=residual_dtype,
+        return_residual=return_residual,
+    )
+    results = _gemm.linear_norm(
+        call, {"input": input, "norm_weight": norm_weight, "residual": residual, "weight0": weight, "bias0": bias}
+    )
+    return (results["out0"], results["residual_out"]) if return_residual else results["out0"]

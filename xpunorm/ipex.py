@@ -5,8 +5,7 @@ Code that writes `ipex.llm.functional.rms_norm(...)` needs only `import xpunorm.
 """
 
 import sys as _sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -42,7 +41,13 @@ def fast_layer_norm(
 
 
 def _add_norm(
-    norm: Any, residual: Tensor | None, x: Tensor, weight: Any, bias: Any, eps: float, add_back: bool
+    norm: Callable[..., Tensor],
+    residual: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    add_back: bool,
 ) -> Tensor:
     options = {"bias": bias, "eps": eps, "out_dtype": getattr(x, "dtype", None)}
     if not add_back or residual is None:

@@ -1,31 +1,44 @@
 """Modules. The norms are subclasses of torch's, with the same constructors and state dicts."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NoReturn, TypedDict
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy as _Proxy
 
+from . import _compat
 from . import functional as _functional
-from ._checks import choice as _choice
-from ._dispatch import check_name as _check_backend
-from ._spec import InPlace as _InPlace
-from ._spec import Rounding as _Rounding
+from ._core.spec import InPlace as _InPlace
+from ._core.spec import Rounding as _Rounding
+from ._ops import checks as _checks
+from .functional import _OneOrSeveral
 
 __all__ = ["LayerNorm", "LinearRMSNorm", "RMSNorm", "RMSNormLinear"]
 
+_Shape = int | Sequence[int]
+_Device = torch.device | str | int | None
 
-class _Options(torch.nn.Module):
+
+class _NotScriptable(torch.nn.Module):
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            f"torch.jit.script cannot compile xpunorm.nn.{type(self).__name__}. Use torch.export or torch.jit.trace; "
+            "or use torch's own modules, which `xpunorm.patch` speeds up, and which script with or without `unpatch`"
+        )
+
+
+class _Options(_NotScriptable):
     """What RMSNorm and LayerNorm add to torch's modules."""
 
     normalized_shape: tuple[int, ...]
-    weight: Any
-    bias: Any
+    weight: torch.nn.Parameter
+    bias: torch.nn.Parameter
     weight_offset: float = 0.0  # torch's constructor resets the parameters before the options are set
 
-    def _configure(self, **options: Any) -> None:
-        _choice(type(self).__name__, "rounding", options["rounding"], ("once", "llama"))
-        if options["backend"] is not None:
-            _check_backend(options["backend"], f"{type(self).__name__}: backend")
+    def _configure(self, **options: object) -> None:
+        _checks.choice(type(self).__name__, "rounding", options["rounding"], ("once", "llama"))
+        _checks.backend(type(self).__name__, options["backend"])
         for name, value in options.items():
             setattr(self, name, value)
         self.reset_parameters()
@@ -36,9 +49,15 @@ class _Options(torch.nn.Module):
         if getattr(self, "bias", None) is not None:
             torch.nn.init.zeros_(self.bias)
 
-    def _run(self, norm: Any, add_norm: Any, input: Tensor, residual: Tensor | None) -> Any:
+    def _run(
+        self,
+        norm: Callable[..., Tensor],
+        add_norm: Callable[..., tuple[Tensor, Tensor]],
+        input: Tensor,
+        residual: Tensor | None,
+    ) -> Tensor | tuple[Tensor, ...]:
         weight, bias, shape = self.weight, self.bias, self.normalized_shape
-        options = {
+        options: dict[str, object] = {
             "eps": self.eps,
             "weight_offset": self.weight_offset,
             "rounding": self.rounding,
@@ -50,7 +69,8 @@ class _Options(torch.nn.Module):
         if residual is None:
             return norm(input, shape, weight, bias=bias, **options)
         options |= {"residual_dtype": self.residual_dtype, "inplace": self.inplace}
-        if tuple(input.shape[-len(shape) :]) != shape or input.shape != residual.shape:
+        has_shapes = not isinstance(input, _Proxy) and not (input.is_nested and input.layout == torch.strided)
+        if has_shapes and (tuple(input.shape[-len(shape) :]) != shape or input.shape != residual.shape):
             raise RuntimeError(
                 f"{type(self).__name__}: input and residual must have one shape that ends in {list(shape)}, "
                 f"got {list(input.shape)} and {list(residual.shape)}"
@@ -58,10 +78,11 @@ class _Options(torch.nn.Module):
         if len(shape) == 1:
             return add_norm(input, residual, weight, bias=bias, **options)
         # The fused ops take the last dimension. In place that needs views, which `view` insists on.
-        flat = (*input.shape[: -len(shape)], torch.Size(shape).numel())
+        flat = input.shape[: -len(shape)] + (torch.Size(shape).numel(),)  # noqa: RUF005  (torch.fx cannot unpack)
         rows = [each.view(flat) if self.inplace else each.reshape(flat) for each in (input, residual)]
-        weight, bias = (None if each is None else each.flatten() for each in (weight, bias))
-        return tuple(each.view(input.shape) for each in add_norm(*rows, weight, bias=bias, **options))
+        flat_weight, flat_bias = (None if each is None else each.flatten() for each in (weight, bias))
+        out, total = add_norm(*rows, flat_weight, bias=flat_bias, **options)
+        return out.view(input.shape), total.view(input.shape)
 
 
 class RMSNorm(_Options, torch.nn.RMSNorm):
@@ -72,10 +93,10 @@ class RMSNorm(_Options, torch.nn.RMSNorm):
 
     def __init__(
         self,
-        normalized_shape: Any,
+        normalized_shape: _Shape,
         eps: float | None = None,
         elementwise_affine: bool = True,
-        device: Any = None,
+        device: _Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = False,
@@ -88,7 +109,7 @@ class RMSNorm(_Options, torch.nn.RMSNorm):
         inplace: _InPlace = False,
         backend: str | None = None,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
+        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)  # type: ignore[arg-type]
         shift = torch.nn.Parameter(torch.empty_like(self.weight)) if bias and elementwise_affine else None
         self.register_parameter("bias", shift)
         self._configure(
@@ -102,7 +123,7 @@ class RMSNorm(_Options, torch.nn.RMSNorm):
             backend=backend,
         )
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> _OneOrSeveral:
         return self._run(_functional.rms_norm, _functional.add_rms_norm, input, residual)
 
 
@@ -111,11 +132,11 @@ class LayerNorm(_Options, torch.nn.LayerNorm):
 
     def __init__(
         self,
-        normalized_shape: Any,
+        normalized_shape: _Shape,
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
-        device: Any = None,
+        device: _Device = None,
         dtype: torch.dtype | None = None,
         *,
         weight_offset: float = 0.0,
@@ -127,7 +148,7 @@ class LayerNorm(_Options, torch.nn.LayerNorm):
         inplace: _InPlace = False,
         backend: str | None = None,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
+        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)  # type: ignore[arg-type]
         self._configure(
             weight_offset=weight_offset,
             rounding=rounding,
@@ -139,11 +160,28 @@ class LayerNorm(_Options, torch.nn.LayerNorm):
             backend=backend,
         )
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> _OneOrSeveral:
         return self._run(_functional.layer_norm, _functional.add_layer_norm, input, residual)
 
 
-class _NormAndLinear(torch.nn.Module):
+def _check_quantisable(module: torch.nn.Module) -> None:
+    if module.weight_offset or module.group_size:
+        raise RuntimeError(
+            "torch's quantised LayerNorm has no weight_offset and no group_size, and this module has one"
+        )
+
+
+_compat.quantise_as(LayerNorm, torch.nn.LayerNorm, _check_quantisable)
+
+
+class _GemmOptions(TypedDict):
+    weight_offset: float
+    out_dtype: torch.dtype | None
+    fuse: bool | None
+    backend: str | None
+
+
+class _NormAndLinear(_NotScriptable):
     """Not a subclass of `nn.Linear`, so that tools which replace those do not drop the norm."""
 
     _norm_first: bool
@@ -154,7 +192,7 @@ class _NormAndLinear(torch.nn.Module):
         out_features: int,
         bias: bool = False,
         eps: float | None = None,
-        device: Any = None,
+        device: _Device = None,
         dtype: torch.dtype | None = None,
         *,
         weight_offset: float = 0.0,
@@ -163,8 +201,7 @@ class _NormAndLinear(torch.nn.Module):
         backend: str | None = None,
     ) -> None:
         super().__init__()
-        if backend is not None:
-            _check_backend(backend, f"{type(self).__name__}: backend")
+        _checks.backend(type(self).__name__, backend)
         self.in_features, self.out_features, self.eps = in_features, out_features, eps
         self.weight_offset, self.out_dtype, self.fuse, self.backend = weight_offset, out_dtype, fuse, backend
 
@@ -184,7 +221,7 @@ class _NormAndLinear(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, eps={self.eps}"
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> _GemmOptions:
         return {
             "weight_offset": self.weight_offset,
             "out_dtype": self.out_dtype,
@@ -198,7 +235,7 @@ class RMSNormLinear(_NormAndLinear):
 
     _norm_first = True
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return _functional.rms_norm_linear(input, self.norm_weight, self.weight, self.bias, self.eps, **self._options())
 
 
@@ -210,6 +247,14 @@ class LinearRMSNorm(_NormAndLinear):
 
     _norm_first = False
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
-        options: dict[str, Any] = self._options() | {"residual": residual, "return_residual": residual is not None}
-        return _functional.linear_rms_norm(input, self.weight, self.norm_weight, self.bias, self.eps, **options)
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> _OneOrSeveral:
+        return _functional.linear_rms_norm(
+            input,
+            self.weight,
+            self.norm_weight,
+            self.bias,
+            self.eps,
+            residual=residual,
+            return_residual=residual is not None,
+            **self._options(),
+        )

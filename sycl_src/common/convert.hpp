@@ -41,7 +41,9 @@ XPUNORM_INLINE Pack<Real, N> round_to(Type type, const Pack<Real, N>& x) {
 XPUNORM_INLINE bool is_quantised(Type type) { return type >= Type::float8_e4m3fn; }
 
 XPUNORM_INLINE float largest_value(Type type) {
-  return type == Type::int8 ? 127.0f : type == Type::float8_e4m3fn ? 448.0f : 57344.0f;
+  return type == Type::int8            ? kLargest_int8
+         : type == Type::float8_e4m3fn ? kLargest_float8_e4m3fn
+                                       : kLargest_float8_e5m2;
 }
 
 // Adding 2^23 units in the last place makes the adder round to nearest even, and leaves the count of
@@ -58,7 +60,7 @@ XPUNORM_INLINE uint32_t narrow_float8(Type type, float x) {
 
 // The same trick with a unit of one. NaN becomes 0.
 XPUNORM_INLINE uint32_t narrow_int8(float x) {
-  const float clamped = x == x ? larger(smaller(x, 127.0f), -128.0f) : 0.0f;
+  const float clamped = x == x ? larger(smaller(x, kLargest_int8), -128.0f) : 0.0f;
   return bits_of(clamped + 0x1.8p23f) & 0xff;
 }
 

@@ -25,7 +25,6 @@ SYCL_EXTERNAL __attribute__((const)) int __spirv_SpecConstant(int id, int fallba
 namespace xpunorm {
 
 inline constexpr int kSubGroup = XPUNORM_SUB_GROUP;
-inline constexpr int kMaxGroup = 1024;
 
 // A value that the host fixes when it loads the image. Branches on it cost nothing.
 template <int Id>

@@ -21,8 +21,9 @@ XPUNORM_INLINE void prefetch_weight(const Product& b, int column, int k, int dep
   }
 }
 
-// A work-group's sub-groups lie `Across` along the columns and `Splits` along K.
-template <class Tile, int Across, int Splits>
+// A work-group's sub-groups lie `Across` along the columns and `Splits` along K. `LocalBytes` is the
+// local memory that the planner counts on.
+template <class Tile, int Across, int Splits, int LocalBytes>
 XPUNORM_INLINE void gemm(const GemmArgs& args) {
   using Staged = typename Tile::Staged;
   constexpr int kRows = Tile::kRows, kColumns = Tile::kColumns * Across, kDepth = Tile::kDepth * Splits;
@@ -34,6 +35,8 @@ XPUNORM_INLINE void gemm(const GemmArgs& args) {
   constexpr int kStagedFloats =
       (kRows * kPitch + kSubGroups * Tile::kScratch) * sizeof(Staged) / sizeof(float);
   constexpr int kSharedFloats = std::max(kStagedFloats, Splits * kSplitPitch);
+
+  static_assert((kSharedFloats + kChunks + kRows) * sizeof(float) == LocalBytes);
 
   // The staged input and the accumulators use the same memory, one after the other.
   Local<float>* shared = local_array<float, kSharedFloats + kChunks + kRows>();

@@ -20,9 +20,9 @@ XPUNORM_INLINE void spell_out(Body body) {
 template <Type Element, int Rows, int Columns, int Depth>
 class MatrixTile {
   // The engine's own shape: 8x8x16 on Arc A, 8x16x16 on Xe2 and Max, and 16x16x16 on NVIDIA.
-  static constexpr int kM = kSubGroup == 32 ? 16 : 8, kN = kSubGroup == 8 ? 8 : 16, kK = 16;
+  static constexpr int kM = kSubGroup == 32 ? 16 : 8, kN = kSubGroup == 8 ? 8 : 16, kK = kEngineDepth;
   static_assert(Element == Type::bfloat16 || Element == Type::float16);
-  static_assert(Rows % kM == 0 && Columns % kN == 0 && Depth % kK == 0);
+  static_assert(Rows % kM == 0 && Columns % kN == 0 && Depth % kK == 0 && kK % kN == 0);
 
   using T = std::conditional_t<Element == Type::float16, sycl::half, sycl::ext::oneapi::bfloat16>;
   using Use = sycl::ext::oneapi::experimental::matrix::use;

@@ -8,7 +8,6 @@
 
 namespace xpunorm {
 
-inline constexpr int kChunk = 8;  // elements along K that a lane reads at once
 using Chunk = Pack<float, kChunk>;
 using Quad = uint32_t __attribute__((ext_vector_type(4), may_alias));  // one 16-byte access
 

@@ -9,11 +9,6 @@
 
 namespace xpunorm {
 
-// A row wider than one tile takes two launches, with each tile's two sums in `row_sums` between.
-enum class Phase : int { whole, measure, apply };
-
-inline constexpr int kMaxSharedGroup = 256;  // items in a work-group that holds several teams
-
 // Adds one gradient over the work-group's teams, in slot order, and stores it from `start` on.
 template <class Real, int E, int V>
 XPUNORM_INLINE void store_partial(const Team<Real>& team, const Columns<E>& columns, Local<Real>* exchange,

@@ -8,11 +8,13 @@ import torch
 
 from tools import problems
 from tools.gpus import GPUS
-from xpunorm import _dispatch, testing
-from xpunorm._backends import kernel_backend
+from xpunorm import testing
+from xpunorm._backends.plan import Planner
 from xpunorm._backends.sycl import backend as sycl
 from xpunorm._backends.sycl import plan_gemm
+from xpunorm._backends.tuned import arrange
 from xpunorm._build import catalog
+from xpunorm._runtime import observe
 
 CPU = torch.device("cpu")
 IMAGES = [
@@ -27,7 +29,7 @@ def takes_the_engine(case):
     if case.dtype != torch.bfloat16 or not case.options.get("fuse"):
         return False
     fused = [each for each in problems.problems_of([case]) if each.stage == case.op]
-    return fused and all(plan_gemm.engine_can_run(kernel_backend.arrange(each), GPUS["bmg"]) for each in fused)
+    return fused and all(plan_gemm.engine_can_run(arrange(each), GPUS["bmg"]) for each in fused)
 
 
 CASES = list(filter(takes_the_engine, testing.cases()))
@@ -38,20 +40,20 @@ def image(gpu, shape, monkeypatch, fresh_plans):
     """Gives every GEMM this image, and returns its name."""
     config = plan_gemm.GemmConfig(1, shape.rows, shape.columns, shape.depth, prefetch=1)
     monkeypatch.setattr(sycl.BACKEND.runtime(CPU), "limits", GPUS[gpu])
-    monkeypatch.setattr(plan_gemm, "default_config", lambda *_: config)
+    monkeypatch.setattr(sycl.BACKEND, "gemm_planner", Planner(lambda *_: config, plan_gemm.candidates, plan_gemm.plan))
     return catalog.gemm(shape, "bfloat16", GPUS[gpu].target).name
 
 
 @pytest.mark.parametrize(("gpu", "shape"), IMAGES)
 def test_it_compiles(image):
     (problem,) = problems.problems_of([replace(CASES[0], grads="none")])
-    assert image in sycl.BACKEND.prepare(problem)[0]
+    assert image in sycl.BACKEND.program(problem).explanation.kernel
 
 
 @pytest.mark.skipif("amx_bf16" not in Path("/proc/cpuinfo").read_text(), reason="this CPU has no AMX")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 @pytest.mark.parametrize(("gpu", "shape"), IMAGES)
 def test_it_is_right(image, case):
-    with _dispatch.recording() as calls:
+    with observe.recording() as calls:
         testing.check(case, "sycl", CPU)
-    assert any(image in prepared.explanation.kernel for prepared, _ in calls)
+    assert any(image in call.explanation.kernel for call in calls)

@@ -1,5 +1,6 @@
 """The launcher on queues and device memory that are not its own. `make matrix` provides dpctl."""
 
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import dpctl
@@ -10,51 +11,53 @@ import torch
 from tools import problems
 from tools.gpus import GPUS
 from xpunorm import testing
-from xpunorm._backends import kernel_backend
 from xpunorm._backends.sycl import backend as sycl
 from xpunorm._backends.sycl.queues import QueueRuntime
+from xpunorm._backends.tuned import arrange
 from xpunorm._cli import doctor
 
 ROWS, WIDTH, LAUNCHES = 64, 512, 20
 
 
-def chain(queue, runtime, step, seed):
+def chain(queue, runtime, call, seed):
     """Each launch reads what the last one wrote, with no wait between them."""
     generator = torch.Generator().manual_seed(seed)
     x, weight = torch.randn(ROWS, WIDTH, generator=generator), 1 + torch.rand(WIDTH, generator=generator) / 8
     buffers = [dpctl.memory.MemoryUSMDevice(tensor.nbytes, queue=queue) for tensor in (x, x, weight)]
     for buffer, tensor in zip(buffers, (x, x, weight), strict=True):
         buffer.copy_from_host(tensor.numpy().view(numpy.uint8).ravel())
-    submit = runtime.bind(step)
+    submit = runtime.bind(call)
     for launch in range(LAUNCHES):
         pointers = {"input": buffers[launch % 2], "out": buffers[1 - launch % 2], "weight": buffers[2]}
-        submit(bytes(step.kernel.args(**step.fields, **{slot: buffer._pointer for slot, buffer in pointers.items()})))
+        block, values = call.block(pointers)
+        values |= {name: buffer._pointer for name, buffer in pointers.items()}
+        submit(call.groups, struct.pack(block, *values.values()))
         x = torch.rms_norm(x, (WIDTH,), weight)
     queue.wait()
     torch.testing.assert_close(torch.from_numpy(buffers[0].copy_to_host().view(numpy.float32)).view_as(x), x)
     return True
 
 
-def arc_step():
+def arc_call():
     (problem,) = problems.problems_of(
         [testing.Case("rms_norm", (ROWS, WIDTH), torch.float32, {"weight": None}, grads="none")]
     )
-    return sycl.BACKEND.plan(kernel_backend.arrange(problem), GPUS["bmg"]).steps[0]
+    return sycl.BACKEND.plan(arrange(problem), GPUS["bmg"]).calls[0]
 
 
 def test_threads_share_one_foreign_queue():
-    queue, step = dpctl.SyclQueue("cpu", property="in_order"), arc_step()
+    queue, call = dpctl.SyclQueue("cpu", property="in_order"), arc_call()
     runtime = QueueRuntime(queue.addressof_ref, "intel", wait=False)
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(lambda seed: chain(queue, runtime, step, seed), range(12)))
+        assert all(pool.map(lambda seed: chain(queue, runtime, call, seed), range(12)))
 
 
 def test_queues_with_contexts_of_their_own():
     device = dpctl.SyclDevice("cpu")
     streams = [dpctl.SyclQueue(dpctl.SyclContext(device), device, property="in_order") for _ in range(2)]
-    runtime, step = QueueRuntime(lambda: streams[0].addressof_ref(), "intel", wait=False), arc_step()
+    runtime, call = QueueRuntime(lambda: streams[0].addressof_ref(), "intel", wait=False), arc_call()
     for seed in range(4):
-        assert chain(streams[0], runtime, step, seed)
+        assert chain(streams[0], runtime, call, seed)
         streams.reverse()
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import xpunorm
-from xpunorm import _dispatch, ipex
+from xpunorm import ipex
+from xpunorm._runtime import observe
 
 CALLS = {
     "rms_norm": lambda x, r, w, b: (x, w, 1e-5),
@@ -60,6 +61,6 @@ def test_a_model_passed_through_ipex_optimize():
     )
     model, x = torch.nn.Sequential(*layers).eval(), torch.randn(4, 64)
     wanted, optimised = model(x), real.optimize(model)
-    with _dispatch.recording() as calls:
+    with observe.recording() as calls:
         torch.testing.assert_close(optimised(x), wanted, rtol=1e-4, atol=1e-4)
-    assert [call.explanation.backend for call, _ in calls] == ["sycl"] * 3
+    assert [call.explanation.backend for call in calls] == ["sycl"] * 3

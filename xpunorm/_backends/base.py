@@ -1,19 +1,11 @@
 """What every backend provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from .._spec import Problem
-
-Tensors = list[Any]  # a tensor or None for each of the stage's SLOTS
-Run = Callable[[Tensors], None]
-
-
-class Unsupported(RuntimeError):
-    """This backend cannot run this problem. Raised before any launch."""
+from .._core.problem import Problem
+from .._core.program import Program
 
 
 class Backend(ABC):
@@ -24,5 +16,5 @@ class Backend(ABC):
         """Why the backend cannot run on `device`, with the fix; None if it can."""
 
     @abstractmethod
-    def prepare(self, problem: Problem) -> tuple[str, Run]:
-        """The kernel's name, and a function that puts `problem.results` into their slots."""
+    def program(self, problem: Problem) -> Program:
+        """With its kernels compiled. Raises Unsupported if the backend cannot run the problem."""

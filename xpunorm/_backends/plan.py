@@ -1,33 +1,66 @@
-"""What a planner returns, and the arithmetic that both planners use."""
+"""What a planner is and returns, and the arithmetic that the planners share."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Generic, TypeVar
 
-from .._spec import Layout
-from .rows import NormTask
+from .._core.errors import require
+from .._core.layout import Layout
+from .._core.rows import NormTask
+from .._core.sizes import clamp, divide_up
 
-Step = TypeVar("Step")
+Settings = Mapping[str, int]  # some or all of a configuration's fields, as tuning files give them
 
 
 @dataclass(frozen=True)
-class Plan(Generic[Step]):
-    """Launches, in order, and the temporary tensors that pass between them."""
+class Config:
+    """A launch configuration. Each planner has a subclass, with a field for each of its settings."""
 
-    steps: list[Step]
+
+@dataclass(frozen=True)
+class DeviceLimits:
+    """What every planner knows of a device. Each backend has a subclass, with what else its own need."""
+
+    name: str
+    float64: bool = field(default=True, kw_only=True)
+    native_fp8: bool = field(default=False, kw_only=True)  # it converts to float8 with one instruction
+
+
+Call = TypeVar("Call")
+Limits = TypeVar("Limits", bound=DeviceLimits)
+_Task = TypeVar("_Task")
+_Config = TypeVar("_Config", bound=Config)
+
+
+@dataclass(frozen=True)
+class Plan(Generic[Call]):
+    """Calls of kernels, in order, and the temporary tensors that pass between them."""
+
+    calls: list[Call]
     scratch: dict[str, Layout] = field(default_factory=dict)
 
 
-class BadConfig(ValueError):
-    """A launch configuration that this problem or this device rules out."""
+class Planner(Generic[_Task, Limits, Call]):
+    """Three pure functions of a task and a device's limits, with their configurations seen as settings."""
 
+    def __init__(
+        self,
+        default_config: Callable[[_Task, Limits], _Config],
+        candidates: Callable[[_Task, Limits], list[_Config]],
+        plan: Callable[[_Task, _Config, Limits], Plan[Call]],
+    ) -> None:
+        def plan_with(task: _Task, limits: Limits, settings: Settings) -> Plan[Call]:
+            known = asdict(config := default_config(task, limits))
+            for name in settings:
+                require(name in known, f"config has no setting {name!r}; the settings here are {', '.join(known)}")
+            return plan(task, replace(config, **settings), limits)
 
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise BadConfig(message)
+        def settings_to_try(task: _Task, limits: Limits) -> list[dict[str, int]]:
+            return [
+                asdict(config) for config in dict.fromkeys([default_config(task, limits), *candidates(task, limits)])
+            ]
 
-
-def divide_up(a: int, b: int) -> int:
-    return -(-a // b)
+        self.plan, self.candidates = plan_with, settings_to_try
 
 
 def next_power_of_two(n: int) -> int:
@@ -40,7 +73,7 @@ def is_power_of_two(n: int) -> bool:
 
 def backward_blocks(task: NormTask, rows_at_once: int, tiles: int, resident: int) -> int:
     """How many work-groups share the rows, so that about `resident` run in all."""
-    return max(1, min(divide_up(task.rows, rows_at_once), resident // (tiles * task.groups)))
+    return clamp(divide_up(task.rows, rows_at_once), 1, resident // (tiles * task.groups))
 
 
 def backward_scratch(task: NormTask, blocks: int, tiles: int) -> dict[str, Layout]:
@@ -49,4 +82,4 @@ def backward_scratch(task: NormTask, blocks: int, tiles: int) -> dict[str, Layou
         shapes["partials"] = (len(task.parameter_grads), blocks, task.groups * task.width)
     if tiles > 1:
         shapes["row_sums"] = (task.rows * task.groups, tiles, 2)
-    return {slot: Layout.dense(shape, task.real, task.layouts["source"].device) for slot, shape in shapes.items()}
+    return {name: Layout.dense(shape, task.real, task.layouts["source"].device) for name, shape in shapes.items()}

@@ -1,11 +1,16 @@
 """Checks each implementation's result for a workload, and then times them side by side."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 
 from . import peers, timing, workload
 from .workload import Op, Workload
+
+if TYPE_CHECKING:
+    from .._tables.formats import KernelResult
 
 
 class Job(NamedTuple):
@@ -23,13 +28,15 @@ def _ours(job: Job) -> dict[str, Op]:
     return variants
 
 
-def _checked(job: Job) -> tuple[dict[str, list[Any]], float, dict[str, str]]:
+def _checked(job: Job) -> tuple[dict[str, list[timing.Function]], float, dict[str, str]]:
     """The functions to time, the floor's factor, and why any peer is left out."""
     work, copies = job.work, workload.make_data(job.work, job.device)
     incoming = workload.incoming_gradients(work, copies[0]) if work.stage == "backward" else []
     wanted, allowed = workload.expected(work, copies[0], incoming)
     floors, factors = zip(*(peers.floors(work, data, incoming) for data in copies), strict=True)
-    variants = {f"floor {at}": list(functions) for at, functions in enumerate(zip(*floors, strict=True))}
+    variants: dict[str, list[timing.Function]] = {
+        f"floor {at}": list(functions) for at, functions in enumerate(zip(*floors, strict=True))
+    }
     left_out, ours = {}, _ours(job)
     for name, op in (ours | peers.peers(work, job.device, job.with_compile)).items():
         try:
@@ -37,7 +44,7 @@ def _checked(job: Job) -> tuple[dict[str, list[Any]], float, dict[str, str]]:
             error = workload.relative_error(functions[0](), wanted)
             if not error <= allowed:
                 raise RuntimeError(f"{name} is wrong on {work}: its relative error is {error:.2g}")
-            variants[name] = functions
+            variants[name] = [*functions]
         except Exception as failure:
             if name in ours:
                 raise
@@ -50,14 +57,11 @@ def warm(job: Job) -> None:
         _checked(job)
 
 
-def measure(job: Job) -> dict[str, Any]:
+def measure(job: Job) -> KernelResult:
     with timing.side_stream(job.device):
         variants, factor, left_out = _checked(job)
         times = timing.device_microseconds(variants, job.device)
     floor = min(times.pop(name) for name in variants if name.startswith("floor"))
     times = {"floor": round(floor * factor, 2)} | times
-    return (
-        job.work._asdict()
-        | {"bytes": job.work.bytes_moved, "microseconds": times}
-        | ({"left_out": left_out} if left_out else {})
-    )
+    record = {**job.work._asdict(), "bytes": job.work.bytes_moved, "microseconds": times}
+    return cast("KernelResult", record | ({"left_out": left_out} if left_out else {}))

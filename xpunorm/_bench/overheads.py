@@ -1,9 +1,11 @@
 """What a call costs apart from its kernels: host time, memory, and the first call's compilation."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +15,11 @@ from .. import functional
 from . import peers, timing, workload
 from .workload import EPS, Workload
 
-Record = dict[str, Any]
+if TYPE_CHECKING:
+    from .._tables.formats import OverheadResult
 
 
-def _record(name: str, unit: str, values: dict[str, float]) -> Record:
+def _record(name: str, unit: str, values: dict[str, float]) -> OverheadResult:
     return {"name": name, "unit": unit, "values": values}
 
 
@@ -33,7 +36,7 @@ def _norms(
     return norms
 
 
-def host(device: torch.device, backends: tuple[str, ...]) -> Iterator[Record]:
+def host(device: torch.device, backends: tuple[str, ...]) -> Iterator[OverheadResult]:
     x, w = workload.make_data(Workload("rms_norm", "forward", "bfloat16", 1, 4096), device)[0].values()
     calls: dict[str, timing.Function] = {
         name: partial(norm, x, w) for name, norm in _norms(4096, device, backends).items()
@@ -71,13 +74,13 @@ def saved_activations(device: torch.device, backend: str, memory_efficient: bool
     return round(sum(saved.values()) / x.nbytes / layers, 2)
 
 
-def memory(device: torch.device, backends: tuple[str, ...]) -> Iterator[Record]:
+def memory(device: torch.device, backends: tuple[str, ...]) -> Iterator[OverheadResult]:
     for efficient in (False, True):
         values = {backend: saved_activations(device, backend, efficient) for backend in backends}
         yield _record(f"activations kept per norm and linear layer, memory_efficient={efficient}", "tensors", values)
 
 
-def first_call(device: torch.device, backends: tuple[str, ...]) -> Iterator[Record]:
+def first_call(device: torch.device, backends: tuple[str, ...]) -> Iterator[OverheadResult]:
     """Means something only as the first thing that a process runs."""
     x, w = workload.make_data(Workload("rms_norm", "forward", "bfloat16", 16, 4096), device)[0].values()
     seconds = {}

@@ -5,16 +5,16 @@ import importlib
 import types
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import _compat
 from .workload import EPS, Data, Op, Workload, in_torch_ops
 
 
-def _optional(module: str) -> Any:
+def _optional(module: str) -> types.ModuleType | None:
     # A peer that is built for another torch or another device fails in ways of its own.
     with contextlib.suppress(Exception):
         return importlib.import_module(module)
@@ -24,16 +24,16 @@ def _optional(module: str) -> Any:
 @cache
 def _compiled(work: Workload) -> Op:
     # Each shape gets static code of its own, and its backward is run many times.
-    importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
-    function: Any = in_torch_ops(work.op)
+    _compat.allow_repeated_compiled_backwards()
+    function = in_torch_ops(work)
     fresh = types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
     return torch.compile(fresh, dynamic=False, fullgraph=True)
 
 
 def _liger(work: Workload, device: torch.device) -> Op | None:
-    api: Any = (
-        _optional("liger_kernel.transformers.functional") if device.type != "cpu" and work.width <= 65536 else None
-    )
+    api = _optional("liger_kernel.transformers.functional") if device.type != "cpu" and work.width <= 65536 else None
+    if api is None:
+        return None
     ops: dict[str, Op] = {
         "rms_norm": lambda d: (api.liger_rms_norm(d["input"], d["weight"], EPS, in_place=False),),
         "layer_norm": lambda d: (api.liger_layer_norm(d["input"], d["weight"], d["bias"], EPS),),
@@ -41,16 +41,18 @@ def _liger(work: Workload, device: torch.device) -> Op | None:
             d["input"], d["residual"], d["weight"], EPS, in_place=False
         ),
     }
-    return ops.get(work.op) if api else None
+    return ops.get(work.op)
 
 
 def _ipex(work: Workload) -> Op | None:
-    api: Any = _optional("intel_extension_for_pytorch.llm.functional") if work.stage == "forward" else None
+    api = _optional("intel_extension_for_pytorch.llm.functional") if work.stage == "forward" else None
+    if api is None:
+        return None
     ops: dict[str, Op] = {
         "rms_norm": lambda d: (api.rms_norm(d["input"], d["weight"], EPS),),
         "layer_norm": lambda d: (api.fast_layer_norm(d["input"], (work.width,), d["weight"], d["bias"], EPS),),
     }
-    return ops.get(work.op) if api else None
+    return ops.get(work.op)
 
 
 def _vllm(work: Workload, device: torch.device) -> Op | None:
@@ -59,7 +61,7 @@ def _vllm(work: Workload, device: torch.device) -> Op | None:
 
     def run(d: Data) -> tuple[Tensor, ...]:
         out = torch.empty(d["input"].shape, dtype=work.torch_dtype, device=device)
-        torch.ops._C.rms_norm(out, d["input"], d["weight"], EPS)
+        torch.ops._C.rms_norm(out, d["input"], d["weight"], EPS)  # noqa: SLF001  (vLLM's namespace)
         return (out,)
 
     return run
@@ -67,7 +69,7 @@ def _vllm(work: Workload, device: torch.device) -> Op | None:
 
 def peers(work: Workload, device: torch.device, with_compile: bool) -> dict[str, Op]:
     found = {
-        "torch": in_torch_ops(work.op),
+        "torch": in_torch_ops(work),
         "compile": _compiled(work) if with_compile else None,
         "liger": _liger(work, device),
         "ipex": _ipex(work),

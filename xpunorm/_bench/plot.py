@@ -1,10 +1,16 @@
 """Draws bandwidth against width."""
 
+from __future__ import annotations
+
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .results import Record
+from .results import as_text
+
+if TYPE_CHECKING:
+    from .._tables.formats import KernelResult
 
 _STYLES = {
     "floor": {"color": "black", "linestyle": "--", "linewidth": 1},
@@ -18,14 +24,14 @@ _STYLES = {
 }
 
 
-def one_for_each_width(records: Sequence[Record]) -> list[Record]:
+def one_for_each_width(records: Sequence[KernelResult]) -> list[KernelResult]:
     """By width. Of several row counts, the one whose size is nearest to the usual one, so that a line compares."""
     usual = statistics.median([record["bytes"] for record in records] or [0])
     nearest_last = sorted(records, key=lambda record: (record["width"], -abs(record["bytes"] - usual)))
     return list({record["width"]: record for record in nearest_last}.values())
 
 
-def draw(records: Sequence[Record], title: str, path: Path) -> None:
+def draw(records: Sequence[KernelResult], title: str, path: Path) -> None:
     """One panel for each op, stage and dtype."""
     try:
         from matplotlib.figure import Figure
@@ -54,6 +60,6 @@ def draw(records: Sequence[Record], title: str, path: Path) -> None:
             panel.set_xlabel("width")
             panel.grid(alpha=0.25)
     figure.axes[0].set_ylim(bottom=0)
-    figure.suptitle(title)
+    figure.suptitle(title if title.isprintable() else as_text(title), parse_math=False)
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(legend), frameon=False)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -1,68 +1,73 @@
 """The results file, and its tables. docs/benchmarking.md describes the format."""
 
+from __future__ import annotations
+
 import datetime
-import json
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from .. import _environment
+from .._tables.files import VERSION
+from . import environment
 from .workload import Workload
 
-VERSION = 1
+if TYPE_CHECKING:
+    from .._tables.formats import KernelResult, OverheadResult, ResultsFile
+
 OURS = ("sycl", "triton")
 PEERS = ("torch", "compile", "liger", "ipex", "vllm")
-Record = dict[str, Any]
 
 
-def new(device: torch.device, commit: str | None) -> dict[str, Any]:
+def new(device: torch.device, commit: str | None) -> ResultsFile:
     return {
         "version": VERSION,
         "date": datetime.date.today().isoformat(),
-        "device": _environment.device_name(device),
-        "commit": commit or _environment.commit(),
-        "versions": _environment.versions(),
+        "device": environment.device_name(device),
+        "commit": commit or environment.commit(),
+        "versions": environment.versions(),
         "kernels": [],
         "overheads": [],
     }
 
 
-def read(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(document, dict) or not {"version", "kernels", "overheads"} <= document.keys():
-        raise ValueError(f"{path} is not a results file of `xpunorm bench`")
-    if document["version"] != VERSION:
-        raise ValueError(f"{path} has format version {document['version']}, and this xpunorm reads version {VERSION}")
-    return document
+def read(path: Path) -> ResultsFile:
+    from .._tables import formats
+
+    return formats.read(formats.ResultsFile, path)
 
 
-def workload_of(record: Record) -> Workload:
-    return Workload(*(record[name] for name in Workload._fields))
+def workload_of(record: KernelResult) -> Workload:
+    return Workload._make(record.get(name) for name in Workload._fields)
 
 
-def best_peer(record: Record) -> float:
-    return float(min(time for name, time in record["microseconds"].items() if name in PEERS))
+def best_peer(record: KernelResult) -> float:
+    """Infinite if no peer ran."""
+    return min((time for name, time in record["microseconds"].items() if name in PEERS), default=math.inf)
 
 
-def markdown(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def as_text(value: object) -> str:
+    """On one line, and with nothing that a terminal or a table would act on."""
+    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value))
+    return shown.replace("|", "\\|").replace("<", "\\<")
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Padded, so that it also reads in a terminal."""
-    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    cells = [[as_text(cell) for cell in row] for row in (header, *rows)]
     widths = [max(len(row[at]) for row in cells) for at in range(len(header))]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(c.ljust(w) for c, w in zip(row, widths, strict=True)) + " |" for row in cells)
 
 
-def kernel_table(records: Sequence[Record]) -> str:
+def kernel_table(records: Sequence[KernelResult]) -> str:
     """Microseconds. Ours are followed by their ratio to the floor, and by * where a peer is over 3% faster."""
     names = list(dict.fromkeys(name for record in records for name in record["microseconds"]))
 
-    def cell(record: Record, name: str) -> str:
+    def cell(record: KernelResult, name: str) -> str:
         times = record["microseconds"]
         if name not in times:
             return "-"
@@ -71,15 +76,16 @@ def kernel_table(records: Sequence[Record]) -> str:
         behind = " *" if name in OURS and times[name] > 1.03 * best_peer(record) else ""
         return f"{times[name]:.1f} ({times[name] / times['floor']:.2f}x){behind}"
 
-    def row(record: Record) -> list[str]:
-        ours = min(time for name, time in record["microseconds"].items() if name.startswith(OURS))
-        summary = [f"{record['bytes'] / ours / 1e3:.0f}", f"{best_peer(record) / ours:.2f}x"]
+    def row(record: KernelResult) -> list[str]:
+        ours = min((time for name, time in record["microseconds"].items() if name.startswith(OURS)), default=None)
+        gain = f"{best_peer(record) / ours:.2f}x" if ours and best_peer(record) < math.inf else "-"
+        summary = [f"{record['bytes'] / ours / 1e3:.0f}" if ours else "-", gain]
         return [str(workload_of(record)), *(cell(record, name) for name in names), *summary]
 
     return markdown(["workload", *names, "our GB/s", "speed-up on best peer"], map(row, records))
 
 
-def overhead_table(records: Sequence[Record]) -> str:
+def overhead_table(records: Sequence[OverheadResult]) -> str:
     names = list(dict.fromkeys(name for record in records for name in record["values"]))
     rows = (
         [record["name"], record["unit"], *(record["values"].get(name, "-") for name in names)] for record in records
@@ -87,7 +93,7 @@ def overhead_table(records: Sequence[Record]) -> str:
     return markdown(["measure", "unit", *names], rows)
 
 
-def summary_table(records: Sequence[Record]) -> str:
+def summary_table(records: Sequence[KernelResult]) -> str:
     """For each op, stage and backend, over all its shapes and dtypes."""
     rows = []
     for op, stage in dict.fromkeys((record["op"], record["stage"]) for record in records):

@@ -1,6 +1,6 @@
 """The sets of shapes that `xpunorm bench --suite` names."""
 
-from .._tuning.table import NORM_OPS
+from .._schema.ops import NORM_OPS
 from .workload import Workload
 
 _STAGES = ("forward", "backward")
@@ -31,7 +31,7 @@ def large(op: str, stage: str, dtype: str, width: int, input_bytes: int = 2**27)
 
 
 def _trainable(op: str) -> tuple[str, ...]:
-    return _STAGES[:1] if op.endswith("_quant") else _STAGES
+    return _STAGES[:1] if NORM_OPS[op].quantised else _STAGES
 
 
 SUITES = {

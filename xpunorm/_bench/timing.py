@@ -4,7 +4,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from types import ModuleType
 
 import torch
 
@@ -13,7 +13,7 @@ _ROUNDS = 7
 _CALLS_PER_REPLAY = 8
 
 
-def _module(device: torch.device) -> Any:
+def _module(device: torch.device) -> ModuleType:
     return getattr(torch, device.type)
 
 

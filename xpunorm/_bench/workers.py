@@ -4,11 +4,13 @@ import multiprocessing
 import queue
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from multiprocessing.synchronize import Barrier, Lock
+from typing import TypeVar
 
 import torch
 
 _Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _EXIT_SECONDS = 10
 
 
@@ -18,7 +20,14 @@ def _release_memory() -> None:
             getattr(torch, kind).empty_cache()
 
 
-def _work(warm: Any, measure: Any, items: Sequence[tuple[int, Any]], barrier: Any, turn: Any, results: Any) -> None:
+def _work(
+    warm: Callable[[_Item], object],
+    measure: Callable[[_Item], object],
+    items: Sequence[tuple[int, _Item]],
+    barrier: Barrier,
+    turn: Lock,
+    results: "multiprocessing.Queue[tuple[int | None, object]]",
+) -> None:
     try:
         for _, item in items:
             warm(item)
@@ -33,8 +42,8 @@ def _work(warm: Any, measure: Any, items: Sequence[tuple[int, Any]], barrier: An
 
 
 def measure_all(
-    warm: Callable[[_Item], object], measure: Callable[[_Item], Any], items: Sequence[_Item], jobs: int
-) -> Iterator[tuple[_Item, Any]]:
+    warm: Callable[[_Item], object], measure: Callable[[_Item], _Result], items: Sequence[_Item], jobs: int
+) -> Iterator[tuple[_Item, _Result]]:
     """Each item with measure(item), in any order. With several jobs, every item is warmed up first."""
     jobs = min(jobs, len(items))
     if jobs <= 1:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import functional
-from .._tuning.table import GEMM_OPS
+from .._schema.ops import GEMM_OPS, NORM_LAST, NORM_OPS, NormOp
 
 EPS = 1e-6
 Data = dict[str, Tensor]
@@ -36,14 +36,19 @@ class Workload(NamedTuple):
         return self.op in GEMM_OPS
 
     @property
+    def norm(self) -> NormOp:
+        """Of a GEMM, the norm that it has."""
+        return NORM_OPS.get(self.op, NormOp(adds=self.op == NORM_LAST))
+
+    @property
     def bytes_moved(self) -> int:
         """Each tensor of the rows' shape once; for a GEMM, the weight too."""
         size = self.torch_dtype.itemsize
         if self.is_gemm:
             outputs = 3 if self.op == "linear_rms_norm" else 1
             return size * (self.rows * (self.width + outputs * self.out_features) + self.width * self.out_features)
-        forward, backward = {"add": (4, 4), "gated": (3, 5)}.get(self.op.split("_")[0], (2, 3))
-        each = size + 1 if self.op.endswith("_quant") else size * (forward if self.stage == "forward" else backward)
+        forward, backward = (4, 4) if self.norm.adds else (3, 5) if self.norm.gated else (2, 3)
+        each = size + 1 if self.norm.quantised else size * (forward if self.stage == "forward" else backward)
         return each * self.rows * self.width
 
     def __str__(self) -> str:
@@ -62,11 +67,11 @@ def make_data(work: Workload, device: torch.device) -> list[Data]:
     data = {"input": normal(work.rows, work.width), "weight": 1 + normal(width) / 4}
     if work.heads:
         data["input"] = normal(work.rows // work.heads, work.heads * 3 // 2, width)[:, : work.heads]
-    if "layer_norm" in work.op:
+    if work.norm.center:
         data["bias"] = normal(width) / 8
-    if work.op.startswith(("add_", "linear_")):
+    if work.norm.adds:
         data["residual"] = normal(work.rows, width)
-    if work.op.startswith("gated_"):
+    if work.norm.gated:
         data["gate"] = normal(work.rows, width)
     if not work.is_gemm:
         return [{name: tensor.detach().requires_grad_(work.stage == "backward") for name, tensor in data.items()}]
@@ -78,7 +83,7 @@ def make_data(work: Workload, device: torch.device) -> list[Data]:
     ]
 
 
-def ours(work: Workload, **options: Any) -> Op:
+def ours(work: Workload, **options: object) -> Op:
     function = getattr(functional, work.op)
 
     def run(d: Data) -> tuple[Tensor, ...]:
@@ -88,24 +93,26 @@ def ours(work: Workload, **options: Any) -> Op:
             return function(
                 d["input"], d["matrix"], d["weight"], eps=EPS, residual=d["residual"], return_residual=True, **options
             )
-        if work.op.endswith("_quant"):
+        if work.norm.quantised:
             return function(**d, eps=EPS, dtype=_FP8, **options)[:3]
-        shape = {"normalized_shape": (work.width,)} if work.op in ("rms_norm", "layer_norm") else {}
+        shape = {"normalized_shape": (work.width,)} if work.norm.takes_shape else {}
         result = function(**d, **shape, eps=EPS, **options)
         return result if isinstance(result, tuple) else (result,)
 
     return run
 
 
-def in_torch_ops(op: str) -> Op:
+def in_torch_ops(work: Workload) -> Op:
+    op, center, quantised = work.op, work.norm.center, work.norm.quantised
+
     def run(d: Data) -> tuple[Tensor, ...]:
         x = F.linear(d["input"], d["matrix"]) if op == "linear_rms_norm" else d["input"]
         x = x + d["residual"] if "residual" in d else x
-        if "layer_norm" in op:
+        if center:
             y = F.layer_norm(x, x.shape[-1:], d["weight"], d["bias"], EPS)
         else:
             y = F.rms_norm(x, x.shape[-1:], d["weight"], EPS)
-        if op.endswith("_quant"):
+        if quantised:
             largest = y.float().abs().amax(-1, keepdim=True)
             scale = largest / torch.finfo(_FP8).max
             return (y / scale).to(_FP8), scale, largest.amax()
@@ -142,5 +149,5 @@ def relative_error(got: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> float
 def expected(work: Workload, data: Data, incoming: list[Tensor]) -> tuple[tuple[Tensor, ...], float]:
     """The float32 result, and the relative error that shows a wrong kernel. The harness is far stricter."""
     wide = {name: tensor.detach().float().requires_grad_(tensor.requires_grad) for name, tensor in data.items()}
-    results = timed_part(work, in_torch_ops(work.op), wide, [grad.float() for grad in incoming])()
-    return results, 4e-2 if work.op.endswith("_quant") else max(2 * torch.finfo(work.torch_dtype).eps, 1e-4)
+    results = timed_part(work, in_torch_ops(work), wide, [grad.float() for grad in incoming])()
+    return results, 4e-2 if work.norm.quantised else max(2 * torch.finfo(work.torch_dtype).eps, 1e-4)

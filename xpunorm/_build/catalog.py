@@ -4,7 +4,7 @@ from ctypes import Structure
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from . import abi
+from .._schema import abi
 
 
 class Target(NamedTuple):
@@ -88,13 +88,13 @@ class GemmShape(NamedTuple):
         return self.tile_depth * self.splits
 
     def local_bytes(self, target: Target) -> int:
-        """As gemm.hpp lays it out."""
+        """gemm.hpp asserts that this is what it takes."""
         depth = self.depth
         pass_rows = (16 if target is PTX else 8) if self.matrix else min(self.rows, 8)
-        staged = self.rows * (depth + 8) * (2 if self.matrix else 4)
+        staged = self.rows * (depth + abi.CHUNK) * (2 if self.matrix else 4)
         if self.matrix and target is PTX:
-            staged += 2 * self.columns * self.splits * (self.tile_depth + 8)
-        return max(staged, 4 * self.splits * pass_rows * self.columns) + 4 * self.rows * (depth // 8 + 1)
+            staged += 2 * self.columns * self.splits * (self.tile_depth + abi.CHUNK)
+        return max(staged, 4 * self.splits * pass_rows * self.columns) + 4 * self.rows * (depth // abi.CHUNK + 1)
 
 
 def _plain_shapes(lanes: int) -> tuple[GemmShape, ...]:
@@ -133,7 +133,7 @@ def gemm(shape: GemmShape, element: str, target: Target) -> Kernel:
         engine, tile = element, f"MatrixTile<xpunorm::Type::{element}, {sizes}>"
     else:
         engine, tile = "plain", f"PlainTile<{sizes}, {shape.depth_lanes}>"
-    function = f"gemm<xpunorm::{tile}, {shape.across}, {shape.splits}>"
+    function = f"gemm<xpunorm::{tile}, {shape.across}, {shape.splits}, {shape.local_bytes(target)}>"
     return Kernel(
         f"gemm_{engine}_{shape.rows}x{shape.columns}x{shape.depth}", "gemm/gemm.hpp", function, abi.GemmArgs, (target,)
     )

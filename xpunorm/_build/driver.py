@@ -18,5 +18,5 @@ def build(out: Path, *, fetch_compiler: bool) -> bool:
     (out / paths.STAMP).unlink(missing_ok=True)
     images.build(prefix, out)
     launchers.build(out)
-    (out / paths.STAMP).write_text(paths.fingerprint())
+    paths.stamp(out)
     return True

@@ -8,7 +8,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import abi, paths, spirv
+from .._schema import abi
+from . import paths, spirv
 from .catalog import KERNELS, TARGETS, Kernel, Target
 from .toolchain import BuildError, run
 
@@ -97,10 +98,10 @@ def _cache_folder(prefix: Path, kernels: list[Kernel], target: Target) -> Path:
 
 
 def build(prefix: Path, out: Path) -> None:
-    targets = TARGETS
+    targets: tuple[Target, ...] = TARGETS
     if not all((prefix / needed).exists() for needed in (_PTX_BUILTINS, "bin/compiler/llc")):
         print(f"The DPC++ in {prefix} cannot make PTX, so the sycl backend will not run on NVIDIA GPUs.")
-        targets = tuple(target for target in TARGETS if target.format != "ptx")  # type: ignore[assignment]
+        targets = tuple(target for target in TARGETS if target.format != "ptx")
     units: dict[tuple[str, Target], list[Kernel]] = {}
     for kernel in KERNELS:
         for target in kernel.targets:

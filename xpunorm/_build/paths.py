@@ -1,14 +1,17 @@
 """Where sources, built files and downloads live."""
 
 import hashlib
+import json
 import os
 from functools import cache
 from pathlib import Path
 
+from .._schema import abi
+
 _HERE = Path(__file__).resolve().parent
 PACKAGE = _HERE.parent
 IN_PACKAGE = PACKAGE / "_built"
-STAMP = "fingerprint"  # the file in a built folder that says what it was built from
+STAMP = "contents.json"  # in a built folder: what it was built from, and a digest of each file
 
 
 def sources() -> Path:
@@ -26,8 +29,8 @@ def user_cache() -> Path:
 @cache
 def fingerprint() -> str:
     """A hash of everything that decides what a build gives."""
-    files = [*sorted(sources().rglob("*.?pp")), *(_HERE / f"{n}.py" for n in ("abi", "catalog", "images"))]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    files = [*sorted(sources().rglob("*.?pp")), _HERE / "catalog.py", _HERE / "images.py"]
+    return hashlib.sha256(b"".join([abi.header().encode(), *(file.read_bytes() for file in files)])).hexdigest()[:16]
 
 
 def in_user_cache() -> Path:
@@ -35,11 +38,32 @@ def in_user_cache() -> Path:
     return user_cache() / "built" / fingerprint()
 
 
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def stamp(folder: Path) -> None:
+    """Marks a build as complete."""
+    digests = {file.name: _digest(file) for file in sorted(folder.iterdir()) if file.name != STAMP}
+    (folder / STAMP).write_text(json.dumps({fingerprint(): digests}, indent=0))
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    """Empty unless the folder holds a complete build of today's sources."""
+    try:
+        return json.loads((folder / STAMP).read_bytes())[fingerprint()]
+    except (OSError, ValueError, LookupError, TypeError):
+        return {}
+
+
+def is_built() -> bool:
+    return bool(_digests(IN_PACKAGE) or _digests(in_user_cache()))
+
+
 def find_built(name: str) -> Path | None:
-    """A built file, unless it is missing or older than the sources."""
+    """A built file, unless it is missing, damaged or older than the sources. Loading a damaged one can crash."""
     for folder in (IN_PACKAGE, in_user_cache()):
-        stamp = folder / STAMP
-        if (folder / name).exists() and stamp.exists() and stamp.read_text() == fingerprint():
+        if (folder / name).is_file() and _digests(folder).get(name) == _digest(folder / name):
             return folder / name
     return None
 

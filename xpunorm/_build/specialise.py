@@ -7,7 +7,8 @@ adds no kernel to the wheel.
 import re
 from collections.abc import Mapping
 
-from . import abi, spirv
+from .._schema import abi
+from . import spirv
 
 
 def _values(constants: Mapping[str, int]) -> list[int]:

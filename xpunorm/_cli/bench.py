@@ -1,14 +1,24 @@
-"""Check each result, then time it beside the floor, torch, torch.compile and installed peers."""
+"""Check each result, then time it beside the floor (a plain copy of as many bytes), torch and installed peers."""
+
+from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
 from .._bench import measure, overheads, plot, results, suites, workers
-from .._files import write_json
+from .._tables.files import write_json
 from . import shared
+
+if TYPE_CHECKING:
+    from .._tables.formats import ResultsFile
+
+_FLOORS = {
+    False: "The floor is the time that a plain copy or add takes to move as many bytes as the op must.",
+    True: "The floor is the time of the bare F.linear, with no norm.",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _measure(options: argparse.Namespace) -> dict[str, Any]:
+def _measure(options: argparse.Namespace) -> ResultsFile:
     device = shared.device(options)
     chosen = options.suite or ([] if options.shape else ["quick"])
     chosen = [*suites.SUITES, *overheads.SUITES] if "all" in chosen else chosen
@@ -47,14 +57,15 @@ def run(options: argparse.Namespace) -> int:
     document = results.read(options.read) if options.read else _measure(options)
     if options.output:
         write_json(options.output, document)
-    print(f"{document['device']}, torch {document['versions']['torch']}")
+    print(results.as_text(f"{document['device']}, torch {document['versions'].get('torch', 'of an unknown version')}"))
     for gemms in (False, True):
         if records := [record for record in document["kernels"] if bool(record["out_features"]) == gemms]:
-            print(f"\nMicroseconds (ratio to the floor; *: a peer is over 3% faster)\n{results.kernel_table(records)}")
+            print(f"\nMicroseconds (ratio to the floor; *: a peer is over 3% faster)\n{_FLOORS[gemms]}")
+            print(results.kernel_table(records))
     for name, reason in {
         name: why for record in document["kernels"] for name, why in record.get("left_out", {}).items()
     }.items():
-        print(f"{name} is left out where it failed: {reason}")
+        print(results.as_text(f"{name} is left out where it failed: {reason}"))
     if document["overheads"]:
         print(f"\n{results.overhead_table(document['overheads'])}")
     if options.plot:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from .. import _dispatch, testing
+from .. import testing
+from .._runtime import selection
 from . import doctor, shared
 
 _QUICK_STEP = 8
@@ -14,7 +15,7 @@ _QUICK_STEP = 8
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_device(parser)
-    parser.add_argument("--backend", nargs="+", choices=_dispatch.BACKENDS, help="default: all that are available")
+    parser.add_argument("--backend", nargs="+", choices=selection.BACKENDS, help="default: all that are available")
     parser.add_argument("--quick", action="store_true", help=f"run every {_QUICK_STEP}th case")
     parser.add_argument("--match", default="", help="run only the cases whose name holds this text")
     parser.add_argument("--report", type=Path, default=Path("xpunorm-report.md"), help="default: %(default)s")
@@ -23,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     shared.check_writable(options.report)
     device = shared.device(options)
-    backends = options.backend or _dispatch.available_backends(device)
+    backends = options.backend or selection.available_backends(device)
     for name in backends:
-        if reason := _dispatch.get_backend(name).unavailable(device):
+        if reason := selection.BACKENDS[name].unavailable(device):
             raise RuntimeError(f"{name} is unavailable on {device}: {reason}")
     cases = [case for case in testing.cases() if options.match in case.name][:: _QUICK_STEP if options.quick else 1]
     if not cases:

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .. import _dispatch, _environment, functional, nn
-from .._bench import timing
-from .._integrations.patching import patch
+from .. import functional, nn
+from .._bench import environment, timing
+from .._integrations.patch.patching import patch
+from .._runtime import observe, selection
 from . import shared
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKENS = 32
 _TIMED_ROWS = 8192
+_Foreign = Any  # a model, a part of one or a tokenizer, from transformers, which is optional
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", default="Explain what a GPU kernel is.")
 
 
-def _load(name: str) -> tuple[Any, Any] | None:
+def _load(name: str) -> tuple[_Foreign, _Foreign] | None:
     try:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -35,7 +37,7 @@ def _load(name: str) -> tuple[Any, Any] | None:
     return None
 
 
-def _fused_head(norm: Any, linear: Any, eps: float, backend: str) -> nn.RMSNormLinear:
+def _fused_head(norm: _Foreign, linear: _Foreign, eps: float, backend: str) -> nn.RMSNormLinear:
     head = nn.RMSNormLinear(
         linear.in_features, linear.out_features, eps=eps, device="meta", fuse=backend != "torch", backend=backend
     )
@@ -43,7 +45,7 @@ def _fused_head(norm: Any, linear: Any, eps: float, backend: str) -> nn.RMSNormL
     return head
 
 
-def _language_model(tokenizer: Any, stock: Any, prompt: str, device: torch.device, backend: str) -> bool:
+def _language_model(tokenizer: _Foreign, stock: _Foreign, prompt: str, device: torch.device, backend: str) -> bool:
     model = copy.deepcopy(stock.to(device))
     model.lm_head = _fused_head(model.model.norm, model.lm_head, model.config.rms_norm_eps, backend)
     model.model.norm = torch.nn.Identity()
@@ -54,11 +56,11 @@ def _language_model(tokenizer: Any, stock: Any, prompt: str, device: torch.devic
         messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
     ).to(device)
 
-    def generate(each: Any) -> torch.Tensor:
+    def generate(each: _Foreign) -> torch.Tensor:
         tokens = each.generate(**inputs, max_new_tokens=_TOKENS, min_new_tokens=_TOKENS, do_sample=False)
         return tokens[0, -_TOKENS:]
 
-    with _dispatch.recording() as calls:
+    with observe.recording() as calls:
         ours = generate(model)
     _print_kernels(calls)
     agreed = int((ours == generate(stock)).sum())
@@ -74,15 +76,15 @@ def _built_in_block(device: torch.device, backend: str) -> bool:
     block = torch.nn.Sequential(*copy.deepcopy(list(stock)[:3]), _fused_head(stock[3], stock[4], 1e-5, backend))
     patch(block, backend=backend)
     x = torch.randn(8, width, device=device)
-    with _dispatch.recording() as calls:
+    with observe.recording() as calls:
         difference = float((block(x) - stock(x)).abs().max())
     _print_kernels(calls)
     print(f"The largest difference from the stock block is {difference:.1e}.")
     return difference < 1e-4
 
 
-def _print_kernels(calls: list[Any]) -> None:
-    used = [prepared.explanation[:2] for prepared, _ in calls]
+def _print_kernels(calls: list[observe.Call]) -> None:
+    used = [(call.explanation.backend, call.explanation.kernel) for call in calls]
     for backend, kernel in dict.fromkeys(used):
         print(f"  {used.count((backend, kernel)):5} calls of {kernel} on the {backend} backend")
 
@@ -105,10 +107,10 @@ def _print_speed(width: int, device: torch.device, backend: str) -> None:
 def run(options: argparse.Namespace) -> int:
     device = shared.device(options)
     backend = "sycl"
-    if reason := _dispatch.get_backend(backend).unavailable(device):
+    if reason := selection.BACKENDS[backend].unavailable(device):
         print(f"The sycl backend is unavailable: {reason}.")
-        backend = _dispatch.available_backends(device)[0]
-    print(f"Running on {device} ({_environment.device_name(device)}), on the {backend} backend.")
+        backend = selection.available_backends(device)[0]
+    print(f"Running on {device} ({environment.device_name(device)}), on the {backend} backend.")
     loaded = _load(options.model)
     agreed = _language_model(*loaded, options.prompt, device, backend) if loaded else _built_in_block(device, backend)
     _print_speed(loaded[1].config.hidden_size if loaded else 576, device, backend)

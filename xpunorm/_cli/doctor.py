@@ -9,12 +9,13 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import _dispatch, _environment
-from .._backends.kernel_backend import KernelBackend
-from .._backends.sycl import backend as sycl
+from .. import _compat
 from .._backends.sycl import launcher, queues
+from .._bench import environment
 from .._build import toolchain
-from .._tuning import table
+from .._runtime import selection
+from .._tables import tuning
+from .._tables.files import FileError
 
 _LIST_WITH_DPCTL = """
 import dpctl
@@ -32,32 +33,43 @@ def _driver(device: torch.device) -> str:
         return f", driver {torch.xpu.get_device_properties(device).driver_version}"
     if device.type == "cuda":
         return f", ROCm {torch.version.hip}" if torch.version.hip else f", CUDA {torch.version.cuda}"
-    runtime = sycl.BACKEND.runtimes.get(device)
+    runtime = selection.SYCL.runtimes.get(device)
     return f", OpenCL runtime {runtime.facts['driver']}" if isinstance(runtime, queues.QueueRuntime) else ""
 
 
-def _device(device: torch.device) -> Iterator[str]:
-    available = _dispatch.available_backends(device)
-    yield f"{device}: {_environment.device_name(device)}{_driver(device)}"
-    for name in _dispatch.BACKENDS:
-        backend = _dispatch.get_backend(name)
-        state = f"unavailable: {backend.unavailable(device)}" if name not in available else "ready"
-        if name == available[0]:
-            state += " (the default)"
-        if name in available and isinstance(backend, KernelBackend):
-            state += f'; "{backend.device_name(device)}" in tuning files'
+def _tuning_file() -> tuple[str, bool]:
+    """What to say of it, and whether calls can use it."""
+    try:
+        count, path = sum(map(len, tuning.users_index().values())), tuning.user_path()
+    except FileError as error:
+        return str(error), False
+    return f"{path}, {count} entries" if path.exists() else f"none at {path}", True
+
+
+def _device(device: torch.device, tuning_reads: bool) -> Iterator[str]:
+    available = selection.available_backends(device)
+    yield f"{device}: {environment.device_name(device)}{_driver(device)}"
+    for name, backend in selection.BACKENDS.items():
+        if name not in available:
+            state = f"unavailable: {backend.unavailable(device)}"
+        else:
+            state = "ready" if tuning_reads or name == "torch" else "calls fail, because of the tuning file (see below)"
+            state += " (the default)" if name == available[0] else ""
+            if name in selection.KERNEL_BACKENDS:
+                state += f'; "{selection.KERNEL_BACKENDS[name].device_name(device)}" in tuning files'
         yield f"  {name:6}  {state}"
 
 
 def report() -> Iterator[str]:
     yield f"{platform.platform()}"
-    yield ", ".join(f"{name} {version}" for name, version in _environment.versions().items())
-    for device in _environment.devices():
-        yield from _device(device)
+    yield ", ".join(f"{name} {version}" for name, version in environment.versions().items())
+    tuning_file, tuning_reads = _tuning_file()
+    for device in environment.devices():
+        yield from _device(device, tuning_reads)
     if not torch.xpu.is_available():
         fix = (
             "install Intel's GPU driver"
-            if torch.xpu._is_compiled()
+            if _compat.is_xpu_build()
             else "this torch is not an XPU build; see docs/install.md"
         )
         yield f"xpu: torch sees no Intel GPU ({fix})"
@@ -68,13 +80,10 @@ def report() -> Iterator[str]:
         listed = subprocess.run([sys.executable, "-c", _LIST_WITH_DPCTL], capture_output=True, text=True)
         yield "devices that dpctl sees:"
         yield listed.stdout.rstrip() or f"  none {listed.stderr.strip().splitlines()[-1:] or ''}"
-    if named := _dispatch.from_environment():
-        yield f"XPUNORM_BACKEND: {named}"
-    try:
-        path = table.user_path()
-        yield f"tuning file: {f'{path}, {len(table.read(path))} entries' if path.exists() else f'none at {path}'}"
-    except table.TuningError as error:
-        yield f"tuning file: {error}"
+    if named := selection.from_environment():
+        wrong = "" if named in selection.BACKENDS else " (calls fail: it must be sycl, triton or torch)"
+        yield f"XPUNORM_BACKEND: {named}{wrong}"
+    yield f"tuning file: {tuning_file}"
 
 
 def run(options: argparse.Namespace) -> int:

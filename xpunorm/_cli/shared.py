@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 
-from .. import _dispatch, _environment
+from .._bench import environment
 from .._bench.workload import Workload
-from .._tuning.table import GEMM_OPS, NORM_OPS
+from .._runtime import selection
+from .._schema.ops import GEMM_OPS, NORM_OPS
 
-KERNEL_BACKENDS = ("sycl", "triton")
+KERNEL_BACKENDS = tuple(selection.KERNEL_BACKENDS)
 
 
 def positive(text: str) -> int:
@@ -34,7 +35,9 @@ def add_workloads(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
     parser.add_argument("--backend", nargs="+", choices=KERNEL_BACKENDS, help="default: those that are available")
     parser.add_argument("--shape", nargs="+", type=_shape, default=[], help="ROWSxWIDTH for a norm, MxKxN for a GEMM")
-    parser.add_argument("--op", nargs="+", choices=NORM_OPS + GEMM_OPS, metavar="OP", help="public functions, by name")
+    parser.add_argument(
+        "--op", nargs="+", choices=(*NORM_OPS, *GEMM_OPS), metavar="OP", help="public functions, by name"
+    )
     parser.add_argument(
         "--dtype", nargs="+", choices=("float16", "bfloat16", "float32"), default=["bfloat16"], help="for shapes"
     )
@@ -42,8 +45,8 @@ def add_workloads(parser: argparse.ArgumentParser) -> None:
 
 
 def device(options: argparse.Namespace) -> torch.device:
-    present = _environment.devices()
-    chosen = present[0] if options.device is None else _dispatch.indexed(options.device)
+    present = environment.devices()
+    chosen = present[0] if options.device is None else selection.indexed(options.device)
     if chosen not in present:
         raise ValueError(f"--device must be one of {', '.join(map(str, present))}, got {options.device}")
     return chosen
@@ -52,7 +55,7 @@ def device(options: argparse.Namespace) -> torch.device:
 def backends(options: argparse.Namespace, chosen: torch.device) -> tuple[str, ...]:
     # Triton's interpreter is for checking results, and its times mean nothing.
     names = options.backend or (KERNEL_BACKENDS if chosen.type != "cpu" else KERNEL_BACKENDS[:1])
-    refusals = {name: _dispatch.get_backend(name).unavailable(chosen) for name in names}
+    refusals = {name: selection.BACKENDS[name].unavailable(chosen) for name in names}
     usable = tuple(name for name, reason in refusals.items() if reason is None)
     if not usable or (options.backend and len(usable) < len(refusals)):
         raise RuntimeError(
@@ -71,7 +74,7 @@ def workloads(shapes: Sequence[tuple[int, ...]], options: argparse.Namespace, no
                 f"no --op takes the shape {'x'.join(map(str, shape))}; norms take two sizes, and GEMMs three"
             )
         for op in ops:
-            stages = ("forward",) if op in GEMM_OPS or op.endswith("_quant") else ("forward", "backward")
+            stages = ("forward",) if op in GEMM_OPS or NORM_OPS[op].quantised else ("forward", "backward")
             found += [Workload(op, stage, dtype, *shape) for stage in stages for dtype in options.dtype]
     return found
 

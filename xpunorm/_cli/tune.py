@@ -1,13 +1,16 @@
 """Measure launch configurations, and fused against split, and add the winners to a tuning file."""
 
 import argparse
+import shlex
 from pathlib import Path
 
 from tqdm import tqdm
 
 from .._bench import suites, workers
 from .._bench.workload import Workload
-from .._tuning import table, tuner
+from .._schema.ops import NORM_OPS
+from .._tables import tuning
+from .._tuner import tuner
 from . import shared
 
 # Hidden size, the outputs of q, k and v together, and the MLP's inner size.
@@ -50,27 +53,33 @@ def _preset(name: str, options: argparse.Namespace) -> list[Workload]:
 def run(options: argparse.Namespace) -> int:
     if not (options.shape or options.preset or options.suite):
         raise ValueError("say what to tune, with --preset, --shape or --suite")
-    output = options.output or table.user_path()
+    output = options.output or tuning.user_path()
     shared.check_writable(output)
     if output.exists():
-        table.read(output)
+        tuning.read(output)
     candidates = tuner.read_candidates(options.candidates) if options.candidates else ()
-    works = shared.workloads(options.shape, options, table.NORM_OPS)
+    works = shared.workloads(options.shape, options, tuple(NORM_OPS))
     works += [work for name in options.preset for work in _preset(name, options)]
     works += [work for name in options.suite for work in suites.SUITES[name] if not options.op or work.op in options.op]
     device = shared.device(options)
     backends = shared.backends(options, device)
     jobs = [tuner.Job(work, device, backend, candidates) for work in dict.fromkeys(works) for backend in backends]
 
-    measured = workers.measure_all(tuner.warm, tuner.tune, jobs, options.jobs)
-    for job, (entry, times) in tqdm(measured, total=len(jobs), disable=None):
-        table.merge(output, [entry])  # at once, so that an interrupted run keeps what it found
-        best = min(times, key=times.get)
-        tqdm.write(
-            f"{job.work}, {job.backend}: default {next(iter(times.values()))} us; best {times[best]} us with {best}"
-        )
-        for name in sorted(times, key=times.get) if options.verbose else ():
-            tqdm.write(f"  {times[name]:9.2f}  {name}")
-    hint = "" if output == table.user_path() else f"; set XPUNORM_TUNING={output} to use it"
-    print(f"Wrote {output}{hint}")
+    if not output.exists():
+        tuning.merge(output, [])  # first, because the calls that are measured read the file that XPUNORM_TUNING names
+
+    written = 0
+    for job, outcome in tqdm(
+        workers.measure_all(tuner.warm, tuner.tune, jobs, options.jobs), total=len(jobs), disable=None
+    ):
+        if changes := outcome.would_change(output):
+            tuning.merge(output, [outcome.entry()])  # at once, so that an interrupted run keeps what it found
+            written += 1
+        ranked = sorted(outcome.times.items(), key=lambda each: each[1])
+        figures = f"default {next(iter(outcome.times.values()))} us; best {ranked[0][1]} us with {ranked[0][0]}"
+        tqdm.write(f"{job.work}, {job.backend}: {figures}{'' if changes else '; no entry is needed'}")
+        for name, time in ranked if options.verbose else ():
+            tqdm.write(f"  {time:9.2f}  {name}")
+    hint = "" if output == tuning.user_path() else f"; set XPUNORM_TUNING={shlex.quote(str(output))} to use it"
+    print(f"Wrote {written} {'entry' if written == 1 else 'entries'} to {output}{hint}")
     return 0

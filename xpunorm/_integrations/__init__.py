@@ -1,1 +1,1 @@
-"""Finds the norms in other people's models, and runs them on xpunorm."""
+"""Ways into other people's models and frameworks."""

@@ -1,54 +1,85 @@
-"""Helpers for defining ops under `torch.ops.xpunorm`."""
+"""Helpers for defining ops under `torch.ops.xpunorm`.
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, get_type_hints
+A traced op takes its tensors as a list, with their names in a string, and its spec as keywords. So a new
+operand leaves its schema as it is, a new option adds a keyword with a default, and saved graphs keep loading.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, get_type_hints
 
 import torch
 from torch import Tensor
 
-from .._spec import Results
+from .._core.layout import Tensors
+from .._core.problem import Results
+from .._core.spec import GemmSpec, NormSpec
 
 LIBRARY = torch.library.Library("xpunorm", "DEF")
-_SCHEMA_TYPES: dict[Any, str] = {
+SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
     bool: "bool",
     int: "int",
     float: "float",
+    str: "str",
     torch.dtype: "ScalarType",
-    torch.dtype | None: "ScalarType?",
 }
+SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in SCHEMA_TYPES.items()}  # type: ignore[operator]
+
+Keyword = Any  # of a traced op, as the dispatcher hands it over once it has checked it against the schema
+TracedOp = Callable[..., list[Tensor]]
 
 
-def spec_schema(spec: type) -> str:
-    """A spec's fields as arguments, so that a traced graph holds the whole call."""
-    return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(spec).items())
+class Context(Protocol):
+    """What autograd hands to a formula."""
+
+    saved_tensors: tuple[Tensor, ...]
+    trainable: bool  # ours: whether a traced op kept what its backward needs
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
+    def mark_non_differentiable(self, *tensors: Tensor) -> None: ...
 
 
-def tensor_schema(slots: Iterable[str], required: Sequence[str]) -> str:
-    return ", ".join(f"Tensor{'' if slot in required else '?'} {slot}" for slot in slots)
+def spec_schema(spec: type[NormSpec] | type[GemmSpec]) -> str:
+    """A spec's fields as keywords, so that a traced graph holds the whole call."""
+    defaults = {name: f"={value}" for name, value in spec._field_defaults.items()}
+    return ", ".join(
+        f"{SCHEMA_TYPES[kind]} {name}{defaults.get(name, '')}" for name, kind in get_type_hints(spec).items()
+    )
 
 
-def define(name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def keywords(spec: NormSpec | GemmSpec) -> dict[str, object]:
+    return dict(zip(spec._fields, spec))  # noqa: B905  (Dynamo traces neither `_asdict` nor `strict` in every torch)
+
+
+def define(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> TracedOp:
     # Any strides will do, so Inductor need not copy to restore those that it traced with.
-    LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    name = schema.partition("(")[0]
     LIBRARY.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"xpunorm::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.xpunorm, name).default
 
 
-def with_placeholders(like: Tensor, tensors: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
-    """An op has a fixed number of results, so an absent one is an empty tensor."""
-    return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
+def define_composite(schema: str, function: Callable[..., object]) -> None:
+    """An op that tracers see through, to the ops that `function` calls."""
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(schema.partition("(")[0], function, "CompositeImplicitAutograd")
 
 
-def fake_results(like: Tensor, slots: Iterable[str], results: Results) -> tuple[Tensor, ...]:
-    made = {slot: like.new_empty(shape, dtype=dtype) for slot, (shape, dtype) in results.items()}
-    return with_placeholders(like, map(made.get, slots))
+def listed(tensors: Tensors) -> tuple[list[Tensor], str]:
+    return list(tensors.values()), " ".join(list(tensors))
 
 
-def require_statistics(ctx: Any) -> None:
-    if not ctx.kept_stats:
+def named(tensors: Sequence[Tensor], names: str) -> Tensors:
+    """A tensor that has two names, such as "out=input", is both read and written."""
+    return {name: tensor for word, tensor in zip(names.split(), tensors, strict=True) for name in word.split("=")}
+
+
+def require_trainable(ctx: Context) -> None:
+    if not ctx.trainable:
         raise RuntimeError("this op was traced with no gradient needed; trace it again to train through it")
 
 
-def for_each_argument(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    return (*grads, *[None] * (len(ctx.needs_input_grad) - len(grads)))
+def fake_results(like: Tensor, results: Results) -> list[Tensor]:
+    return [like.new_empty(shape, dtype=dtype) for shape, dtype in results.values()]

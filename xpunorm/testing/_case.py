@@ -4,18 +4,42 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
-from .._tuning.table import GEMM_OPS, dtype_name
+from .._core.dtypes import dtype_name
+from .._schema.operands import NORM_INPUTS, Extent
+from .._schema.ops import GEMM_OPS, NORM_OPS
 
 Allocate = Callable[..., Tensor]
+_GIVEN_SCALES = {torch.int8: 0.02, torch.float8_e4m3fn: 0.008, torch.float8_e5m2: 6e-5}
 
 
 class SkipCase(Exception):
     """The device cannot hold the case's tensors."""
+
+
+class Options(TypedDict, total=False):
+    """A function's keywords. `out` stands for a tensor to write to."""
+
+    eps: float
+    weight_offset: float
+    rounding: str
+    group_size: int
+    out_dtype: torch.dtype
+    dtype: torch.dtype
+    residual_dtype: torch.dtype
+    return_residual: bool
+    inplace: bool | str
+    out: bool
+    memory_efficient: bool
+    gate_first: bool
+    activation: str
+    fuse: bool
+    alpha: float
+    beta: float
 
 
 @dataclass(frozen=True)
@@ -26,7 +50,7 @@ class Case:
     shape: tuple[int, ...]
     dtype: torch.dtype
     operands: dict[str, torch.dtype | None] = field(default_factory=dict)  # optional tensors; None: `dtype`
-    options: dict[str, Any] = field(default_factory=dict)
+    options: Options = field(default_factory=Options)
     layout: str = "dense"
     values: str = "normal"
     grads: str = "all"  # or none, input (no parameter's), out or residual_out (only that is used), sum
@@ -36,7 +60,7 @@ class Case:
 
     @property
     def name(self) -> str:
-        def short(value: Any) -> str:
+        def short(value: object) -> str:
             return dtype_name(value) if isinstance(value, torch.dtype) else str(value)
 
         words = [self.op, "x".join(map(str, self.shape)), *(f"n{n}" for n in self.outputs), short(self.dtype)]
@@ -49,7 +73,15 @@ class Case:
     @property
     def differentiable(self) -> bool:
         writes = self.options.get("inplace") or self.options.get("out")
-        return not (self.grads == "none" or writes or self.op.endswith("_quant"))
+        return not (self.grads == "none" or writes or self.quantised)
+
+    @property
+    def quantised(self) -> bool:
+        return self.op in NORM_OPS and NORM_OPS[self.op].quantised
+
+    @property
+    def adds(self) -> bool:
+        return self.op in NORM_OPS and NORM_OPS[self.op].adds
 
 
 def _strides(shape: tuple[int, ...], layout: str) -> tuple[list[int], int]:
@@ -112,7 +144,7 @@ def _input_values(case: Case, normal: Callable[..., Tensor]) -> Tensor:
 def _shapes(case: Case) -> dict[str, tuple[int, ...]]:
     if case.op not in GEMM_OPS:
         row = case.shape[len(case.shape) - case.dims :]
-        return {"residual": case.shape, "gate": case.shape, "weight": row, "bias": row, "input_bias": row}
+        return {name: case.shape if each.extent is Extent.ELEMENT else row for name, each in NORM_INPUTS.items()}
     n, k = case.outputs[0], case.shape[-1]
     shapes = {"norm_weight": (k if case.op == "rms_norm_linear" else n,), "residual": (*case.shape[:-1], n)}
     for index, n in enumerate(case.outputs):
@@ -130,15 +162,7 @@ def make_tensors(case: Case, device: torch.device, allocate: Allocate) -> dict[s
     shapes, values = _shapes(case), {"input": _input_values(case, normal).to(case.dtype)}
     for slot, dtype in ({f"weight{index}": None for index in range(len(case.outputs))} | case.operands).items():
         if slot == "scale":  # small enough that the largest values saturate
-            value = torch.tensor(
-                [
-                    0.02
-                    if case.options["dtype"] == torch.int8
-                    else 0.008
-                    if case.options["dtype"] == torch.float8_e4m3fn
-                    else 6e-5
-                ]
-            )
+            value = torch.tensor([_GIVEN_SCALES[case.options["dtype"]]])
         elif slot in ("weight", "norm_weight"):
             magnitude = (0.5 + normal(*shapes[slot]).abs()) * (8 if case.values == "outliers" else 1)
             value = magnitude * (normal(*shapes[slot]) + 1).sign() - case.options.get("weight_offset", 0)
@@ -160,13 +184,13 @@ def make_tensors(case: Case, device: torch.device, allocate: Allocate) -> dict[s
     return tensors
 
 
-def arguments(case: Case, tensors: dict[str, Tensor]) -> dict[str, Any]:
+def arguments(case: Case, tensors: dict[str, Tensor]) -> dict[str, object]:
     """For `getattr(xpunorm, case.op)`."""
-    made: dict[str, Any] = {slot: t for slot, t in tensors.items() if not slot[-1].isdigit()}
+    made: dict[str, object] = {slot: t for slot, t in tensors.items() if not slot[-1].isdigit()}
     made |= {option: value for option, value in case.options.items() if option != "out"}
-    if case.op in ("rms_norm", "layer_norm"):
+    if case.op in NORM_OPS and NORM_OPS[case.op].takes_shape:
         made["normalized_shape"] = case.shape[len(case.shape) - case.dims :]
-    if case.op.startswith("add_"):
+    if case.adds:
         made.setdefault("residual", None)
     if case.op in GEMM_OPS:
         made.setdefault("norm_weight", None)

@@ -1,17 +1,17 @@
 """Runs one case on one backend and device, and holds the result to the contract."""
 
+import contextlib
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _dispatch, functional
-from .._backends.base import Unsupported
-from .._spec import statistics_dtype
-from .._tuning.table import GEMM_OPS
-from . import _memory, _tolerance
-from ._case import Case, SkipCase, arguments, lay_out, make_tensors
+from .._core.dtypes import statistics_dtype
+from .._core.errors import Unsupported
+from .._runtime import observe, selection
+from .._schema.ops import GEMM_OPS, NORM_FIRST
+from . import _memory, _routes, _tolerance
+from ._case import Allocate, Case, SkipCase, arguments, lay_out, make_tensors
 from ._reference import Evaluation
 
 # For these, float32 formulas in torch ops overflow or cancel, so their error is no yardstick.
@@ -21,7 +21,7 @@ EXTREME_VALUES = ("huge", "some_huge", "large_mean")
 def pairs() -> list[tuple[str, str]]:
     """Every (backend, device) that can run here. "cuda" is also ROCm."""
     devices = [kind for kind in ("xpu", "cuda") if getattr(torch, kind).is_available()] + ["cpu"]
-    return [(backend, device) for device in devices for backend in _dispatch.available_backends(device)]
+    return [(backend, device) for device in devices for backend in selection.available_backends(device)]
 
 
 @dataclass
@@ -31,11 +31,11 @@ class Run:
     grads: dict[str, Tensor]
 
 
-def name_results(case: Case, returned: Any) -> dict[str, Tensor]:
-    values = returned if isinstance(returned, tuple) else (returned,)
-    if case.op == "rms_norm_linear":
-        return {f"out{index}": out for index, out in enumerate(values)}
-    names = ("out", "scale", "amax", "residual_out") if case.op.endswith("_quant") else ("out", "residual_out")
+def name_results(case: Case, returned: _routes.Returned) -> dict[str, Tensor]:
+    values = (returned,) if isinstance(returned, Tensor) else returned
+    names = ["out", "scale", "amax", "residual_out"] if case.quantised else ["out", "residual_out"]
+    if case.op == NORM_FIRST:
+        names = [f"out{index}" for index in range(len(values))]
     return {name: value for name, value in zip(names, values, strict=False) if value is not None}
 
 
@@ -44,7 +44,7 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return a.dtype == b.dtype and torch.equal(a.detach().view(as_int), b.detach().view(as_int))
 
 
-def _incoming(case: Case, outputs: dict[str, Tensor], allocate: _memory.Canaries) -> dict[str, Tensor]:
+def _incoming(case: Case, outputs: dict[str, Tensor], allocate: Allocate) -> dict[str, Tensor]:
     generator, made = torch.Generator().manual_seed(0), {}
     for name, out in outputs.items():
         if case.grads == "sum":  # what y.sum().backward() sends
@@ -55,7 +55,17 @@ def _incoming(case: Case, outputs: dict[str, Tensor], allocate: _memory.Canaries
     return made
 
 
-def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype, allocate: _memory.Canaries) -> Run:
+@dataclass(frozen=True)
+class Way:
+    """How a case is run."""
+
+    name: str
+    memory: _memory.Canaries | None = None  # None: torch's own allocation, as users get it
+    registered: bool = False
+
+
+def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype, way: Way) -> Run:
+    allocate = way.memory or torch.empty
     tensors = make_tensors(case, device, allocate)
     before = {slot: tensor.detach().clone() for slot, tensor in tensors.items()}
     given = arguments(case, tensors)
@@ -70,8 +80,12 @@ def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype,
     if "scale" in tensors:
         targets["scale"] = tensors["scale"]
 
-    with _memory.allocating_from(allocate), _dispatch.recording() as calls:
-        outputs = name_results(case, getattr(functional, case.op)(**given, backend=backend))
+    with observe.recording() as calls, contextlib.ExitStack() as stack:
+        if way.memory:
+            stack.enter_context(_memory.allocating_from(way.memory))
+        ops = stack.enter_context(_routes.tracing()) if way.registered else []
+        call = _routes.by_op if way.registered else _routes.by_function
+        outputs = name_results(case, call(case, given | {"backend": backend}))
         forwards, incoming, grads = len(calls), {}, {}
         if case.differentiable:
             incoming = _incoming(case, outputs, allocate)
@@ -83,7 +97,8 @@ def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype,
             grads = {slot: grad for slot, grad in zip(leaves, found, strict=True) if grad is not None}
             assert len(calls) > forwards or case.grads == "residual_out", "the backward ran on no backend"
 
-    seen = [prepared.explanation for prepared, _ in calls]
+    seen = [each.explanation for each in calls]
+    assert not way.registered or len(ops) == len(calls), f"{len(calls)} programs ran, from the registered ops {ops}"
     assert forwards and {each.backend for each in seen} == {backend}, f"{backend} was asked for, and {seen} ran"
     if case.options.get("fuse") and 0 not in (*case.shape, *case.outputs):
         assert "vendor" not in seen[0].kernel, f"fuse=True ran {seen[0].kernel}"
@@ -149,28 +164,40 @@ def applies(case: Case, backend: str) -> bool:
     return backend != "torch" or not (case.options.get("fuse") or case.values in EXTREME_VALUES)
 
 
-def check_with(
-    case: Case, backend: str, device: torch.device, first: _memory.Canaries, second: _memory.Canaries
-) -> None:
+def _assert_same_bits(case: Case, first: Run, second: Run, way: Way) -> None:
+    # A GEMM's gradients come from the vendor's kernels, and a registered op always keeps its input.
+    own_grads = case.op not in GEMM_OPS and not (way.registered and case.options.get("memory_efficient"))
+    for name, tensor in (first.outputs | (first.grads if own_grads else {})).items():
+        assert same_bits(tensor, (second.outputs | second.grads)[name]), f"{name} differs between two runs"
+
+
+def check_ways(case: Case, backend: str, device: torch.device, ways: list[Way]) -> None:
     if not applies(case, backend):
         raise SkipCase("the torch backend does not promise this")
     if device.type == "xpu" and case.dtype == torch.float64 and not torch.xpu.get_device_properties(device).has_fp64:
         raise SkipCase("this GPU has no float64")
-    exact, usual, real = references(case, make_tensors(case, device, _memory.Canaries()))
-    out_dtype = exact.dtypes.get("out", case.dtype)
-    try:
-        run = _run(case, backend, device, out_dtype, first)
-    except Unsupported as refusal:
-        if "has no float64" in str(refusal):
-            raise SkipCase(str(refusal)) from None
-        raise
-    compare(case, exact, usual, run, real)
-    if backend != "torch":
-        again = _run(case, backend, device, out_dtype, second)
-        for name, tensor in (run.outputs | (run.grads if case.op not in GEMM_OPS else {})).items():
-            assert same_bits(tensor, (again.outputs | again.grads)[name]), f"{name} differs between two runs"
+    exact, usual, real = references(case, make_tensors(case, device, torch.empty))
+    first = None
+    for way in ways:
+        try:
+            run = _run(case, backend, device, exact.dtypes.get("out", case.dtype), way)
+            compare(case, exact, usual, run, real)
+            if first is not None and backend != "torch":
+                _assert_same_bits(case, first, run, way)
+        except Unsupported as refusal:
+            if "has no float64" in str(refusal):
+                raise SkipCase(str(refusal)) from None
+            raise
+        except AssertionError as failure:
+            raise AssertionError(f"{failure} ({way.name})") from failure
+        first = first or run
 
 
 def check(case: Case, backend: str, device: torch.device | str) -> None:
     """Raises AssertionError if the backend breaks the contract, and SkipCase if the case does not apply."""
-    check_with(case, backend, _dispatch.indexed(device), _memory.Canaries(), _memory.Canaries())
+    ways = [
+        Way("between canaries", _memory.Canaries()),
+        Way("as users call it"),
+        Way("through the registered ops", registered=True),
+    ]
+    check_ways(case, backend, selection.indexed(device), ways)

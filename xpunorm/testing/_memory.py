@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .._backends import kernel_backend
+from .._runtime import observe
 
 _POISON = 0xFF  # a NaN in every floating-point type
 _CANARY_BYTES = 256
@@ -59,9 +59,7 @@ class GuardPages(Canaries):
 
 @contextlib.contextmanager
 def allocating_from(allocator: Canaries) -> Iterator[None]:
-    previous, kernel_backend.allocate = kernel_backend.allocate, allocator
-    try:
+    """Programs take their results and temporaries from it meanwhile."""
+    with observe.watching(lambda call: allocator):
         yield
-    finally:
-        kernel_backend.allocate = previous
     allocator.assert_intact()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._tuning.table import GEMM_OPS
+from .._schema.ops import GEMM_OPS, NORM_OPS
 from ._case import Case
 
 
@@ -44,7 +44,7 @@ class Evaluation:
         self.outputs[name] = x if self.exact or dtype.itemsize == 1 else x.to(dtype)
 
     def _normalise(self, x: Tensor, source: torch.dtype) -> Tensor:
-        case, center = self.case, "layer_norm" in self.case.op
+        case, center = self.case, self.case.op in NORM_OPS and NORM_OPS[self.case.op].center
         default = 1e-5 if center else torch.finfo(torch.promote_types(source, torch.float32)).eps
         rows = x.flatten(-case.dims)
         rows = rows.unflatten(-1, (-1, case.options["group_size"])) if case.options.get("group_size") else rows
@@ -70,7 +70,7 @@ class Evaluation:
     def _norm(self) -> None:
         options, source = self.case.options, self.given["input"]
         x = self._get("input")
-        if self.case.op.startswith("add_") or "residual" in self.leaves:
+        if self.case.adds or "residual" in self.leaves:
             source = self._sum_dtype()
             # The rounded sum is what is normalised, so the exact evaluation rounds it too.
             wide = torch.float64 if torch.float64 in (source, *self.given.values()) else torch.float32
@@ -127,7 +127,7 @@ class Evaluation:
         grads = [grad.to(out.device).to(out.dtype) for grad, out in zip(incoming.values(), outputs, strict=True)]
         inner = [self.xhat, self.scaled, self.source]
         *found, at_xhat, at_scaled, at_source = torch.autograd.grad(
-            outputs, [*leaves.values(), *inner], grads, allow_unused=True
+            outputs, [*leaves.values(), *inner], grads, allow_unused=True, retain_graph=True
         )
         results = {slot: grad for slot, grad in zip(leaves, found, strict=True) if grad is not None}
 

@@ -4,41 +4,43 @@ import itertools
 import random
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import cast
 
 import torch
 from torch import bfloat16, float16, float32, float64
 
-from ._case import Case
+from .._schema.operands import NORM_INPUTS
+from ._case import Case, Options
 
 _ABSENT = "absent"
 _W: dict[str, torch.dtype | None] = {"weight": None}
 _WB: dict[str, torch.dtype | None] = {"weight": None, "bias": None}
-_OPERANDS = ("weight", "bias", "residual", "input_bias", "gate", "scale", "norm_weight", "bias0")
+# Their order is part of a case's name, which seeds its values.
+_OPERANDS = (*dict.fromkeys(("weight", "bias", "residual", "input_bias", *NORM_INPUTS)), "norm_weight", "bias0")
 _FIELDS = ("op", "shape", "dtype", "layout", "grads", "outputs")
 
 # Every width is a multiple of 8 or of 5, so that `group_size` has a divisor to take.
-_COMMON: dict[str, list[Any]] = {
+_COMMON: dict[str, list[object]] = {
     "shape": [(5, 3, 64), (3, 2, 1040), (2, 3, 35)],
     "dtype": [bfloat16, float16, float32],
     "layout": ["dense", "padded", "heads"],
     "weight": [None, float32, _ABSENT],
     "weight_offset": [_ABSENT, 1.0],
 }
-_OPTIONS: dict[str, list[Any]] = _COMMON | {
+_OPTIONS: dict[str, list[object]] = _COMMON | {
     "rounding": [_ABSENT, "llama"],
     "group_size": [_ABSENT, "fifth or eighth"],
     "out_dtype": [_ABSENT, float32, bfloat16],
     "mode": ["train", "memory_efficient", "infer", "out"],
 }
-_ADD: dict[str, list[Any]] = {
+_ADD: dict[str, list[object]] = {
     "residual": [None, float32, _ABSENT],
     "input_bias": [_ABSENT, None],
     "residual_dtype": [_ABSENT, float32],
     "return_residual": [_ABSENT, False],
     "mode": ["train", "memory_efficient", "infer", "out", "inplace", "inplace_residual"],
 }
-_GEMM: dict[str, list[Any]] = {
+_GEMM: dict[str, list[object]] = {
     "shape": [(1, 96), (2, 5, 100), (70, 160)],
     "dtype": [bfloat16, float16, float32],
     "layout": ["dense", "padded", "offset", "transposed"],
@@ -49,7 +51,7 @@ _GEMM: dict[str, list[Any]] = {
     "fuse": [True, False],
     "mode": ["train", "infer"],
 }
-_FACTORS: list[dict[str, list[Any]]] = [
+_FACTORS: list[dict[str, list[object]]] = [
     _OPTIONS | {"op": ["rms_norm", "layer_norm"], "bias": [_ABSENT, None, float32], "eps": [_ABSENT, 0.1]},
     _OPTIONS | _ADD | {"op": ["add_rms_norm", "add_layer_norm"], "bias": [_ABSENT, None]},
     _OPTIONS
@@ -81,10 +83,10 @@ _FACTORS: list[dict[str, list[Any]]] = [
 ]
 
 
-def _is_allowed(choice: dict[str, Any]) -> bool:
+def _is_allowed(choice: dict[str, object]) -> bool:
     if choice["op"] == "rms_norm_quant":
         return bool(choice["bias"] == _ABSENT)
-    if not choice.get("mode", "").startswith("inplace"):
+    if choice.get("mode") not in ("inplace", "inplace_residual"):
         return True
     if choice["residual"] == _ABSENT:
         return False
@@ -95,7 +97,9 @@ def _is_allowed(choice: dict[str, Any]) -> bool:
     return choice["residual_dtype"] in (_ABSENT, residual) and (choice["mode"] != "inplace" or out == choice["dtype"])
 
 
-def _pairwise(factors: dict[str, list[Any]], is_allowed: Callable[[dict[str, Any]], bool]) -> Iterator[dict[str, Any]]:
+def _pairwise(
+    factors: dict[str, list[object]], is_allowed: Callable[[dict[str, object]], bool]
+) -> Iterator[dict[str, object]]:
     """A few choices in which every two values that can go together do. Greedy, from a seeded sample."""
     generator = random.Random(0)
     sample = [{name: generator.choice(values) for name, values in factors.items()} for _ in range(2500)]
@@ -107,17 +111,20 @@ def _pairwise(factors: dict[str, list[Any]], is_allowed: Callable[[dict[str, Any
         yield choice
 
 
-def _case_of(choice: dict[str, Any]) -> Case:
+def _case_of(choice: dict[str, object]) -> Case:
     options = {name: value for name, value in choice.items() if value != _ABSENT}
     fields = {name: options.pop(name) for name in _FIELDS if name in options}
     operands = {name: options.pop(name) for name in _OPERANDS if name in options}
     if "group_size" in options:
-        options["group_size"] = fields["shape"][-1] // (8 if fields["shape"][-1] == 64 else 5)
+        width = cast(tuple[int, ...], fields["shape"])[-1]
+        options["group_size"] = width // (8 if width == 64 else 5)
     if "quantised" in options:
         options["dtype"] = options.pop("quantised")
-    mode = options.pop("mode", "train")
-    options |= {"inplace_residual": {"inplace": "residual"}, "train": {}, "infer": {}}.get(mode, {mode: True})
-    return Case(**fields, operands=operands, options=options, grads="none" if mode == "infer" else "all")
+    mode = str(options.pop("mode", "train"))
+    if mode not in ("train", "infer"):
+        options |= {"inplace": "residual"} if mode == "inplace_residual" else {mode: True}
+    make: Callable[..., Case] = Case
+    return make(**fields, operands=operands, options=options, grads="none" if mode == "infer" else "all")
 
 
 def _widths() -> Iterator[Case]:
@@ -179,9 +186,9 @@ def _values() -> Iterator[Case]:
 
 
 def _gemms() -> Iterator[Case]:
-    fused: dict[str, Any] = {"fuse": True}
+    fused: Options = {"fuse": True}
     norm: dict[str, torch.dtype | None] = {"norm_weight": None}
-    residual = fused | {"return_residual": True}
+    residual: Options = fused | {"return_residual": True}
     sizes = (1, 17, 100, 513, 4097)
     for shift, dtype in enumerate((bfloat16, float16, float32)):  # each size in each role, in each dtype
         for at, m in enumerate(sizes):
@@ -189,7 +196,7 @@ def _gemms() -> Iterator[Case]:
             grads = "all" if max(m, k, n) < 4097 else "none"
             yield Case("rms_norm_linear", (m, k), dtype, norm, fused, outputs=(n,), grads=grads)
             # With a tiny eps the norm of one column is its sign, and any error near zero is pure chance.
-            smooth = residual | ({"eps": 1.0} if n == 1 else {})
+            smooth = residual | Options(eps=1.0) if n == 1 else residual
             yield Case("linear_rms_norm", (m, k), dtype, norm | {"residual": None}, smooth, outputs=(n,), grads=grads)
     for dtype, m in itertools.product((bfloat16, float16), (1, 16, 130)):  # shapes that the matrix engines take
         yield Case(
@@ -215,7 +222,7 @@ def _gemms() -> Iterator[Case]:
         yield Case("linear_rms_norm", (20, 64), bfloat16, norm, options, outputs=(n,), values="some_huge", grads="none")
     yield Case("rms_norm_linear", (20, 64), bfloat16, norm, fused, outputs=(32,), values="some_huge", grads="none")
     for fuse in (True, False):
-        options = {"fuse": fuse}
+        options = Options(fuse=fuse)
         yield Case("rms_norm_linear", (4, 32), float32, norm | {"bias4": None}, options, outputs=(16, 3, 8, 1, 5))
         yield Case("rms_norm_linear", (0, 32), bfloat16, norm, options, outputs=(16,))
         yield Case("linear_rms_norm", (0, 32), bfloat16, norm, options, outputs=(16,))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._spec import QUANTISED_MAX
+from .._core.dtypes import QUANTISED_MAX
 
 _EPSILONS = 8
 

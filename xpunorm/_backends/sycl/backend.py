@@ -3,21 +3,22 @@
 import os
 import struct
 import threading
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from ..._build import paths, toolchain
-from ..._spec import Layout, Problem
-from ..base import Run, Tensors, Unsupported
-from ..kernel_backend import KernelBackend, Task
-from ..plan import Plan
+from ..._core.errors import BadConfig, OverKernelLimit, Unsupported
+from ..._core.layout import Layouts
+from ..._core.problem import Problem
+from ..._core.program import Kernel, Launch, Program
+from ..kernel_backend import KernelBackend
+from ..plan import Plan, Settings
+from ..tuned import Task
 from . import cuda, plan_gemm, plan_norm, queues
+from .kernel_call import KernelCall
 from .limits import Limits
-from .runtime import GroupTooLarge, Runtime
-from .step import Step
+from .runtime import Runtime
 
 _MAX_GROUPS = 2**31 - 1
 
@@ -25,7 +26,7 @@ _MAX_GROUPS = 2**31 - 1
 def _open(device: torch.device) -> Runtime:
     if reason := toolchain.unsupported_host():
         raise Unsupported(reason)
-    if paths.find_built(paths.STAMP) is None:
+    if not paths.is_built():
         raise Unsupported("its kernels are not built, or are older than their sources; run `xpunorm build`")
     if device.type == "cpu":
         return queues.open_cpu()
@@ -36,15 +37,14 @@ def _open(device: torch.device) -> Runtime:
     raise Unsupported(f"it runs on xpu, cpu and cuda devices, not {device.type}")
 
 
-class SyclBackend(KernelBackend[Step]):
+class SyclBackend(KernelBackend[Limits, KernelCall]):
     name = "sycl"
-    norm_planner, gemm_planner = plan_norm, plan_gemm
+    norm_planner, gemm_planner = plan_norm.PLANNER, plan_gemm.PLANNER
 
     def __init__(self) -> None:
         self.runtimes: dict[torch.device, Runtime | str] = {}  # or why there is none
         self._opening = threading.Lock()
         self._forked = False
-        self._retry = threading.local()
 
     def after_fork(self) -> None:
         """The runtime's worker threads are gone in a child, and a launch would wait for them for ever."""
@@ -74,39 +74,35 @@ class SyclBackend(KernelBackend[Step]):
         return None
 
     def limits(self, device: torch.device) -> Limits:
-        limits = self.runtime(device).limits
-        return replace(limits, max_group=most) if (most := getattr(self._retry, "max_group", 0)) else limits
+        return self.runtime(device).limits
 
-    def plan(self, task: Task, limits: Limits, config: Any = None) -> Plan[Step]:
-        plan = super().plan(task, limits, config)
-        if (groups := max(step.groups for step in plan.steps)) > _MAX_GROUPS:
-            raise Unsupported(f"a launch has at most {_MAX_GROUPS} work-groups, and this needs {groups}")
+    def plan(self, task: Task, limits: Limits, settings: Settings | None = None) -> Plan[KernelCall]:
+        plan = super().plan(task, limits, settings)
+        for call in plan.calls:
+            if call.groups > _MAX_GROUPS:
+                raise Unsupported(f"a launch has at most {_MAX_GROUPS} work-groups, and this needs {call.groups}")
         return plan
 
-    def prepare_with(self, problem: Problem, settings: Mapping[str, int]) -> tuple[str, Run]:
+    def program_within(self, limits: Limits, problem: Problem, settings: Settings) -> Program:
         """A kernel's own limit is known only once it is built, so plan again under it if need be."""
         try:
-            return super().prepare_with(problem, settings)
-        except GroupTooLarge as refusal:
-            if refusal.most >= self.limits(problem.device).max_group:
+            return super().program_within(limits, problem, settings)
+        except OverKernelLimit as refusal:
+            if refusal.most >= limits.max_group:
                 raise
-            self._retry.max_group = refusal.most
-        try:
-            return self.prepare_with(problem, {})
-        finally:
-            self._retry.max_group = 0
+            try:
+                return self.program_within(replace(limits, max_group=refusal.most), problem, settings)
+            except BadConfig:  # the settings themselves ask for the larger group
+                raise refusal from None
 
-    def bind(self, step: Step, layouts: Mapping[str, Layout], index: Mapping[str, int], device: torch.device) -> Run:
-        submit, slots = self.runtime(device).bind(step), step.pointer_slots()
-        # Padding bytes are zero, so an absent operand gets a null pointer.
-        pack = struct.Struct("<" + "".join("Q" if slot in layouts else "8x" for slot in slots)).pack
-        present = [index[slot] for slot in slots if slot is not None and slot in layouts]
-        scalars = step.scalar_bytes()
+    def compile(self, call: KernelCall, layouts: Layouts, device: torch.device) -> Launch:
+        submit, (block, arguments) = self.runtime(device).bind(call), call.block(layouts)
+        pack = struct.Struct(block).pack
 
-        def launch(tensors: Tensors) -> None:
-            submit(pack(*[tensors[at].data_ptr() for at in present]) + scalars)
+        def launch(groups: int, *values: float) -> None:
+            submit(groups, pack(*values))
 
-        return launch
+        return Launch(Kernel(str(call), str(call.variant), block, launch), call.groups, arguments)
 
 
 BACKEND = SyclBackend()

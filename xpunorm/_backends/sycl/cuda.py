@@ -4,15 +4,16 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
-from typing import Any
 
 import torch
 
+from ... import _compat
 from ..._build import catalog
-from ..base import Unsupported
+from ..._core.errors import Unsupported
+from ..._schema.abi import MAX_GROUP
+from .kernel_call import KernelCall
 from .limits import Limits
-from .runtime import Runtime, Submit
-from .step import Step
+from .runtime import Loaded, Runtime, Submit
 
 _STATIC_SHARED_MEMORY = 48 * 1024
 _Parameters = c_char_p * 1
@@ -33,17 +34,15 @@ class CudaRuntime(Runtime):
         device, self._context = c_int(), c_void_p()
         self._call("cuDeviceGet", byref(device), index)
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)
-        units = properties.multi_processor_count
         self.limits = Limits(
-            properties.name,
-            "nvidia",
-            units,
-            1024,
-            _STATIC_SHARED_MEMORY,
-            (32,),
-            True,
-            catalog.MATRIX_TYPES,
-            (properties.major, properties.minor) >= (8, 9),
+            name=properties.name,
+            kind="nvidia",
+            compute_units=properties.multi_processor_count,
+            max_group=MAX_GROUP,
+            local_memory=_STATIC_SHARED_MEMORY,
+            sub_groups=(32,),
+            matrix_types=catalog.MATRIX_TYPES,
+            native_fp8=(properties.major, properties.minor) >= (8, 9),
         )
 
     def _error(self, status: int) -> str:
@@ -51,7 +50,7 @@ class CudaRuntime(Runtime):
         self._driver.cuGetErrorString(status, byref(text))
         return (text.value or b"unknown error").decode()
 
-    def _call(self, name: str, *arguments: Any) -> None:
+    def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._driver, name)(*arguments):
             raise Unsupported(f"{name} failed: {self._error(status)}")
 
@@ -63,27 +62,27 @@ class CudaRuntime(Runtime):
         finally:
             self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
-    def _load(self, step: Step, *scope: Any) -> c_void_p:
+    def _load(self, call: KernelCall, queue: int) -> Loaded:
         module, function = c_void_p(), c_void_p()
         with self._own_context():
-            self._call("cuModuleLoadData", byref(module), step.image())
-            self._call("cuModuleGetFunction", byref(function), module, step.kernel.entry.encode())
-        return function
+            self._call("cuModuleLoadData", byref(module), call.image())
+            self._call("cuModuleGetFunction", byref(function), module, call.kernel.entry.encode())
+        return Loaded(function.value or 0, MAX_GROUP)
 
-    def bind(self, step: Step) -> Submit:
-        geometry = (self.kernel(step), *map(c_uint, (step.groups, 1, 1, step.group_size, 1, 1, 0)))
+    def bind(self, call: KernelCall) -> Submit:
+        kernel, geometry = c_void_p(self.kernel(call)), tuple(map(c_uint, (1, 1, call.group_size, 1, 1, 0)))
         launch, get_context = self._driver.cuLaunchKernel, self._driver.cuCtxGetCurrent
-        raw_stream, index, context = torch._C._cuda_getCurrentRawStream, self._index, self._context.value
+        raw_stream, index, context = _compat.raw_stream_getter("cuda"), self._index, self._context.value
 
-        def submit(args: bytes) -> None:
+        def submit(groups: int, args: bytes) -> None:
             current = c_void_p()
             get_context(byref(current))
             if current.value == context:
-                status = launch(*geometry, raw_stream(index), _Parameters(args), None)
+                status = launch(kernel, groups, *geometry, raw_stream(index), _Parameters(args), None)
             else:  # another device is current, or this thread has not touched CUDA yet
                 with self._own_context():
-                    status = launch(*geometry, raw_stream(index), _Parameters(args), None)
+                    status = launch(kernel, groups, *geometry, raw_stream(index), _Parameters(args), None)
             if status:
-                raise RuntimeError(f"xpunorm: launching {step} failed: {self._error(status)}")
+                raise RuntimeError(f"xpunorm: launching {call} failed: {self._error(status)}")
 
         return submit

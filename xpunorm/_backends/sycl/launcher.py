@@ -7,10 +7,9 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
 
-import torch
-
+from ... import _compat
 from ..._build import launchers, paths
-from ..base import Unsupported
+from ..._core.errors import Unsupported
 
 _SIGNATURES = {
     "xpunorm_cpu_queue": [POINTER(c_void_p)],
@@ -31,7 +30,7 @@ def find_libsycl() -> Path:
     # The majors share unversioned symbols, so a second one must never join the process.
     if found := loaded_libsycl():
         return found
-    if torch.xpu._is_compiled():
+    if _compat.is_xpu_build():
         raise Unsupported("this torch is built for XPU, but its libsycl is not loaded")
     if found := launchers.installed_libsycl():
         return found
@@ -54,7 +53,7 @@ def library() -> ctypes.CDLL:
     if path is None:
         built = [str(each) for each in launchers.OLDEST_RUNTIME if paths.find_built(paths.launcher_name(each))]
         raise Unsupported(
-            f"this process has libsycl {major}, and xpunorm has launchers for libsycl "
+            f"this process has libsycl {major}, and xpunorm has intact launchers for libsycl "
             f"{' and '.join(built) or 'of no version'}; run `xpunorm build`"
         )
     try:

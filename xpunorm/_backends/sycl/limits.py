@@ -4,19 +4,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..._build import catalog
+from ..plan import DeviceLimits
 
 
 @dataclass(frozen=True)
-class Limits:
-    name: str
+class Limits(DeviceLimits):
     kind: Literal["cpu", "intel", "nvidia"]
     compute_units: int  # cores, vector engines or multiprocessors
     max_group: int
     local_memory: int
     sub_groups: tuple[int, ...]
-    float64: bool
     matrix_types: tuple[str, ...]  # what the matrix engine multiplies
-    native_fp8: bool = False
 
     @property
     def target(self) -> catalog.Target:

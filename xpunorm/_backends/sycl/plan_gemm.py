@@ -1,27 +1,28 @@
 """Plans a fused GEMM: a pure function from a task and a device's limits to kernels and geometry."""
 
+import ctypes
 from dataclasses import dataclass
-from typing import Any
 
-from ..._build import abi, catalog
+from ..._build import catalog
 from ..._build.catalog import GemmShape
-from ..._spec import BIASES, WEIGHTS, Layout
-from .. import matrices
-from ..base import Unsupported
-from ..matrices import GemmTask
-from ..plan import Plan, divide_up, require
+from ..._core import matrices
+from ..._core.dtypes import dtype_name
+from ..._core.errors import Unsupported, require
+from ..._core.layout import Layout
+from ..._core.matrices import GemmTask
+from ..._core.sizes import divide_up
+from ..._schema.abi import CHUNK, ENGINE_DEPTH
+from ..plan import Config, Plan, Planner
 from . import plan_norm
+from .kernel_call import KernelCall, type_constants
 from .limits import Limits
-from .step import Step, type_constants
 
-_CHUNK = 8  # kChunk in operands.hpp
-_ENGINE_DEPTH = 16  # kK in matrix_tile.hpp, and a multiple of every kN
 _BLOCK_LOAD_BYTES = 64  # Intel's 2D block loads are silently wrong from any other address
 _DECODING_ROWS = 16
 
 
 @dataclass(frozen=True)
-class GemmConfig:
+class GemmConfig(Config):
     matrix: int  # 1 uses the matrix engine, where the operands allow it
     rows: int  # with `columns` and `depth`, one of the built tiles
     columns: int
@@ -30,17 +31,12 @@ class GemmConfig:
     resident: int = 0  # NVIDIA: caps the registers, so that this many work-groups fit on a multiprocessor
 
 
-def _element(task: GemmTask) -> str:
-    return str(task.dtype).removeprefix("torch.")
-
-
 def engine_can_run(task: GemmTask, limits: Limits) -> bool:
-    if _element(task) not in limits.matrix_types or any(size % _ENGINE_DEPTH for size in (task.k, *task.ns)):
+    if dtype_name(task.dtype) not in limits.matrix_types or any(size % ENGINE_DEPTH for size in (task.k, *task.ns)):
         return False
     # A pitch below the width, as an expanded weight has, is no valid surface for a block load.
-    return all(
-        task.is_aligned(w, _BLOCK_LOAD_BYTES) and task.k <= task.pitches[w] < 2**23 for w in WEIGHTS[: len(task.ns)]
-    )
+    weights = [each.weight for each in task.products]
+    return all(task.is_aligned(name, _BLOCK_LOAD_BYTES) and task.k <= task.pitches[name] < 2**23 for name in weights)
 
 
 def _shapes(limits: Limits) -> list[GemmShape]:
@@ -60,7 +56,7 @@ def _usable_shapes(task: GemmTask, limits: Limits) -> list[GemmShape]:
 
 
 def default_config(task: GemmTask, limits: Limits) -> GemmConfig:
-    def cost(shape: GemmShape) -> tuple[Any, ...]:
+    def cost(shape: GemmShape) -> tuple[int, ...]:
         if not task.norm_first and shape.columns >= task.ns[0] and shape.rows > 1:
             return (0, not shape.matrix, shape.columns)  # one kernel does it all
         if task.m == 1 and shape.rows == 1:
@@ -99,45 +95,50 @@ def _shape_of(task: GemmTask, config: GemmConfig, limits: Limits) -> GemmShape:
     return built[chosen]
 
 
-def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Step]:
-    shape, spec = _shape_of(task, config, limits), task.spec
+def _fields(task: GemmTask, tiles: int) -> dict[str, float]:
+    fields: dict[str, float] = {"m": task.m, "k": task.k, "tiles": tiles}
+    # Through c_float, which makes infinity of a number that is too large for it.
+    fields |= {
+        name: ctypes.c_float(getattr(task.spec, name)).value for name in ("eps", "weight_offset", "alpha", "beta")
+    }
+    fields |= {f"{name}_pitch": task.pitches.get(name, 0) for name in ("input", "residual")}
+    fields |= {f"{name}_batch": task.batch_steps.get(name, 0) for name in ("input", "residual", "norm_weight")}
+    fields |= {"weight_batch": task.batch_steps["weight0"], "bias_batch": task.batch_steps.get("bias0", 0)}
+    for index, (n, product) in enumerate(zip(task.ns, task.products, strict=True)):
+        fields |= {f"n{index}": n, f"pitch{index}": task.pitches[product.weight]}
+    return fields
+
+
+def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[KernelCall]:
+    shape = _shape_of(task, config, limits)
     tiles = sum(divide_up(n, shape.columns) for n in task.ns)
     norm_last = not task.norm_first and tiles == 1
-    slots = {name: name for name in abi.pointers(abi.GemmArgs) if name in task.layouts}
+    tensors = {name: name for name in task.layouts}
     scratch: dict[str, Layout] = {}
     later = []
     if not task.norm_first and not norm_last:
-        slots = {name: name for name in slots if name not in ("residual_out", "stats", "norm_weight")}
-        slots["out0"], scratch = matrices.sum_buffer(task)
-        norm, norm_slots = matrices.second_pass(task)
-        later = [
-            step.on(norm_slots) for step in plan_norm.plan(norm, plan_norm.default_config(norm, limits), limits).steps
-        ]
+        tensors = {name: name for name in tensors if name not in ("residual_out", "stats", "norm_weight")}
+        tensors["out0"], scratch = matrices.sum_buffer(task)
+        norm, norm_tensors = matrices.second_pass(task)
+        later = [call.on(norm_tensors) for call in plan_norm.PLANNER.plan(norm, limits, {}).calls]
 
     layouts = task.layouts | scratch
-    types = {name: layouts[slot].dtype for name, slot in slots.items()}
-    if any(slot in layouts for slot in BIASES):  # the kernel reads every bias as bias0's type
+    types = {pointer: layouts[name].dtype for pointer, name in tensors.items()}
+    if task.biased:  # the kernel reads every bias as bias0's type
         types["bias0"] = task.dtype
-    aligned = task.k % _CHUNK == 0 and all(task.is_aligned(slot) for slot in ("input", *WEIGHTS[: len(task.ns)]))
+    aligned = task.k % CHUNK == 0 and all(map(task.is_aligned, ("input", *(each.weight for each in task.products))))
     options = {"norm_first": task.norm_first, "norm_last": norm_last, "aligned": aligned, "prefetch": config.prefetch}
-    fields: dict[str, Any] = {"m": task.m, "k": task.k, "tiles": tiles}
-    fields |= {name: getattr(spec, name) for name in ("eps", "weight_offset", "alpha", "beta")}
-    fields |= {f"{slot}_pitch": task.pitches.get(slot, 0) for slot in ("input", "residual")}
-    fields |= {
-        f"{slot.rstrip('0')}_batch": task.batch_steps.get(slot, 0)
-        for slot in ("input", "residual", "norm_weight", "weight0", "bias0")
-    }
-    for index, n in enumerate(task.ns):
-        fields |= {f"n{index}": n, f"pitch{index}": task.pitches[WEIGHTS[index]]}
-    group_size = shape.across * shape.splits * limits.sub_group
-    step = Step(
-        catalog.gemm(shape, _element(task), limits.target),
+    call = KernelCall(
+        catalog.gemm(shape, dtype_name(task.dtype), limits.target),
         limits.target,
         type_constants(types) | options,
-        fields,
+        _fields(task, tiles),
         groups=tiles * divide_up(task.m, shape.rows) * task.batch,
-        group_size=group_size,
+        group_size=shape.across * shape.splits * limits.sub_group,
         resident=config.resident,
-        slots=slots,
+        tensors=tensors,
     )
-    return Plan([step, *later], scratch)
+    return Plan([call, *later], scratch)
+
+
+PLANNER = Planner(default_config, candidates, plan)

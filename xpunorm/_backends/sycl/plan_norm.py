@@ -2,19 +2,20 @@
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from ..._build import abi, catalog
+from ..._build import catalog
 from ..._build.catalog import STREAMED
-from ..plan import Plan, backward_blocks, backward_scratch, divide_up, is_power_of_two, next_power_of_two, require
-from ..rows import ACCESS_BYTES, NormTask
+from ..._core.errors import require
+from ..._core.layout import ACCESS_BYTES
+from ..._core.rows import NormTask
+from ..._core.sizes import divide_up
+from ..._schema.abi import MAX_GROUP, MAX_SHARED_GROUP, Phase
+from ..plan import Config, Plan, Planner, backward_blocks, backward_scratch, is_power_of_two, next_power_of_two
+from .kernel_call import KernelCall, real_bits, type_constants
 from .limits import Limits
-from .step import Step, real_bits, type_constants
 
-_MAX_GROUP = 1024  # kMaxGroup in target.hpp
-_MAX_SHARED_GROUP = 256  # kMaxSharedGroup in backward.hpp
 _NARROW_GROUP = 128  # work-items in a group that narrow rows share
 _SUM_COLUMNS = 16  # in a work-group of sum_partials: 64 bytes of each row
 _INTEL_THREADS_PER_ENGINE = 8
@@ -23,7 +24,7 @@ _NVIDIA_SPARE_REGISTERS = 32  # per work-item, beside the arrays that the backwa
 
 
 @dataclass(frozen=True)
-class NormConfig:
+class NormConfig(Config):
     vectors: int  # accesses per work-item; 0 streams the row (forward only)
     lanes: int  # work-items per row
     rows: int  # rows per work-group
@@ -75,7 +76,7 @@ def _rows_for(task: NormTask, lanes: int, limits: Limits) -> int:
         return max(1, limits.sub_group // lanes)
     if task.stage == "forward":
         return 1 if lanes > limits.sub_group else min(_NARROW_GROUP, limits.max_group) // lanes
-    return max(1, min(_MAX_SHARED_GROUP, limits.max_group) // lanes)
+    return max(1, min(MAX_SHARED_GROUP, limits.max_group) // lanes)
 
 
 def _resident(task: NormTask, limits: Limits, held: int, group: int) -> int:
@@ -103,7 +104,7 @@ def _whole_row_configs(task: NormTask, limits: Limits) -> list[NormConfig]:
         for v in _built_vectors(task, limits, elements)
         if v
     ]
-    most = min(limits.max_group, _MAX_GROUP)
+    most = min(limits.max_group, MAX_GROUP)
     return [
         _config(task, limits, vectors, lanes)
         for vectors, lanes in pairs
@@ -130,7 +131,7 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
             task,
             limits,
             STREAMED,
-            min(_lanes_for(divide_up(task.width, elements), limits), limits.max_group, _MAX_GROUP),
+            min(_lanes_for(divide_up(task.width, elements), limits), limits.max_group, MAX_GROUP),
         )
     lanes = min(256, limits.max_group)
     built = _built_vectors(task, limits, elements)
@@ -157,7 +158,7 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
 
 def _check(task: NormTask, config: NormConfig, limits: Limits, elements: int) -> None:
     built, group, sub_group = _built_vectors(task, limits, elements), config.lanes * config.rows, limits.sub_group
-    most = min(limits.max_group, _MAX_GROUP)
+    most = min(limits.max_group, MAX_GROUP)
     require(config.vectors in built, f"vectors must be one of {built}, got {config.vectors}")
     require(
         config.lanes > 0 and config.rows > 0, f"lanes and rows must be positive, got {config.lanes} and {config.rows}"
@@ -183,30 +184,31 @@ def _check(task: NormTask, config: NormConfig, limits: Limits, elements: int) ->
         require(config.rows == 1 or config.lanes <= sub_group, f"rows must be 1 with more than {sub_group} lanes")
     else:
         require(
-            config.rows == 1 or group <= _MAX_SHARED_GROUP,
-            f"with several rows, lanes * rows must be at most {_MAX_SHARED_GROUP}",
+            config.rows == 1 or group <= MAX_SHARED_GROUP,
+            f"with several rows, lanes * rows must be at most {MAX_SHARED_GROUP}",
         )
         require(0 < config.resident <= 64, f"resident must be from 1 to 64, got {config.resident}")
 
 
-def _sum_step(task: NormTask, limits: Limits, blocks: int) -> Step:
+def _sum_call(task: NormTask, limits: Limits, blocks: int) -> KernelCall:
     columns, wanted = task.groups * task.width, task.parameter_grads
     slices = 1 if limits.kind == "cpu" else min(limits.max_group, 512) // _SUM_COLUMNS
-    return Step(
+    return KernelCall(
         catalog.sum_partials(task.real == torch.float64),
         limits.target,
-        {"lanes": _SUM_COLUMNS, "slots": slices} | type_constants({slot: task.layouts[slot] for slot in wanted}),
+        {"lanes": _SUM_COLUMNS, "slots": slices} | type_constants({name: task.layouts[name].dtype for name in wanted}),
         {"blocks": blocks, "columns": columns},
         groups=divide_up(columns, _SUM_COLUMNS) * len(wanted),
         group_size=_SUM_COLUMNS * slices,
     )
 
 
-def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[Step]:
+def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]:
     spec, elements = task.spec, _elements(task, limits)
     _check(task, config, limits, elements)
     tile = config.vectors * config.lanes * elements
-    constants = type_constants(task.layouts) | {
+    constants = type_constants({name: layout.dtype for name, layout in task.layouts.items()})
+    constants |= {
         "center": spec.center,
         "offset": spec.weight_offset != 0,
         "native_fp8": task.quantised and limits.native_fp8,
@@ -221,29 +223,43 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[Step]:
         "slots": config.rows,
         "prefetch": config.prefetch,
     }
-    fields: dict[str, Any] = {f"{slot}_strides": abi.Strides(*strides) for slot, strides in task.strides.items()}
-    fields["space"] = abi.Space(task.rows, task.width, task.groups, task.middle, task.inner % 2**32)
+    fields: dict[str, float] = {
+        f"{name}_strides.{dim}": step
+        for name, strides in task.strides.items()
+        for dim, step in strides._asdict().items()
+    }
+    space = {"rows": task.rows, "width": task.width, "groups": task.groups}
+    space |= {"middle": task.middle, "inner": task.inner} if task.strided else {}
+    fields |= {f"space.{name}": size for name, size in space.items()}
     fields["weight_offset"] = real_bits(spec.weight_offset, task.real)
     kernel = catalog.norm(task.stage, task.real == torch.float64, elements, config.vectors)
 
-    def step(more_constants: dict[str, int], more_fields: dict[str, int], groups: int) -> Step:
-        sizes = (groups, config.lanes * config.rows, config.resident, ACCESS_BYTES if elements > 1 else 0)
-        return Step(kernel, limits.target, constants | more_constants, fields | more_fields, *sizes)
+    def call(more_constants: dict[str, int], more_fields: dict[str, float], groups: int) -> KernelCall:
+        return KernelCall(
+            kernel,
+            limits.target,
+            constants | more_constants,
+            fields | more_fields,
+            groups=groups,
+            group_size=config.lanes * config.rows,
+            resident=config.resident,
+            access_bytes=ACCESS_BYTES if elements > 1 else 0,
+        )
 
     if task.stage == "forward":
         roundings = {"source": spec.sum_dtype, "normalised": spec.normalised_dtype, "product": spec.product_dtype}
         groups = divide_up(task.rows, config.rows) * task.groups
-        return Plan([step(type_constants(roundings), {"eps": real_bits(spec.eps, task.real)}, groups)])
+        return Plan([call(type_constants(roundings), {"eps": real_bits(spec.eps, task.real)}, groups)])
 
     tiles = divide_up(task.width, tile)
     units = max(1, limits.compute_units // 8) if limits.kind == "intel" else limits.compute_units
     blocks = backward_blocks(task, config.rows, tiles, units * config.resident)
-    geometry = ({"tiles": tiles, "blocks": blocks}, blocks * tiles * task.groups)
-    if tiles == 1:
-        steps = [step({}, *geometry)]
-    else:  # Phase::measure, which sums no parameter gradient, then Phase::apply
-        no_sums = {f"{slot}_type": 0 for slot in task.parameter_grads}
-        steps = [step({"phase": 1} | no_sums, *geometry), step({"phase": 2}, *geometry)]
+    no_sums = {f"{name}_type": 0 for name in task.parameter_grads}  # measuring sums no parameter gradient
+    phases: list[dict[str, int]] = [{"phase": Phase.measure, **no_sums}, {"phase": Phase.apply}] if tiles > 1 else [{}]
+    calls = [call(phase, {"tiles": tiles, "blocks": blocks}, blocks * tiles * task.groups) for phase in phases]
     if task.parameter_grads:
-        steps.append(_sum_step(task, limits, blocks))
-    return Plan(steps, backward_scratch(task, blocks, tiles))
+        calls.append(_sum_call(task, limits, blocks))
+    return Plan(calls, backward_scratch(task, blocks, tiles))
+
+
+PLANNER = Planner(default_config, candidates, plan)

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_size_t, c_void_p
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
+from ... import _compat
 from ..._build import catalog
-from ..base import Unsupported
+from ..._core.errors import Unsupported
 from . import launcher
+from .kernel_call import KernelCall
 from .limits import Limits
-from .runtime import GroupTooLarge, Runtime, Submit
-from .step import Step
+from .runtime import Loaded, Runtime, Submit
 
 
 def _check(message: bytes | None, doing: str) -> None:
@@ -43,36 +44,33 @@ class QueueRuntime(Runtime):
         if self.limits.sub_group not in self.limits.sub_groups:
             raise Unsupported(f"{self.limits.name} has no sub-groups of {self.limits.sub_group}")
 
-    def _load(self, step: Step, *scope: Any) -> tuple[int | None, int]:
-        (queue,) = scope
-        image, kernel, most, sub_group = step.image(), c_void_p(), c_size_t(), c_size_t()
+    def _load(self, call: KernelCall, queue: int) -> Loaded:
+        image, kernel, most, sub_group = call.image(), c_void_p(), c_size_t(), c_size_t()
         results = (byref(kernel), byref(most), byref(sub_group))
         _check(
-            self._library.xpunorm_load(queue, image, len(image), step.kernel.entry.encode(), *results),
-            f"building {step}",
+            self._library.xpunorm_load(queue, image, len(image), call.kernel.entry.encode(), *results),
+            f"building {call}",
         )
-        if sub_group.value != step.target.sub_group:
-            raise Unsupported(f"{step} was built for sub-groups of {sub_group.value}, not {step.target.sub_group}")
-        return kernel.value, most.value
+        if sub_group.value != call.target.sub_group:
+            raise Unsupported(f"{call} was built for sub-groups of {sub_group.value}, not {call.target.sub_group}")
+        return Loaded(kernel.value or 0, most.value)
 
-    def bind(self, step: Step) -> Submit:
+    def bind(self, call: KernelCall) -> Submit:
         current_queue, enqueue = self._current_queue, self._library.xpunorm_submit
-        groups, group_size, wait = step.groups, step.group_size, self._wait
+        group_size, wait = call.group_size, self._wait
         kernels: dict[int, int] = {}
 
         # A kernel belongs to a context, and an external stream may bring its own. The launcher builds
         # once for each context, however many queues ask.
         def kernel_for(queue: int) -> int:
-            kernels[queue], most = self.kernel(step, queue)
-            if most < group_size:
-                raise GroupTooLarge(step, most)
+            kernels[queue] = self.kernel(call, queue)
             return kernels[queue]
 
-        def submit(args: bytes) -> None:
+        def submit(groups: int, args: bytes) -> None:
             queue = current_queue()
             kernel = kernels.get(queue) or kernel_for(queue)
             if message := enqueue(queue, kernel, args, len(args), groups, group_size, wait):
-                raise RuntimeError(f"xpunorm: launching {step} failed: {message.decode(errors='replace')}")
+                raise RuntimeError(f"xpunorm: launching {call} failed: {message.decode(errors='replace')}")
 
         kernel_for(current_queue())
         return submit
@@ -92,5 +90,5 @@ def open_xpu(index: int) -> QueueRuntime:
     if not torch.xpu.is_available() or index >= torch.xpu.device_count():
         raise Unsupported("torch sees no such XPU; install torch's XPU build and Intel's GPU driver")
     torch.xpu.init()
-    raw_stream = torch._C._xpu_getCurrentRawStream
+    raw_stream = _compat.raw_stream_getter("xpu")
     return QueueRuntime(lambda: raw_stream(index), "intel", wait=False)

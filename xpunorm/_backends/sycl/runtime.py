@@ -3,21 +3,18 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-from ..base import Unsupported
+from ..._core.errors import OverKernelLimit, Unsupported
+from .kernel_call import KernelCall, Variant
 from .limits import Limits
-from .step import Step
 
-Submit = Callable[[bytes], None]  # launches with this argument struct
+Submit = Callable[[int, bytes], None]  # launches this many work-groups, with this argument struct
 
 
-class GroupTooLarge(Unsupported):
-    """The compiled kernel allows smaller work-groups than the device does."""
-
-    def __init__(self, step: Step, most: int) -> None:
-        super().__init__(f"{step} allows work-groups of {most}, and needs {step.group_size}")
-        self.most = most
+class Loaded(NamedTuple):
+    handle: int
+    max_group: int
 
 
 class Runtime(ABC):
@@ -26,25 +23,29 @@ class Runtime(ABC):
     limits: Limits
 
     def __init__(self) -> None:
-        self._kernels: dict[tuple[Any, ...], Any] = {}
+        self._kernels: dict[tuple[Variant, int], Loaded | str] = {}
         self._lock = threading.Lock()
 
-    def kernel(self, step: Step, *scope: Any) -> Any:
-        """`_load(step, *scope)`, done once. A failure is remembered too, since a build takes a while."""
-        key = (*step.variant, *scope)
+    def kernel(self, call: KernelCall, queue: int = 0) -> int:
+        """The handle from `_load`, which runs once. A failure is remembered too, since a build takes a while."""
+        key = (call.variant, queue)
         with self._lock:
             if key not in self._kernels:
                 try:
-                    self._kernels[key] = self._load(step, *scope)
+                    self._kernels[key] = self._load(call, queue)
                 except Unsupported as refusal:
                     self._kernels[key] = str(refusal)
         if isinstance(found := self._kernels[key], str):
             raise Unsupported(found)
-        return found
+        if found.max_group < call.group_size:
+            raise OverKernelLimit(
+                f"{call} allows work-groups of {found.max_group}, and needs {call.group_size}", found.max_group
+            )
+        return found.handle
 
     @abstractmethod
-    def _load(self, step: Step, *scope: Any) -> Any: ...
+    def _load(self, call: KernelCall, queue: int) -> Loaded: ...
 
     @abstractmethod
-    def bind(self, step: Step) -> Submit:
-        """Compiles the step's kernel, or raises Unsupported."""
+    def bind(self, call: KernelCall) -> Submit:
+        """Compiles the call's kernel, or raises Unsupported."""

@@ -1,19 +1,39 @@
 """The backend that runs everywhere."""
 
 import contextlib
-from typing import Any
 
 import torch
 
-from ..._spec import GRAD_INPUTS, NORM_INPUTS, SLOTS, Problem
-from ..base import Backend, Run, Tensors, Unsupported
+from ..._core.errors import Unsupported
+from ..._core.layout import Tensors
+from ..._core.problem import NormProblem, Problem
+from ..._core.program import Compute, Copy, Explanation, Program, Ref, refs
+from ..._core.spec import NormSpec
+from ..._schema.operands import DESTINATIONS
+from ..base import Backend
 from . import formulas
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
+
+
+def _forward(tensors: Tensors, spec: NormSpec, dtypes: dict[str, torch.dtype]) -> Tensors:
+    with torch.no_grad(), without_autocast(tensors["input"].device):
+        values = formulas.forward(spec, tensors, with_stats="stats" in dtypes)
+        return {name: values[name].to(dtype).contiguous().detach() for name, dtype in dtypes.items()}
+
+
+def _backward(tensors: Tensors, spec: NormSpec, dtypes: dict[str, torch.dtype], from_output: bool) -> Tensors:
+    with torch.no_grad(), without_autocast(tensors["source"].device):
+        values = formulas.backward(spec, tensors, from_output=from_output)
+        # A sum over one row is a view of its terms, and results must not alias.
+        return {
+            name: values[name].to(dtype, copy=name != "grad_input").contiguous().detach()
+            for name, dtype in dtypes.items()
+        }
 
 
 class TorchBackend(Backend):
@@ -22,28 +42,19 @@ class TorchBackend(Backend):
     def unavailable(self, device: torch.device) -> str | None:
         return None
 
-    def prepare(self, problem: Problem) -> tuple[str, Run]:
-        if problem.stage not in ("forward", "backward"):
+    def program(self, problem: Problem) -> Program:
+        if not isinstance(problem, NormProblem):
             raise Unsupported("it has no fused GEMM")
-        slots = SLOTS[problem.stage]
-
-        def run(tensors: Tensors) -> None:
-            with torch.no_grad(), without_autocast(problem.device):
-                if problem.stage == "forward":
-                    inputs = tensors[: len(NORM_INPUTS)]
-                    values = formulas.forward(problem.spec, *inputs, with_stats="stats" in problem.results)
-                else:
-                    values = formulas.backward(problem.spec, problem.from_output, *tensors[: len(GRAD_INPUTS)])
-                for slot, value in values.items():
-                    if layout := problem.results.get(slot):
-                        # A sum over one row is a view of its terms, and results must not alias.
-                        shared = problem.stage == "backward" and slot != "grad_input"
-                        value = value.to(layout.dtype, copy=shared).contiguous()
-                        tensors[slots.index(slot)] = value.detach()
-                    elif slot in problem.given:
-                        tensors[slots.index(slot)].copy_(value)
-
-        return f"torch_{problem.stage}", run
+        written = {name: Ref(f"{name}_value") for name in DESTINATIONS if name in problem.given}
+        operands = refs(*(name for name in problem.given if name not in written))
+        results = refs(*problem.results) | written
+        dtypes = {name: (problem.given | problem.results)[name].dtype for name in results}
+        if problem.stage == "forward":
+            compute = Compute(_forward, (problem.spec, dtypes), operands, results)
+        else:
+            compute = Compute(_backward, (problem.spec, dtypes, problem.from_output), operands, results)
+        copies = (Copy(Ref(name), value) for name, value in written.items())
+        return Program(problem, Explanation(self.name, f"torch_{problem.stage}", ""), (compute, *copies))
 
 
 BACKEND = TorchBackend()

@@ -4,17 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._spec import QUANTISED_MAX, NormSpec, row_split, statistics_dtype
+from ..._core.dtypes import QUANTISED_MAX, statistics_dtype
+from ..._core.layout import Tensors
+from ..._core.spec import NormSpec, row_split
 
 
 def _grouped(spec: NormSpec, tensor: Tensor, real: torch.dtype) -> Tensor:
     """As (..., groups, width)."""
     leading, groups, width = row_split(spec, tensor.shape)
     return tensor.to(real).reshape(*leading, groups, width)
-
-
-def _real(spec: NormSpec, *tensors: Tensor | None) -> torch.dtype:
-    return statistics_dtype([spec.out_dtype, spec.sum_dtype, *(t.dtype for t in tensors if t is not None)])
 
 
 def _rounded(x: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -57,7 +55,7 @@ def _native(spec: NormSpec, source: Tensor, weight: Tensor | None, bias: Tensor 
     return F.layer_norm(source, row, weight, bias, spec.eps) if dtypes <= {source.dtype} or mixed_on_cpu else None
 
 
-def _quantise(spec: NormSpec, y: Tensor, scale: Tensor | None) -> dict[str, Tensor]:
+def _quantise(spec: NormSpec, y: Tensor, scale: Tensor | None) -> Tensors:
     y, limit = y.float(), QUANTISED_MAX[spec.out_dtype]
     largest = y.abs().amax(-1, keepdim=True) if y.shape[-1] else y.new_zeros(*y.shape[:-1], 1)
     results = {"amax": largest.amax() if largest.numel() else y.new_zeros(())}
@@ -71,24 +69,15 @@ def _quantise(spec: NormSpec, y: Tensor, scale: Tensor | None) -> dict[str, Tens
     return results | {"out": y.to(spec.out_dtype)}
 
 
-def forward(
-    spec: NormSpec,
-    input: Tensor,
-    residual: Tensor | None,
-    gate: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    input_bias: Tensor | None,
-    scale: Tensor | None,
-    *,
-    with_stats: bool,
-) -> dict[str, Tensor]:
-    real = _real(spec, input, residual, gate, weight, bias, input_bias)
-    results: dict[str, Tensor] = {}
+def forward(spec: NormSpec, tensors: Tensors, *, with_stats: bool) -> Tensors:
+    """From NORM_INPUTS."""
+    input, gate, weight, bias = tensors["input"], tensors.get("gate"), tensors.get("weight"), tensors.get("bias")
+    real = statistics_dtype([spec.out_dtype, spec.sum_dtype, *(tensor.dtype for tensor in tensors.values())])
+    results: Tensors = {}
     source = input
     if spec.sum_dtype is not None:
         total = input.to(real)
-        for term in (input_bias, residual):
+        for term in (tensors.get("input_bias"), tensors.get("residual")):
             total = total if term is None else total + term.to(real)
         source = results["residual_out"] = total.to(spec.sum_dtype, copy=total is input)
 
@@ -108,34 +97,30 @@ def forward(
         y = y + bias.to(real)
     if gate is not None and not spec.gate_first:
         y = y * _activation(spec, gate.to(real))
-    return results | (_quantise(spec, y, scale) if spec.out_dtype in QUANTISED_MAX else {"out": y.to(spec.out_dtype)})
+    if spec.out_dtype in QUANTISED_MAX:
+        return results | _quantise(spec, y, tensors.get("scale"))
+    return results | {"out": y.to(spec.out_dtype)}
 
 
 def backward(
     spec: NormSpec,
-    from_output: bool,
-    grad_out: Tensor,
-    grad_residual_out: Tensor | None,
-    source: Tensor,
-    gate: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    stats: Tensor,
+    tensors: Tensors,
     *,
+    from_output: bool,
     differentiable: bool = False,
     grad_stats: Tensor | None = None,
-) -> dict[str, Tensor]:
-    """Every gradient, in the statistics dtype.
+) -> Tensors:
+    """Every gradient, in the statistics dtype, from BACKWARD_INPUTS.
 
     To be differentiable, the statistics are taken again from `source`. From the output that cannot
     be done, so there rstd is an output of the forward, and `grad_stats` is its gradient.
     """
-    real = stats.dtype
-    x, g = _grouped(spec, source, real), _grouped(spec, grad_out, real)
-    w = 1.0 if weight is None else _grouped(spec, weight, real) + spec.weight_offset
-    b = 0.0 if bias is None else _grouped(spec, bias, real)
-    gate = None if gate is None else _grouped(spec, gate, real)
-    grads: dict[str, Tensor] = {}
+    source, stats = tensors["source"], tensors["stats"]
+    grouped = {name: _grouped(spec, tensor, stats.dtype) for name, tensor in tensors.items() if name != "stats"}
+    x, g, gate = grouped["source"], grouped["grad_out"], grouped.get("gate")
+    w = grouped["weight"] + spec.weight_offset if "weight" in grouped else 1.0
+    b = grouped.get("bias", 0.0)
+    grads: Tensors = {}
 
     if from_output:
         xhat = (x - b) / w
@@ -153,16 +138,16 @@ def backward(
     dx = (dx - g.mean(-1, keepdim=True) if spec.center else dx) * rstd
     if grad_stats is not None:
         dx = dx - grad_stats[..., :1] * rstd.square() * xhat / xhat.shape[-1]
-    if grad_residual_out is not None:
-        dx = dx + _grouped(spec, grad_residual_out, real)
+    if "grad_residual_out" in grouped:
+        dx = dx + grouped["grad_residual_out"]
     if gate is not None and spec.gate_first:
         grads["grad_gate"] = dx * x * _activation_slope(spec, gate)
         dx = dx * _activation(spec, gate)
 
     grads = {
-        slot: grad.reshape(source.shape) for slot, grad in (grads | {"grad_input": dx, "grad_residual": dx}).items()
+        name: grad.reshape(source.shape) for name, grad in (grads | {"grad_input": dx, "grad_residual": dx}).items()
     }
     row = source.shape[-spec.dims :]
-    for slot, terms in (per_row | {"grad_input_bias": dx}).items():
-        grads[slot] = terms.sum_to_size(terms.shape[-2:]).reshape(row)
+    for name, terms in (per_row | {"grad_input_bias": dx}).items():
+        grads[name] = terms.sum_to_size(terms.shape[-2:]).reshape(row)
     return grads

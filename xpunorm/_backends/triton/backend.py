@@ -1,15 +1,15 @@
 """The `triton` backend."""
 
 import os
-from collections.abc import Mapping
 
 import torch
 
-from ..._spec import Layout
-from ..base import Run, Unsupported
+from ..._core.errors import Unsupported
+from ..._core.layout import Layouts
+from ..._core.program import Launch
 from ..kernel_backend import KernelBackend
 from . import plan_gemm, plan_norm
-from .step import Limits, Step
+from .kernel_call import KernelCall, Limits
 
 
 def _open(device: torch.device) -> Limits:
@@ -28,9 +28,9 @@ def _open(device: torch.device) -> Limits:
         raise Unsupported(f"Triton cannot use this device: {error}") from None
 
 
-class TritonBackend(KernelBackend[Step]):
+class TritonBackend(KernelBackend[Limits, KernelCall]):
     name = "triton"
-    norm_planner, gemm_planner = plan_norm, plan_gemm
+    norm_planner, gemm_planner = plan_norm.PLANNER, plan_gemm.PLANNER
 
     def __init__(self) -> None:
         self._devices: dict[torch.device, Limits | str] = {}  # or why there are none
@@ -49,10 +49,10 @@ class TritonBackend(KernelBackend[Step]):
             raise Unsupported(found)
         return found
 
-    def bind(self, step: Step, layouts: Mapping[str, Layout], index: Mapping[str, int], device: torch.device) -> Run:
-        from . import launch
+    def compile(self, call: KernelCall, layouts: Layouts, device: torch.device) -> Launch:
+        from . import launch  # which imports Triton
 
-        return launch.bind(step, layouts, index, device)
+        return launch.interpreted(call, layouts) if device.type == "cpu" else launch.compiled(call, layouts, device)
 
 
 BACKEND = TritonBackend()

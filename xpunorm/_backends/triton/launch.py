@@ -1,17 +1,21 @@
-"""Compiles a step and launches it. This is where Triton is first imported."""
+"""Compiles a planned call, and launches it. This is where Triton is first imported."""
 
 import importlib
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
-from ..._spec import QUANTISED_MAX, Layout
-from ..base import Run, Tensors, Unsupported
-from .step import Limits, Step
+from ... import _compat
+from ..._core.dtypes import QUANTISED_MAX, dtype_name
+from ..._core.errors import Unsupported
+from ..._core.layout import ACCESS_BYTES, Layout, Layouts
+from ..._core.program import Address, Kernel, Launch, Ref
+from ..._core.sizes import Size, concrete, replace_all
+from .kernel_call import Descriptor, KernelCall, Limits
+
+_JitFunction = Any  # Triton has no annotations that can be checked
 
 
 class _Pointer:
@@ -19,13 +23,23 @@ class _Pointer:
 
     def __init__(self, layout: Layout, unaligned: bool) -> None:
         self.dtype = torch.uint8 if layout.dtype in QUANTISED_MAX else layout.dtype
-        self._misalignment = 8 if unaligned else layout.misalignment
+        self._address = ACCESS_BYTES // 2 if unaligned or layout.address % ACCESS_BYTES else 0
 
     def data_ptr(self) -> int:
-        return self._misalignment
+        return self._address
 
     def ptr_range(self) -> int:
         return 2**62  # so that ROCm does not assume 32-bit offsets
+
+
+class _Described(NamedTuple):
+    """A tensor descriptor, which is made anew for each launch."""
+
+    tensor: object
+    descriptor: Descriptor
+
+    def made(self) -> object:
+        return _compat.triton_descriptor_type()(self.tensor, *map(list, self.descriptor))
 
 
 def device_limits(device: torch.device) -> Limits:
@@ -34,105 +48,112 @@ def device_limits(device: torch.device) -> Limits:
     module = getattr(torch, device.type)
     properties = module.get_device_properties(device)
     with module.device(device):
-        target = triton.runtime.driver.active.get_current_target()
-        shared = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+        target, shared = _compat.triton_device(device.index)
     if target.backend != ("hip" if torch.version.hip else device.type):
         raise Unsupported(f"the installed Triton compiles for {target.backend}")
     if device.type == "xpu":
         warps = min(32, properties.max_work_group_size // 32)
-        return Limits(properties.name, "xpu", properties.gpu_subslice_count, warps, shared, properties.has_fp64)
+        return Limits(properties.name, "xpu", properties.gpu_subslice_count, warps, shared, float64=properties.has_fp64)
     arch = target.arch if target.backend == "cuda" else 0
     sizes = (properties.multi_processor_count, 1024 // target.warp_size, shared)
     # Later GPUs have descriptors too, but some of their drivers encode those of small strided tensors wrongly.
     return Limits(properties.name, target.backend, *sizes, native_fp8=arch >= 90, descriptors=arch == 90)
 
 
-def _arguments(step: Step, layouts: Mapping[str, Layout]) -> tuple[Any, list[str | None], list[Any]]:
-    """The kernel, the slot of each pointer, and the values that follow the pointers."""
-    kernel = getattr(importlib.import_module(f".kernels.{step.module}", __package__), step.kernel)
-    slots = [step.slots.get(name) for name in kernel.arg_names if name not in step.values]
-    values = [step.values[name] for name in kernel.arg_names[len(slots) :]]
-    values = [getattr(tl, str(v).removeprefix("torch.")) if isinstance(v, torch.dtype) else v for v in values]
-    return kernel, [slot if slot in layouts else None for slot in slots], values
+def _function(call: KernelCall) -> _JitFunction:
+    return getattr(importlib.import_module(f".kernels.{call.module}", __package__), call.kernel)
 
 
-def _describers(step: Step, kernel: Any) -> dict[int, Callable[[Any], Any]]:
-    """For each parameter that is a tensor descriptor, by position: what makes one of a tensor."""
-    if not step.descriptors:
-        return {}
-    from triton.tools.tensor_descriptor import TensorDescriptor  # which Triton-XPU 3.3 lacks
+def _arguments(call: KernelCall, layouts: Layouts, pointer: Callable[[str], object]) -> dict[str, object]:
+    """For each of the kernel's parameters. `pointer` gives what stands for a tensor that has no descriptor."""
 
-    return {
-        kernel.arg_names.index(name): partial(TensorDescriptor, **d._asdict()) for name, d in step.descriptors.items()
-    }
+    def argument(parameter: str) -> object:
+        if parameter in call.values:
+            value = call.values[parameter]
+            return getattr(tl, dtype_name(value)) if isinstance(value, torch.dtype) else value
+        name = call.tensors.get(parameter, "")
+        if parameter in call.descriptors:
+            return _Described(Ref(name), call.descriptors[parameter])
+        return pointer(name) if name in layouts else None
+
+    return {parameter: argument(parameter) for parameter in _function(call).arg_names}
 
 
-def _described(pointers: list[Any], describers: dict[int, Callable[[Any], Any]]) -> list[Any]:
-    return [describers[place](each) if place in describers else each for place, each in enumerate(pointers)]
+def _with_descriptors(arguments: tuple[object, ...]) -> list[object]:
+    return [each.made() if type(each) is _Described else each for each in arguments]
 
 
-def compile_step(step: Step, layouts: Mapping[str, Layout]) -> Any:
+def _as_triton_sees(number: int, specialised: bool) -> int:
+    """An int for which Triton compiles what it would for this one. Asking adds the guards that keep that so."""
+    wide = 2**32 if number >= 2**31 else 0
+    if not specialised:
+        return wide + 3
+    return 1 if number == 1 else wide + (3 if number % 16 else 16)
+
+
+def compile_call(call: KernelCall, layouts: Layouts) -> Any:  # noqa: ANN401
     """For the target of Triton's active driver."""
-    kernel, slots, values = _arguments(step, layouts)
+    function = _function(call)
+    specialised = _compat.triton_specialised_parameters(function)
     # Slices of odd-width rows start anywhere. All must get one kernel, or their sums differ in order.
-    unaligned = step.values.get("ALIGN") == 1
-    pointers = _described([slot and _Pointer(layouts[slot], unaligned) for slot in slots], _describers(step, kernel))
+    unaligned = call.values.get("ALIGN") == 1
+
+    def stand_in(parameter: str, value: object) -> object:
+        if isinstance(value, _Described):
+            return _Described(_Pointer(layouts[call.tensors[parameter]], False), concrete(value.descriptor)).made()
+        return replace_all(value, (Size,), lambda size: _as_triton_sees(size, parameter in specialised))  # type: ignore[arg-type]
+
+    arguments = _arguments(call, layouts, lambda name: _Pointer(layouts[name], unaligned))
     # Left to itself, the compiler fuses a square into the first addition between threads. Their copies of the
     # sum then differ in the last bit, and race where they are written to one address. Kernels call `fma` instead.
-    options = {"num_warps": step.warps, "num_stages": step.stages, "enable_fp_fusion": False}
-    return kernel.warmup(*pointers, *values, grid=(1,), **options)
+    options = {"num_warps": call.warps, "num_stages": call.stages, "enable_fp_fusion": False}
+    return function.warmup(*[stand_in(*each) for each in arguments.items()], grid=(1,), **options)
 
 
-def bind(step: Step, layouts: Mapping[str, Layout], index: Mapping[str, int], device: torch.device) -> Run:
-    kernel, slots, values = _arguments(step, layouts)
-    positions = [None if slot is None else index[slot] for slot in slots]
-    describers = _describers(step, kernel)
+def _launch(call: KernelCall, arguments: dict[str, object], function: Callable[..., None]) -> Launch:
+    return Launch(
+        Kernel(str(call), f"{call.warps} warps, {call.stages} stages", "", function), call.programs, arguments
+    )
 
-    def interpret(tensors: Tensors) -> None:
-        import numpy  # which the interpreter computes with, and nothing else needs
 
-        pointers = [None if at is None else tensors[at].detach() for at in positions]
-        pointers = [t.view(torch.uint8) if t is not None and t.itemsize == 1 else t for t in pointers]
+def interpreted(call: KernelCall, layouts: Layouts) -> Launch:
+    import numpy  # which the interpreter computes with, and nothing else needs
+
+    function = _function(call)
+
+    def plain(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
+
+    def launch(programs: int, *arguments: object) -> None:
         with numpy.errstate(all="ignore"):
-            kernel[(step.programs,)](*_described(pointers, describers), *values)
+            function[(programs,)](*_with_descriptors(replace_all(arguments, torch.Tensor, plain)))
 
-    if device.type == "cpu":
-        return interpret
+    return _launch(call, _arguments(call, layouts, Ref), launch)
 
+
+def compiled(call: KernelCall, layouts: Layouts, device: torch.device) -> Launch:
+    """Triton's own dispatch costs more than a launch, and the program's guards settle all that it would ask."""
     module, number = getattr(torch, device.type), device.index
     try:
         with module.device(device):
-            # Triton's own dispatch costs more than a launch, and the layouts have settled all it would ask.
-            compiled = compile_step(step, layouts)
-            run = compiled.run  # which loads it
+            run, head = _compat.triton_launcher(compile_call(call, layouts))
     except Exception as error:
-        raise Unsupported(f"building {step} failed: {type(error).__name__}: {error}") from error
-    raw_stream = getattr(torch._C, f"_{device.type}_getCurrentRawStream")
-    current_device = getattr(torch._C, f"_{device.type}_getDevice")
+        raise Unsupported(f"building {call} failed: {type(error).__name__}: {error}") from error
+    raw_stream, current_device = _compat.raw_stream_getter(device.type), _compat.device_index_getter(device.type)
     alone = module.device_count() == 1
 
-    # As Inductor calls it: the grid, the stream, the kernel, then no launch metadata and no hooks.
-    programs, arguments = (
-        step.programs,
-        [compiled.function, compiled.packed_metadata, None, None, None, *positions, *values],
-    )
-    first = len(arguments) - len(values) - len(positions)
-    present = [
-        (first + place, at, describers.get(place, torch.Tensor.data_ptr))
-        for place, at in enumerate(positions)
-        if at is not None
-    ]
+    def launch(programs: int, *arguments: object) -> None:
+        if alone or current_device() == number:
+            return run(programs, 1, 1, raw_stream(number), *head, *arguments)
+        with module.device(number):
+            return run(programs, 1, 1, raw_stream(number), *head, *arguments)
 
-    def launch(tensors: Tensors) -> None:
-        filled = arguments.copy()
-        for place, at, convert in present:
-            filled[place] = convert(tensors[at])
-        if (alone or current_device() == number) and not describers:
-            run(programs, 1, 1, raw_stream(number), *filled)
-        else:
-            with module.device(number):
-                if describers:  # encoding one needs a context, which a new thread gets from any call of the runtime
-                    module.is_current_stream_capturing()
-                run(programs, 1, 1, raw_stream(number), *filled)
+    def launch_described(programs: int, *arguments: object) -> None:
+        described = _with_descriptors(arguments)
+        with module.device(number):
+            # Encoding a descriptor needs a context, which a new thread gets from any call of the runtime.
+            module.is_current_stream_capturing()
+            run(programs, 1, 1, raw_stream(number), *head, *described)
 
-    return launch
+    arguments = _arguments(call, layouts, lambda name: Address(Ref(name)))
+    return _launch(call, arguments, launch_described if call.descriptors else launch)

@@ -1,16 +1,17 @@
 """Plans a fused GEMM for the Triton kernels: a pure function of the task and the device's limits."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from ..._spec import BIASES, MAX_WEIGHTS, WEIGHTS
-from .. import matrices
-from ..matrices import GemmTask
-from ..plan import Plan, divide_up, next_power_of_two, require
+from ..._core import matrices
+from ..._core.errors import require
+from ..._core.matrices import GemmTask
+from ..._core.sizes import divide_up
+from ..._schema.operands import MAX_WEIGHTS, PRODUCTS
+from ..plan import Plan, Planner, next_power_of_two
 from . import plan_norm
-from .step import Descriptor, Limits, Step, check_config
+from .kernel_call import Descriptor, KernelCall, Limits, TileConfig, check_config
 
 _SMALLEST_TILE = 16  # what tl.dot needs in each dimension
 _EPILOGUE_BYTES = 8192  # of shared memory, kept free of the stages
@@ -18,9 +19,7 @@ _WIDEST_ROW = 1024  # that a program normalises itself, unless a configuration s
 
 
 @dataclass(frozen=True)
-class GemmConfig:
-    rows: int
-    columns: int
+class GemmConfig(TileConfig):
     depth: int
     warps: int
     stages: int
@@ -32,8 +31,8 @@ class GemmConfig:
 def _can_describe(task: GemmTask, limits: Limits) -> bool:
     fits = limits.descriptors and task.batch == len(task.ns) == 1
     return fits and all(
-        task.layouts[slot].dtype.itemsize == 2 and task.is_aligned(slot) and task.k <= task.pitches[slot] < 2**31
-        for slot in ("input", "weight0")
+        task.layouts[name].dtype.itemsize == 2 and task.is_aligned(name) and task.k <= task.pitches[name] < 2**31
+        for name in ("input", "weight0")
     )
 
 
@@ -114,17 +113,22 @@ def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
     return list(dict.fromkeys(_fitted(task, limits, config) for config in (_preferred(task, limits), *found)))
 
 
-def _gemm_step(
-    task: GemmTask, config: GemmConfig, slots: dict[str, str], values: dict[str, Any], programs: int, weight_pitch: int
-) -> Step:
+def _gemm_call(
+    task: GemmTask,
+    config: GemmConfig,
+    tensors: dict[str, str],
+    values: dict[str, object],
+    programs: int,
+    weight_pitch: int,
+) -> KernelCall:
     descriptors = {}
     if config.descriptors:
-        slots = slots | {"input_tiles": "input", "weight_tiles": slots["weight0"]}
+        tensors = tensors | {"input_tiles": "input", "weight_tiles": tensors["weight0"]}
         descriptors = {
-            "input_tiles": Descriptor([task.m, task.k], [task.pitches["input"], 1], [config.rows, config.depth]),
-            "weight_tiles": Descriptor([task.ns[0], task.k], [weight_pitch, 1], [config.columns, config.depth]),
+            "input_tiles": Descriptor((task.m, task.k), (task.pitches["input"], 1), (config.rows, config.depth)),
+            "weight_tiles": Descriptor((task.ns[0], task.k), (weight_pitch, 1), (config.columns, config.depth)),
         }
-    return Step("gemm", task.stage, slots, values, programs, config.warps, config.stages, descriptors)
+    return KernelCall("gemm", task.spec.op, tensors, values, programs, config.warps, config.stages, descriptors)
 
 
 def _scales_in_bfloat16(task: GemmTask, config: GemmConfig, limits: Limits) -> bool:
@@ -133,30 +137,35 @@ def _scales_in_bfloat16(task: GemmTask, config: GemmConfig, limits: Limits) -> b
     The compiler then has each warp scale the rows that it multiplies. In a small tile all warps have
     the same rows, and it took 30 us against 21.
     """
-    dtypes = {layout.dtype for slot, layout in task.layouts.items() if slot in ("input", "norm_weight", "weight0")}
+    dtypes = {layout.dtype for name, layout in task.layouts.items() if name in ("input", "norm_weight", "weight0")}
     return dtypes == {torch.bfloat16} and not task.spec.weight_offset and config.rows >= 64 and limits.kind != "cpu"
 
 
 def _plan_norm_first(
-    task: GemmTask, config: GemmConfig, limits: Limits, values: dict[str, Any], programs: int
-) -> Plan[Step]:
-    slots, pitches = {slot: slot for slot in task.layouts}, [task.pitches.get(slot, 0) for slot in WEIGHTS]
-    steps, scratch = [], {}
+    task: GemmTask, config: GemmConfig, limits: Limits, values: dict[str, object], programs: int
+) -> Plan[KernelCall]:
+    tensors, pitches = {name: name for name in task.layouts}, [task.pitches.get(each.weight, 0) for each in PRODUCTS]
+    calls, scratch = [], {}
     # The product of the two weights could leave float16's range, and the copy's rows must stay aligned.
     scalable = len(task.ns) == 1 and task.dtype != torch.float16 and not (config.descriptors and task.k % 8)
-    if config.prescale and scalable and "norm_weight" in slots:
+    if config.prescale and scalable and "norm_weight" in tensors:
         scratch["scaled"] = task.layouts["weight0"].copied()
-        sizes = {"pitch": pitches[0], "k": task.k, "weight_offset": task.spec.weight_offset, "BLOCK": 1024}
-        steps.append(Step("gemm", "scale_weight", slots | {"scaled": "scaled"}, sizes, task.ns[0], 4))
-        del slots["norm_weight"]
-        slots["weight0"], pitches[0] = "scaled", task.k
+        sizes: dict[str, object] = {
+            "pitch": pitches[0],
+            "k": task.k,
+            "weight_offset": task.spec.weight_offset,
+            "BLOCK": 1024,
+        }
+        calls.append(KernelCall("gemm", "scale_weight", tensors | {"scaled": "scaled"}, sizes, task.ns[0], 4))
+        del tensors["norm_weight"]
+        tensors["weight0"], pitches[0] = "scaled", task.k
     values |= {"input_pitch": task.pitches["input"], "pitches": tuple(pitches), "ns": (*task.ns, 0, 0, 0)[:MAX_WEIGHTS]}
-    values |= {"BIASED": any(slot in slots for slot in BIASES), "NARROW": _scales_in_bfloat16(task, config, limits)}
-    return Plan([*steps, _gemm_step(task, config, slots, values, programs, pitches[0])], scratch)
+    values |= {"BIASED": task.biased, "NARROW": _scales_in_bfloat16(task, config, limits)}
+    return Plan([*calls, _gemm_call(task, config, tensors, values, programs, pitches[0])], scratch)
 
 
-def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Step]:
-    check_config(config, limits, ("rows", "columns", "depth"))
+def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[KernelCall]:
+    check_config(config, limits, config.stages, depth=config.depth, warps=config.warps)
     smallest = min(config.rows, config.columns, config.depth)
     require(smallest >= _SMALLEST_TILE, f"rows, columns and depth must be at least {_SMALLEST_TILE}, got {smallest}")
     if not _can_describe(task, limits):  # an entry does not know this call's alignment
@@ -168,31 +177,29 @@ def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Step]:
     )
     spec, row_tiles = task.spec, divide_up(task.m, config.rows) * task.batch
     tiles = sum(divide_up(n, config.columns) for n in task.ns)
-    values: dict[str, Any] = {"m": task.m, "k": task.k, "eps": spec.eps, "weight_offset": spec.weight_offset}
+    values: dict[str, object] = {"m": task.m, "k": task.k, "eps": spec.eps, "weight_offset": spec.weight_offset}
     values |= {
         "EVEN": task.k % config.depth == 0,
         "ROWS": config.rows,
         "COLUMNS": config.columns,
         "DEPTH": config.depth,
     }
-    slots = {slot: slot for slot in task.layouts}
+    tensors = {name: name for name in task.layouts}
     if task.norm_first:
         return _plan_norm_first(task, config, limits, values | {"tiles": tiles}, row_tiles * tiles)
 
     whole = tiles == 1 or config.sweep
     total, scratch = matrices.sum_buffer(task) if tiles > 1 else ("residual_out", {})
-    slots |= {"weight": "weight0", "bias": "bias0", "total": total, "out": "out0"}
+    tensors |= {"weight": "weight0", "bias": "bias0", "total": total, "out": "out0"}
     later = []
     if not whole:
-        slots = {name: slot for name, slot in slots.items() if name not in ("out", "stats", "norm_weight")}
-        norm, norm_slots = matrices.second_pass(task)
-        later = [
-            step.on(norm_slots) for step in plan_norm.plan(norm, plan_norm.default_config(norm, limits), limits).steps
-        ]
-    values |= {"pitches": tuple(task.pitches.get(slot, 0) for slot in ("input", "weight0", "residual"))}
+        tensors = {pointer: name for pointer, name in tensors.items() if pointer not in ("out", "stats", "norm_weight")}
+        norm, norm_tensors = matrices.second_pass(task)
+        later = [call.on(norm_tensors) for call in plan_norm.PLANNER.plan(norm, limits, {}).calls]
+    values |= {"pitches": tuple(task.pitches.get(name, 0) for name in ("input", "weight0", "residual"))}
     values |= {
         "batch_steps": tuple(
-            task.batch_steps.get(slot, 0) for slot in ("input", "weight0", "residual", "bias0", "norm_weight")
+            task.batch_steps.get(name, 0) for name in ("input", "weight0", "residual", "bias0", "norm_weight")
         )
     }
     values |= {
@@ -201,5 +208,8 @@ def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Step]:
         "N": task.ns[0],
         "SPAN": config.columns * (tiles if whole else 1),
     }
-    step = _gemm_step(task, config, slots, values, row_tiles * (1 if whole else tiles), task.pitches["weight0"])
-    return Plan([step, *later], scratch)
+    call = _gemm_call(task, config, tensors, values, row_tiles * (1 if whole else tiles), task.pitches["weight0"])
+    return Plan([call, *later], scratch)
+
+
+PLANNER = Planner(default_config, candidates, plan)

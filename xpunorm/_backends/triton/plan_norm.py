@@ -2,22 +2,22 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from ..._spec import QUANTISED_MAX
-from ..plan import Plan, backward_blocks, backward_scratch, divide_up, next_power_of_two, require
-from ..rows import STRIDED_SLOTS, NormTask, Strides
-from .step import Limits, Step, check_config
+from ..._core.dtypes import QUANTISED_MAX
+from ..._core.errors import require
+from ..._core.rows import NormTask, Strides
+from ..._core.sizes import divide_up
+from ..._schema.operands import PARAMETER_GRADIENTS, STRIDED
+from ..plan import Plan, Planner, backward_blocks, backward_scratch, next_power_of_two
+from .kernel_call import KernelCall, Limits, TileConfig, check_config
 
-_MAX_STEPS = 2**31 - 1
+_MAX_TILES = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class NormConfig:
-    rows: int  # that a program takes at once
-    columns: int  # likewise; a wider row is taken in pieces
+class NormConfig(TileConfig):
     warps: int
     stages: int = 1  # backward: loads run this many steps ahead, less one
     resident: int = 1  # backward: programs per compute unit
@@ -84,15 +84,22 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
     return list(dict.fromkeys(found))
 
 
-def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[Step]:
-    check_config(config, limits, ("rows", "columns"))
+def _sum_call(task: NormTask, limits: Limits, tensors: dict[str, str], blocks: int) -> KernelCall:
+    columns = task.groups * task.width
+    block = 4096 if limits.kind == "cpu" else 8 if columns <= 1024 else 16 if columns <= 4096 else 32
+    rows = 2 if limits.kind == "cpu" else (8192 if limits.kind == "cuda" and block > 16 else 4096) // block
+    values: dict[str, object] = {"blocks": blocks, "COLUMNS": columns, "ROWS": rows, "BLOCK": block}
+    programs = divide_up(columns, block) * len(task.parameter_grads)
+    return KernelCall("backward", "sum_partials", tensors, values, programs, warps=8)
+
+
+def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]:
+    check_config(config, limits, config.stages, warps=config.warps)
     require(1 <= config.resident <= 64, f"resident must be from 1 to 64, got {config.resident}")
-    require(
-        divide_up(task.rows, config.rows) * task.groups <= _MAX_STEPS, f"it takes at most {_MAX_STEPS} tiles of rows"
-    )
-    spec = task.spec
-    values: dict[str, Any] = {
-        f"{slot}_strides": tuple(task.strides.get(slot, Strides())) for slot in STRIDED_SLOTS[task.stage]
+    spec, row_tiles = task.spec, divide_up(task.rows, config.rows) * task.groups
+    require(row_tiles <= _MAX_TILES, f"it takes at most {_MAX_TILES} tiles of rows")
+    values: dict[str, object] = {
+        f"{name}_strides": tuple(task.strides.get(name, Strides())) for name in STRIDED[task.stage]
     }
     values |= {"rows": task.rows, "middle": task.middle, "inner": task.inner if task.strided else 1}
     values |= {
@@ -109,47 +116,25 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[Step]:
         "BLOCK": config.columns,
     }
     if task.stage == "forward":
-        values |= {
-            "EPS": spec.eps,
-            "SUM": spec.sum_dtype,
-            "NORMALISED": spec.normalised_dtype,
-            "PRODUCT": spec.product_dtype,
-        }
-        values |= {"LIMIT": QUANTISED_MAX.get(spec.out_dtype, 0), "NATIVE_FP8": limits.native_fp8}
-        programs = divide_up(task.rows, config.rows) * task.groups
-        return Plan([Step("forward", "forward", {slot: slot for slot in task.layouts}, values, programs, config.warps)])
+        values |= {"EPS": spec.eps, "LIMIT": QUANTISED_MAX.get(spec.out_dtype, 0), "NATIVE_FP8": limits.native_fp8}
+        values |= {"SUM": spec.sum_dtype, "NORMALISED": spec.normalised_dtype, "PRODUCT": spec.product_dtype}
+        tensors = {name: name for name in task.layouts}
+        return Plan([KernelCall("forward", "forward", tensors, values, row_tiles, config.warps)])
 
     tiles = divide_up(task.width, config.columns)
     blocks = backward_blocks(task, config.rows, tiles, limits.compute_units * config.resident)
     scratch = backward_scratch(task, blocks, tiles)
-    slots = {slot: slot for slot in (*task.layouts, *scratch)}
+    tensors = {name: name for name in (*task.layouts, *scratch)}
     values |= {"blocks": blocks, "FROM_OUTPUT": task.from_output, "TILE_SLOTS": next_power_of_two(tiles)}
     values |= {"STAGES": config.stages, "RELOAD": bool(config.reload)}
-    steps = []
+    calls = []
     for measure in (True, False) if tiles > 1 else (False,):
-        sums = {
-            f"SUM_{name.upper()}": f"grad_{name}" in slots and not measure for name in ("weight", "bias", "input_bias")
-        }
-        steps.append(
-            Step(
-                "backward",
-                "backward",
-                slots,
-                values | sums | {"MEASURE": measure},
-                blocks * tiles * task.groups,
-                config.warps,
-            )
-        )
+        sums = {name.upper(): name in tensors and not measure for name in PARAMETER_GRADIENTS}
+        own = {**values, **sums, "MEASURE": measure}
+        calls.append(KernelCall("backward", "backward", tensors, own, blocks * tiles * task.groups, config.warps))
     if task.parameter_grads:
-        columns = task.groups * task.width
-        block = 4096 if limits.kind == "cpu" else 8 if columns <= 1024 else 16 if columns <= 4096 else 32
-        sizes = {
-            "blocks": blocks,
-            "COLUMNS": columns,
-            "ROWS": 2 if limits.kind == "cpu" else (8192 if limits.kind == "cuda" and block > 16 else 4096) // block,
-            "BLOCK": block,
-        }
-        steps.append(
-            Step("backward", "sum_partials", slots, sizes, divide_up(columns, block) * len(task.parameter_grads), 8)
-        )
-    return Plan(steps, scratch)
+        calls.append(_sum_call(task, limits, tensors, blocks))
+    return Plan(calls, scratch)
+
+
+PLANNER = Planner(default_config, candidates, plan)

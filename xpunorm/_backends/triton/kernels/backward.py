@@ -31,7 +31,7 @@ def backward(
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, STRIDED: tl.constexpr, ALIGN: tl.constexpr,
     REAL: tl.constexpr, CENTER: tl.constexpr, WEIGHT_OFFSET: tl.constexpr,
     GATE_FIRST: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    FROM_OUTPUT: tl.constexpr, SUM_WEIGHT: tl.constexpr, SUM_BIAS: tl.constexpr, SUM_INPUT_BIAS: tl.constexpr,
+    FROM_OUTPUT: tl.constexpr, GRAD_WEIGHT: tl.constexpr, GRAD_BIAS: tl.constexpr, GRAD_INPUT_BIAS: tl.constexpr,
     MEASURE: tl.constexpr, TILE_SLOTS: tl.constexpr, STAGES: tl.constexpr, RELOAD: tl.constexpr,
 ):  # fmt: skip
     # Tiles vary fastest, then groups, so that neighbouring programs read neighbouring memory.
@@ -83,9 +83,9 @@ def backward(
                 y = xhat * w + b if bias is not None else xhat * w
                 write(grad_gate + dense, g * y * activation_slope(z, SILU), inside)
             g *= activation(z, SILU)
-        if SUM_WEIGHT:
+        if GRAD_WEIGHT:
             grad_weight = tl.fma(g, xhat, grad_weight)
-        if SUM_BIAS:
+        if GRAD_BIAS:
             grad_bias += g
         g *= w
 
@@ -114,23 +114,23 @@ def backward(
             if GATE_FIRST:
                 write(grad_gate + dense, dx * x * activation_slope(z, SILU), inside)
                 dx *= activation(z, SILU)
-            if SUM_INPUT_BIAS:
+            if GRAD_INPUT_BIAS:
                 grad_input_bias += dx
             write(grad_input + dense, dx, inside)
             if grad_residual is not None:
                 write(grad_residual + dense, dx, inside)
 
     # `partials` is (gradient, block, column), and holds only the gradients that are wanted.
-    if SUM_WEIGHT or (SUM_BIAS or SUM_INPUT_BIAS):
+    if GRAD_WEIGHT or (GRAD_BIAS or GRAD_INPUT_BIAS):
         target = partials + block.to(tl.int64) * (GROUPS * WIDTH) + group * WIDTH + columns
         plane = blocks.to(tl.int64) * (GROUPS * WIDTH)
-        if SUM_WEIGHT:
+        if GRAD_WEIGHT:
             tl.store(target, tl.sum(grad_weight, 0)[None, :], in_row)
             target += plane
-        if SUM_BIAS:
+        if GRAD_BIAS:
             tl.store(target, tl.sum(grad_bias, 0)[None, :], in_row)
             target += plane
-        if SUM_INPUT_BIAS:
+        if GRAD_INPUT_BIAS:
             tl.store(target, tl.sum(grad_input_bias, 0)[None, :], in_row)
 
 

@@ -1,0 +1,71 @@
+"""What the Triton planners take and give. Nothing here imports Triton."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ..._core.errors import require
+from ..plan import Config, DeviceLimits, is_power_of_two
+
+MAX_TILE = 2**17  # elements; beyond it a compile takes minutes and the result spills
+
+
+@dataclass(frozen=True)
+class Limits(DeviceLimits):
+    kind: str  # "cuda", "hip", "xpu" or "cpu"
+    compute_units: int
+    max_warps: int
+    shared_memory: int
+    descriptors: bool = False  # whether tiles may be loaded through tensor descriptors
+
+    @property
+    def pipelined_bytes(self) -> int:
+        """How much shared memory a program may fill with loads that run ahead."""
+        return self.shared_memory * 7 // 8
+
+
+class Descriptor(NamedTuple):
+    """A tensor descriptor's arguments, after the tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block_shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """One planned launch of one Triton kernel."""
+
+    module: str
+    kernel: str
+    tensors: dict[str, str]  # for each pointer parameter; any other pointer is None
+    values: dict[str, object]  # the parameters that are not pointers
+    programs: int
+    warps: int
+    stages: int = 1
+    descriptors: dict[str, Descriptor] = field(default_factory=dict)  # the parameters of `tensors` that take one
+
+    def __str__(self) -> str:
+        tile = "x".join(str(self.values[name]) for name in ("ROWS", "BLOCK", "COLUMNS", "DEPTH") if name in self.values)
+        name = self.kernel if self.kernel == "sum_partials" else f"{self.kernel}_{tile}"
+        return f"{name}_descriptors" if self.descriptors else name
+
+    def on(self, tensors: dict[str, str]) -> "KernelCall":
+        return replace(self, tensors=tensors)
+
+
+@dataclass(frozen=True)
+class TileConfig(Config):
+    """The settings that the norms and the GEMMs share."""
+
+    rows: int  # that a program takes at once
+    columns: int  # likewise; a wider row is taken in pieces
+
+
+def check_config(config: TileConfig, limits: Limits, stages: int, **powers_of_two: int) -> None:
+    """`powers_of_two` are other settings that must be such, `warps` among them."""
+    for name, value in {"rows": config.rows, "columns": config.columns, **powers_of_two}.items():
+        require(value > 0 and is_power_of_two(value), f"{name} must be a power of two, got {value}")
+    warps, tile = powers_of_two["warps"], config.rows * config.columns
+    require(warps <= limits.max_warps, f"warps must be at most {limits.max_warps}, got {warps}")
+    require(1 <= stages <= 16, f"stages must be from 1 to 16, got {stages}")
+    require(tile <= MAX_TILE, f"rows * columns must be at most {MAX_TILE}, got {tile}")

@@ -1,0 +1,102 @@
+"""A backend whose launch settings come from the tuning tables."""
+
+import warnings
+from abc import abstractmethod
+from dataclasses import replace
+
+import torch
+
+from .._core import matrices, rows
+from .._core.dtypes import BY_NAME, dtype_name, statistics_dtype
+from .._core.errors import BadConfig, OverKernelLimit, Unsupported
+from .._core.layout import Layout
+from .._core.matrices import GemmTask
+from .._core.problem import GemmProblem, NormProblem, Problem
+from .._core.program import Program
+from .._core.rows import NormTask
+from .._core.spec import GemmSpec, NormSpec
+from .._schema.ops import GEMM_OPS, NORM_FIRST, NORM_OPS
+from .._tables import tuning
+from .._tables.files import FileError
+from .base import Backend
+from .plan import Settings
+
+Task = NormTask | GemmTask
+
+
+def arrange(problem: Problem) -> Task:
+    return rows.arrange(problem) if isinstance(problem, NormProblem) else matrices.arrange(problem)
+
+
+def _plainest(key: tuning.Key, device: torch.device) -> Problem:
+    """The least that an entry with this key speaks of: dense tensors of its dtype, and no optional operand."""
+    dtype, count = BY_NAME[key.dtype], max(key.rows, 1)
+
+    def dense(*shape: int, dtype: torch.dtype = dtype) -> Layout:
+        return Layout.dense(shape, dtype, device)
+
+    input = dense(count, key.width)
+    if key.op in GEMM_OPS:
+        first = key.op == NORM_FIRST
+        given = {"input": input, "weight0": dense(key.out_features, key.width)}
+        given["norm_weight"] = dense(key.width if first else key.out_features)
+        return GemmProblem(given, {"out0": dense(count, key.out_features)}, GemmSpec(1.0, dtype, first))
+    spec = NormSpec(1.0, dtype, NORM_OPS[key.op].center)
+    if key.stage == "backward":
+        stats = dense(count, 1, 3 if spec.center else 1, dtype=statistics_dtype([dtype]))
+        return NormProblem(
+            {"grad_out": input, "source": input, "stats": stats}, {"grad_input": input}, spec, "backward"
+        )
+    if not NORM_OPS[key.op].quantised:
+        return NormProblem({"input": input}, {"out": input}, spec)
+    scales = {"row_scale": dense(count, 1, dtype=torch.float32), "amax": dense(dtype=torch.float32)}
+    return NormProblem(
+        {"input": input}, {"out": input._replace(dtype=torch.int8), **scales}, spec._replace(out_dtype=torch.int8)
+    )
+
+
+class TunedBackend(Backend):
+    @abstractmethod
+    def device_name(self, device: torch.device) -> str:
+        """As tuning files spell it."""
+
+    @abstractmethod
+    def candidates(self, task: Task, device: torch.device) -> list[dict[str, int]]:
+        """Whole configurations for the tuner to try, the default first."""
+
+    @abstractmethod
+    def program_with(self, problem: Problem, settings: Settings) -> Program:
+        """`settings` replace those of the default configuration. Raises BadConfig if they are impossible."""
+
+    def key(self, task: Task, device: torch.device) -> tuning.Key:
+        """A standalone norm's has no row count, so no table can make its bits depend on one."""
+        common, dtype = (self.device_name(device), self.name), dtype_name(task.dtype)
+        if isinstance(task, NormTask):
+            return tuning.Key(*common, task.op, task.stage, dtype, task.width)
+        return tuning.Key(*common, task.spec.op, "forward", dtype, task.k, sum(task.ns), task.m * task.batch)
+
+    def entry(self, task: Task, device: torch.device) -> tuning.Entry | None:
+        # Only the 16-byte kernels are tuned; an entry does not describe the general ones.
+        return tuning.lookup(self.key(task, device)) if isinstance(task, GemmTask) or task.vector > 1 else None
+
+    def program(self, problem: Problem) -> Program:
+        entry = self.entry(arrange(problem), problem.device)
+        if entry is None or entry.config is None:
+            return self.program_with(problem, {})
+        try:
+            return self.program_with(problem, entry.config)
+        except (BadConfig, Unsupported) as error:
+            default = self.program_with(problem, {})  # if this fails too, the entry is not to blame
+            reason = f"{entry.origin} is passed over: {error}"
+        if not entry.shipped:
+            self._check(entry, entry.config, problem.device)
+        return replace(default, explanation=default.explanation._replace(reason=reason))
+
+    def _check(self, entry: tuning.Entry, settings: Settings, device: torch.device) -> None:
+        """An entry covers calls with other operands and dtypes too. It is at fault only if it can suit none."""
+        try:
+            self.program_with(_plainest(entry.key, device), settings)
+        except OverKernelLimit as error:  # which is this driver's doing, and may have been otherwise when it was tuned
+            warnings.warn(f"xpunorm is passing over {entry.origin}: {error}", stacklevel=1)
+        except (BadConfig, Unsupported) as error:
+            raise FileError(f"{entry.origin}: {error}") from None

@@ -1,0 +1,163 @@
+"""Every private or version-dependent name of torch, Triton and Python that xpunorm relies on.
+
+Checked on torch 2.8, 2.11, 2.13 and 2.14, on Triton 3.4 to 3.8 and Triton-XPU 3.3, and on Python 3.11
+and 3.12. Triton is imported only by the functions that need it.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+import torch
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_is_compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_has_func_transform = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._get_tracing_state
+
+
+def is_intercepted() -> bool:
+    """Whether a compiler, a tracer, a mode or a transform expects to see each op."""
+    return bool(
+        _is_compiling()
+        or _dispatch_modes()
+        or _has_function_mode()
+        or _has_func_transform()
+        or _jit_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_transformed() -> bool:
+    """Under `torch.func` or forward-mode AD, which only torch's own ops support."""
+    return _has_func_transform() or forward_ad._current_level >= 0
+
+
+def is_exporting() -> bool:
+    """Under `torch.export`, `torch.jit.trace` or an ONNX export, which uses one of those.
+
+    Up to torch 2.9, `torch.compiler.is_exporting()` is also true under `torch.compile`.
+    """
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+
+def is_exporting_to_onnx() -> bool:
+    return is_exporting() and torch.onnx.is_in_onnx_export()
+
+
+def quantise_as(kind: type, base: type, check: Callable[[torch.nn.Module], None] = lambda module: None) -> None:
+    """Has `torch.ao`'s static quantisation, which goes by exact classes, treat `kind` as it does `base`.
+
+    `check` may refuse a module. `torch.ao` is deprecated, and is loaded with torch for as long as it exists.
+    """
+    module = sys.modules.get("torch.ao.quantization.quantization_mappings")
+    mappings = getattr(module, "DEFAULT_STATIC_QUANT_MODULE_MAPPINGS", {})
+    if (quantised := mappings.get(base)) is None:
+        return
+
+    def from_float(module: torch.nn.Module) -> torch.nn.Module:
+        check(module)
+        return quantised.from_float(module)
+
+    mappings[kind] = type(quantised.__name__, (), {"from_float": staticmethod(from_float)})
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., tuple[torch.Tensor, ...]]:
+    """`function.apply` without its support for `torch.func`, which costs microseconds."""
+    return cast(Callable[..., tuple[torch.Tensor, ...]], super(torch.autograd.Function, function).apply)  # type: ignore[misc]
+
+
+def dispatch_watcher(note: Callable[[Callable[..., object]], None]) -> AbstractContextManager[object]:
+    """A dispatch mode that tells `note` of each op, and changes nothing."""
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(
+            self,
+            func: Callable[..., object],
+            types: object,
+            args: Sequence[object] = (),
+            kwargs: Mapping[str, object] | None = None,
+        ) -> object:
+            note(func)
+            return func(*args, **kwargs or {})
+
+    return Watcher()
+
+
+def environment_test(variable: str) -> Callable[[], str | None]:
+    """A quick `os.environ.get(variable) or None`. That takes a microsecond to miss, and calls ask each time."""
+    data, key = os.environ._data, os.environ.encodekey(variable)  # type: ignore[attr-defined]
+    return lambda: (os.environ[variable] or None) if key in data else None
+
+
+def raw_stream_getter(kind: str) -> Callable[[int], int]:
+    """From a device's index to its current stream: a `CUstream`, or the address of a `sycl::queue`."""
+    return getattr(torch._C, f"_{kind}_getCurrentRawStream")
+
+
+def device_index_getter(kind: str) -> Callable[[], int]:
+    return getattr(torch._C, f"_{kind}_getDevice")
+
+
+def is_xpu_build() -> bool:
+    return torch.xpu._is_compiled()
+
+
+def allow_repeated_compiled_backwards() -> None:
+    importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
+
+
+def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    """The module's own dict, which also has its empty places and any child that it holds twice."""
+    return module._modules
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
+    """The module's own dict, which also has its empty places."""
+    return module._parameters
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module would run anything besides its forward."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def triton_device(index: int) -> tuple[Any, int]:
+    """The `GPUTarget` of the current device, and the bytes of shared memory that device `index` has."""
+    driver = importlib.import_module("triton").runtime.driver.active
+    return driver.get_current_target(), driver.utils.get_device_properties(index)["max_shared_mem"]
+
+
+def triton_specialised_parameters(kernel: Any) -> set[str]:  # noqa: ANN401
+    """Those for whose integers Triton compiles anew if they are 1, or a multiple of 16."""
+    return {parameter.name for parameter in kernel.params if not parameter.do_not_specialize}
+
+
+def triton_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[object, ...]]:  # noqa: ANN401
+    """Loads a compiled kernel. Its launcher takes the grid, the stream, this tuple's items, then the arguments.
+
+    That is how Inductor calls it: with no launch metadata and no hooks.
+    """
+    launcher = compiled.run  # which loads it, and so sets `function`
+    return launcher, (compiled.function, compiled.packed_metadata, None, None, None)
+
+
+def triton_descriptor_type() -> Callable[..., object]:
+    """Triton-XPU 3.3 has none."""
+    return importlib.import_module("triton.tools.tensor_descriptor").TensorDescriptor

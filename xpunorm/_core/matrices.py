@@ -1,0 +1,108 @@
+"""Reduces a fused GEMM's tensors, of any shape and strides, to what a kernel can address."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from .._schema.operands import GEMM_INPUTS, PRODUCTS, Extent, Product
+from . import rows
+from .errors import Unsupported
+from .layout import ACCESS_BYTES, Layout, merge_dims
+from .problem import GemmProblem, NormProblem
+from .spec import GemmSpec
+
+_MAX_SIZE = 2**30  # M, K and N are 32-bit in the kernels; offsets are 64-bit
+
+
+@dataclass(frozen=True)
+class GemmTask:
+    """`batch` products of an m x k input with weights of `ns` rows each."""
+
+    spec: GemmSpec
+    layouts: dict[str, Layout]  # of every tensor that is present, as the kernel sees it
+    pitches: dict[str, int]  # elements from one row of a matrix to the next
+    batch_steps: dict[str, int]
+    batch: int
+    m: int
+    k: int
+    ns: tuple[int, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layouts["weight0"].dtype
+
+    @property
+    def norm_first(self) -> bool:
+        return self.spec.norm_first
+
+    @property
+    def products(self) -> tuple[Product, ...]:
+        return PRODUCTS[: len(self.ns)]
+
+    @property
+    def biased(self) -> bool:
+        return any(each.bias in self.layouts for each in self.products)
+
+    def is_aligned(self, name: str, address_bytes: int = ACCESS_BYTES) -> bool:
+        """Whether the tensor starts at such an address, and each of its rows on 16 bytes."""
+        layout = self.layouts[name]
+        pitch, step = (steps.get(name, 0) * layout.dtype.itemsize for steps in (self.pitches, self.batch_steps))
+        return not (layout.address % address_bytes or step % address_bytes or pitch % ACCESS_BYTES)
+
+
+def _pitch(layout: Layout, batched: bool) -> int | None:
+    """None unless the rows are evenly spaced and their elements adjacent."""
+    if layout.is_always_dense:
+        return layout.shape[-1]
+    runs = merge_dims(layout.shape[batched:-1], [layout.strides[batched:-1]])
+    if len(runs) > 1 or (layout.strides[-1] != 1 and layout.shape[-1] != 1):
+        return None
+    return runs[0][1][0] if runs else layout.shape[-1]
+
+
+def arrange(problem: GemmProblem) -> GemmTask:
+    """A tensor that a kernel cannot address gets a new, dense layout, which tells the caller to copy it."""
+    layouts = problem.given | problem.results
+    if any(layout.dtype == torch.float64 for layout in layouts.values()):
+        raise Unsupported("its fused GEMM takes float16, bfloat16 and float32, got float64")
+    batched = len(layouts["weight0"].shape) == 3
+    pitches, batch_steps = {}, {}
+    for name, layout in problem.given.items():
+        is_matrix = GEMM_INPUTS[name].extent is not Extent.COLUMN
+        if is_matrix:
+            usable = _pitch(layout, batched) is not None
+        else:
+            usable = layout.is_dense and layout.address % ACCESS_BYTES == 0
+        layout = layouts[name] = layout if usable else layout.copied()
+        if is_matrix:
+            pitches[name] = _pitch(layout, batched) or 0
+        has_batches = batched and len(layout.shape) > 1 and layout.shape[0] > 1
+        batch_steps[name] = layout.strides[0] if has_batches else 0
+
+    shape = layouts["input"].shape
+    m, k = math.prod(shape[batched:-1]), shape[-1]
+    ns = tuple(layouts[each.weight].shape[-2] for each in PRODUCTS if each.weight in layouts)
+    if any(size > _MAX_SIZE for size in (m, k, sum(ns))):
+        raise Unsupported(f"its fused GEMM takes sizes of up to {_MAX_SIZE}, got {m} x {k} x {sum(ns)}")
+    return GemmTask(problem.spec, layouts, pitches, batch_steps, shape[0] if batched else 1, m, k, ns)
+
+
+def sum_buffer(task: GemmTask) -> tuple[str, dict[str, Layout]]:
+    """For a row wider than a tile: the tensor in which the sum waits for the norm, and any scratch."""
+    if "residual_out" in task.layouts:
+        return "residual_out", {}
+    return "total", {"total": task.layouts["out0"]._replace(dtype=torch.float32)}
+
+
+def second_pass(task: GemmTask) -> tuple[rows.NormTask, dict[str, str]]:
+    """The norm that follows such a GEMM, and the GEMM's name for each of the norm's tensors."""
+    total, scratch = sum_buffer(task)
+    layouts = task.layouts | scratch
+    names = {"input": total, "weight": "norm_weight", "out": "out0", "stats": "stats"}
+    names = {own: theirs for own, theirs in names.items() if theirs in layouts}
+    given = {own: layouts[theirs] for own, theirs in names.items()}
+    spec = task.spec.norm(given["weight"].shape if "weight" in given else (), task.spec.out_dtype)
+    if spec.dims == 2:
+        given |= {own: given[own].transposed() for own in ("input", "out")}
+    return rows.arrange(NormProblem(given, {}, spec)), names

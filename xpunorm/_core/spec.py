@@ -1,0 +1,56 @@
+"""What a checked call computes, with every default resolved.
+
+Saved graphs hold these fields as keywords of the traced ops. So a field is never renamed, and a new one
+has a default that means what its absence did.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+
+from .._schema import ops
+
+Rounding = Literal["once", "llama"]
+Activation = Literal["silu", "sigmoid"]
+InPlace = bool | Literal["residual"]
+
+
+class NormSpec(NamedTuple):
+    eps: float
+    out_dtype: torch.dtype
+    center: bool = False  # LayerNorm
+    dims: int = 1  # how many trailing dimensions make a row
+    group_size: int = 0  # 0: the whole row
+    weight_offset: float = 0.0
+    sum_dtype: torch.dtype | None = None  # what input + input_bias + residual is rounded to
+    normalised_dtype: torch.dtype | None = None  # the two roundings of "llama"
+    product_dtype: torch.dtype | None = None
+    gate_first: bool = False
+    silu: bool = False
+
+
+class GemmSpec(NamedTuple):
+    eps: float
+    out_dtype: torch.dtype
+    norm_first: bool
+    weight_offset: float = 0.0
+    alpha: float = 1.0
+    beta: float = 1.0
+    sum_dtype: torch.dtype | None = None  # set where the sum is rounded and kept
+
+    @property
+    def op(self) -> str:
+        return ops.NORM_FIRST if self.norm_first else ops.NORM_LAST
+
+    def norm(self, weight_shape: Sequence[int], out_dtype: torch.dtype) -> NormSpec:
+        """The norm on its own. With a weight for each batch, it takes (M, L, N) views, as L groups of N."""
+        dims, group_size = (2, weight_shape[1]) if len(weight_shape) == 2 else (1, 0)
+        return NormSpec(self.eps, out_dtype, dims=dims, group_size=group_size, weight_offset=self.weight_offset)
+
+
+def row_split(spec: NormSpec, shape: Sequence[int]) -> tuple[tuple[int, ...], int, int]:
+    """The leading dimensions, the groups in a row, and the elements in a group."""
+    leading, size = tuple(shape[: len(shape) - spec.dims]), math.prod(shape[len(shape) - spec.dims :])
+    return (leading, size // spec.group_size, spec.group_size) if spec.group_size else (leading, 1, size)

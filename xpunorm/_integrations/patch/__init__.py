@@ -1,0 +1,1 @@
+"""`patch`: finds the norms in other people's models, and runs them on xpunorm."""

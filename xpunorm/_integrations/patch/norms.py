@@ -1,0 +1,145 @@
+"""Which modules are patched as norms, and their forward."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..._runtime import selection
+from . import probe, swap
+from .reads import Reader, Reads, Unrecognised
+from .recipe import Norm, Recipe, Situation, operands, situation
+
+_MAX_KNOWN = 256
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its dimensions, the largest stride first, as an elementwise op would lay its result out."""
+    order = list(range(tensor.ndim))
+    places = [dim for dim in order if tensor.shape[dim] != 1 and tensor.stride(dim) != 0]
+    ranked: list[int] = []
+    for dim in places:  # by hand, because torch.compile cannot sort by strides that vary
+        ranked.insert(len([other for other in ranked if tensor.stride(other) >= tensor.stride(dim)]), dim)
+    for place, dim in zip(places, ranked):  # noqa: B905
+        order[place] = dim
+    return order
+
+
+def is_in_order(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or (not tensor.is_nested and memory_order(tensor) == list(range(tensor.ndim)))
+
+
+def is_ordinary(value: object) -> bool:
+    """A dense tensor, or a jagged one."""
+    if not isinstance(value, Tensor):
+        return False
+    return value.layout == torch.jagged or (value.layout == torch.strided and not value.is_nested)
+
+
+class NormState(NamedTuple):
+    recipe: Recipe
+    dtypes: dict[Situation, torch.dtype]  # what the module returned. Where there is no entry, its own forward runs
+    row: tuple[int, ...] | None  # None: it takes any width
+    reads: Reads
+    forward: Callable[..., object]
+    backend: str | None = None
+
+    @property
+    def settings(self) -> swap.Settings:
+        return {"backend": self.backend}
+
+    def _left_to_compiler(self) -> bool:
+        """A compiler's own forward norm is as fast as ours, and a registered op's host time slows decoding by 40%."""
+        return torch.compiler.is_compiling() and not torch.is_grad_enabled() and not selection.is_named(self.backend)
+
+    def norm_for(self, module: Module, input: Tensor) -> Norm | None:
+        """None where the call, or the module as it is now, is not what was probed."""
+        recipe, row = self.recipe, self.row
+        if self._left_to_compiler() or input.ndim < recipe.dims or not self.reads.hold_for(module):
+            return None
+        if row is not None and input.shape[-len(row) :] != row:  # the module broadcasts, or raises
+            return None
+        weight, bias, eps = found = operands(module, recipe)
+        for name, tensor in ((recipe.weight, weight), (recipe.bias, bias)):
+            if name and not (isinstance(tensor, Tensor) and tensor.shape == row):
+                return None
+        if (weight is not None and bias is not None and bias.dtype != weight.dtype) or not (
+            isinstance(eps, (int, float)) or (eps is None and not recipe.center)
+        ):
+            return None
+        dtype = self.dtypes.get(situation(input, weight))
+        return None if dtype is None else Norm(recipe, found, dtype, self.backend)
+
+    def run(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        recipe, input, count = self.recipe, args[0] if args else None, len(args) + len(kwargs)
+        if not isinstance(input, Tensor) or not is_ordinary(input):
+            return NotImplemented
+        by_name = recipe.gate is not None and recipe.gate in kwargs
+        gate = kwargs[recipe.gate or ""] if by_name else args[1] if len(args) > 1 else None
+        if recipe.gate is None:
+            usual = count == 1
+        elif gate is None:
+            usual = recipe.gate_is_optional and count <= 2 and len(kwargs) == by_name
+        else:
+            usual = count == 2 and isinstance(gate, Tensor) and is_ordinary(gate) and gate.shape == input.shape
+        if not usual or (norm := self.norm_for(module, input)) is None:
+            return NotImplemented
+        assert gate is None or isinstance(gate, Tensor)
+        if recipe.order == "contiguous" or (is_in_order(input) and (gate is None or is_in_order(gate))):
+            return norm.of(input, gate)
+        if recipe.order != "kept" or gate is not None or input.is_nested:
+            return NotImplemented
+        order = memory_order(input)
+        if order[-recipe.dims :] != list(range(input.ndim - recipe.dims, input.ndim)):
+            return NotImplemented
+        return norm.of(input.permute(order)).permute([order.index(dim) for dim in range(input.ndim)])
+
+
+def wrong_build(module: Module) -> str | None:
+    """Why the module cannot be one of our norms, from its parts alone."""
+    if any(isinstance(each, torch.nn.UninitializedParameter) for each in module.parameters(recurse=False)):
+        return "its parameters are not initialised"
+    if next(module.children(), None) is not None or next(module.buffers(recurse=False), None) is not None:
+        return "it has submodules or buffers"
+    shapes = [parameter.shape for parameter in module.parameters(recurse=False)]
+    if len(shapes) > 2 or len(set(shapes)) > 1 or any(len(shape) == 0 or shape.numel() < 2 for shape in shapes):
+        return "its parameters are not a weight and a bias of one shape"
+    return None
+
+
+Known = dict[object, tuple[Reads, NormState | str]]  # a finding holds for any like module that reads the same
+
+
+def recognise(module: Module, known: Known) -> NormState | str:
+    """Or why it is not a norm that xpunorm has."""
+    if reason := swap.obstacle(module) or wrong_build(module):
+        return reason
+    kind = swap.original_class(module)
+    parameters = tuple((name, p.shape) for name, p in module.named_parameters(recurse=False))
+    key = (kind, kind.forward, parameters, repr(probe.plain_attributes(module)), tuple(probe.device_kinds()))
+    if key not in known or not known[key][0].hold_for(module):
+        reader = Reader(module, kind)
+        try:
+            recipe, dtypes, row = probe.recognise(reader, kind)
+            known[key] = (
+                reader.reads(),
+                NormState(recipe, dtypes, row, reader.reads().without(recipe.eps), kind.forward),
+            )
+        except Unrecognised as refusal:
+            known[key] = reader.reads(), str(refusal)
+    return known[key][1]
+
+
+_known_from_loading: Known = {}
+
+
+def _loaded(module: Module, settings: swap.Settings) -> NormState | None:
+    found = recognise(module, _known_from_loading)
+    if isinstance(found, str) or len(_known_from_loading) > _MAX_KNOWN:
+        _known_from_loading.clear()  # a failure may be that of a mode that is active only now
+    return None if isinstance(found, str) else found._replace(backend=settings.get("backend"))
+
+
+swap.ROLES["norm"] = _loaded

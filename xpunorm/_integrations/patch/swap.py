@@ -1,0 +1,135 @@
+"""Changes a module's forward by giving it a subclass of its own class.
+
+An instance's `forward` attribute would not do. transformers deletes it when it applies hub kernels,
+accelerate owns it for its hooks, and a deep copy or a replica of the module would call the original.
+The subclass keeps its base's name, because transformers, PEFT and FSDP go by class names.
+"""
+
+import inspect
+import types
+from collections.abc import Callable
+from functools import cache, update_wrapper
+from typing import NamedTuple, Protocol
+
+import torch
+from torch.nn import Module
+
+from ... import _compat
+
+STATE = "_xpunorm"  # the attribute of a swapped module that holds what its forward needs; None runs its own
+Settings = dict[str, str | None]  # what the user asked of `patch`, which is all that a pickle holds
+
+
+class State(Protocol):
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def forward(self) -> Callable[..., object]:
+        """The class's forward, as it was probed."""
+
+    def run(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """What the forward returns; NotImplemented, with nothing done, where the module's own is to run."""
+
+
+class _Swapped(NamedTuple):
+    base: type[Module]
+    role: str
+
+
+# For each role, what probes a module that has been loaded or copied. A pickle that held the findings
+# would tie them to one release, of xpunorm and of the module's own code.
+ROLES: dict[str, Callable[[Module, Settings], State | None]] = {}
+
+
+def original_class(module: Module) -> type[Module]:
+    swapped: _Swapped | None = getattr(type(module), "_xpunorm_swapped", None)
+    return type(module) if swapped is None else swapped.base
+
+
+def state_of(module: Module) -> object:
+    return vars(module).get(STATE)
+
+
+def patched_module(base: type[Module], role: str) -> Module:
+    """An empty module of that class, which is patched as a "norm" or a "layer" once pickle has filled it."""
+    return object.__new__(_subclass(base, role))  # type: ignore[arg-type]  # mypy takes the class for unhashable
+
+
+patched_module.__module__ = "xpunorm.saved"
+
+
+def _run(module: Module, base: type[Module], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    state: State | None = module._xpunorm  # type: ignore[assignment]  # noqa: SLF001
+    # An exported or traced model should load without xpunorm.
+    if state is not None and state.forward is base.forward and not _compat.is_exporting():
+        if (result := state.run(module, args, kwargs)) is not NotImplemented:
+            return result
+    return base.forward(module, *args, **kwargs)
+
+
+def _forward_of(base: type[Module]) -> Callable[..., object]:
+    run = _run
+
+    def forward(self: Module, *args: object, **kwargs: object) -> object:
+        return run(self, base, args, kwargs)
+
+    # torch.jit.script compiles the source of the function that this wraps, but with this one's globals.
+    names = getattr(inspect.unwrap(base.forward), "__globals__", globals())
+    return update_wrapper(types.FunctionType(forward.__code__, names, closure=forward.__closure__), base.forward)
+
+
+@cache
+def _subclass(base: type[Module], role: str) -> type[Module]:
+    def reduce(self: Module, protocol: int) -> tuple[object, ...]:
+        contents, state = dict(self.__getstate__()), vars(self).get(STATE)
+        return patched_module, (base, role), contents | {STATE: state and state.settings}
+
+    def fill(self: Module, contents: dict[str, object]) -> None:
+        base.__setstate__(self, contents | {STATE: None})
+        if isinstance(settings := contents.get(STATE), dict):
+            vars(self)[STATE] = ROLES[role](self, settings)
+
+    members = {"forward": _forward_of(base), "__reduce_ex__": reduce, "__setstate__": fill}
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    kind = type(base.__name__, (base,), {**members, **names, STATE: None, "_xpunorm_swapped": _Swapped(base, role)})
+    _compat.quantise_as(kind, base)
+    return kind
+
+
+def _bound_forwards(module: Module) -> list[str]:
+    """Instance attributes that hold the class's forward, as accelerate's `_old_forward` does."""
+    own = type(module).forward
+    return [
+        name
+        for name, v in vars(module).items()
+        if isinstance(v, types.MethodType) and v.__func__ is own and v.__self__ is module
+    ]
+
+
+def obstacle(module: Module) -> str | None:
+    if "forward" in vars(module) and not _bound_forwards(module):
+        return "something else has replaced its forward"
+    if torch.nn.utils.parametrize.is_parametrized(module):
+        return "its parameters are parametrized"
+    return None
+
+
+def _set_class(module: Module, kind: type[Module]) -> None:
+    bound = _bound_forwards(module)
+    module.__class__ = kind
+    for name in bound:
+        vars(module)[name] = types.MethodType(kind.forward, module)
+
+
+def swap(module: Module, role: str, state: State) -> None:
+    vars(module)[STATE] = state
+    if original_class(module) is type(module):
+        _set_class(module, _subclass(type(module), role))  # type: ignore[arg-type]
+
+
+def restore(module: Module) -> None:
+    """Where FSDP has put a class of its own on top, only the state can go."""
+    vars(module).pop(STATE, None)
+    if "_xpunorm_swapped" in vars(type(module)):
+        _set_class(module, original_class(module))

@@ -1,0 +1,129 @@
+"""Takes a public GEMM call down the eager route or the traced one."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ... import _compat
+from ..._backends.torch import formulas
+from ..._backends.torch.backend import without_autocast
+from ..._core.layout import Tensors
+from ..._core.spec import GemmSpec
+from ..._runtime import cache, selection
+from ..._schema.operands import GEMM_OPERANDS, MAX_WEIGHTS, PRODUCTS, Product, product
+from .. import route, sharding
+from . import autograd, programs, split, traced, validate
+from .call import GemmCall
+from .shapes import Gemm
+
+
+def _autocast_dtype(input: Tensor | None) -> torch.dtype | None:
+    kind = input.device.type if isinstance(input, Tensor) else "meta"
+    enabled = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None
+
+
+def _cast(tensor: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
+    """As autocast does for nn.Linear."""
+    if dtype is None or not isinstance(tensor, Tensor):
+        return tensor
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+
+
+def _checked(call: GemmCall, arguments: route.Arguments, autocast: bool) -> Gemm:
+    spec, training = validate.gemm_spec(call, arguments, autocast), route.needs_grad(route.present(arguments))
+    return Gemm(spec, call.fuse, keep_sum=bool(call.return_residual) or training, keep_stats=training)
+
+
+def _run(call: GemmCall, launches: list[route.Arguments], autocast: bool) -> list[Tensors]:
+    """GEMM_RESULTS, from the GEMM_INPUTS of each launch. None starts before all are prepared."""
+    prepared = []
+    for arguments in launches:
+        tensors = route.plain(arguments)
+        if tensors is None:
+            return [_traced(call, each, autocast) for each in launches]
+        training, backend = route.needs_grad(tensors), selection.requested(call.backend)
+        settings = (call, autocast, training, backend, _weight_shape(tensors))
+        if (found := cache.find(settings, tensors)) is None:
+            found = programs.add(settings, _checked(call, arguments, autocast), tensors, backend)
+        prepared.append((found, tensors, training))
+    return [
+        autograd.run_eagerly(found, tensors, backend) if training else found[0].run(tensors, found[1])
+        for found, tensors, training in prepared
+    ]
+
+
+def _weight_shape(tensors: Tensors) -> torch.Size | None:
+    """A model has several weights for one width of input, so this tells their programs apart."""
+    weight = tensors.get("weight0")
+    return None if weight is None or weight.is_nested else weight.shape
+
+
+def _traced(call: GemmCall, arguments: route.Arguments, autocast: bool) -> Tensors:
+    gemm, tensors = _checked(call, arguments, autocast), route.present(arguments)
+    if sharding.is_distributed(tensors):
+
+        def run(local: Tensors) -> Tensors:
+            return {name: t for name, t in _run(call, [local], autocast)[0].items() if name != "stats"}
+
+        return sharding.run_on_own_rows(call.op, GEMM_OPERANDS, tensors, programs.row_dims(tensors), (), run)
+    if _compat.is_transformed():
+        return _transformed(call, gemm.spec, tensors)
+    return traced.run(gemm, tensors, selection.scoped(call.backend))
+
+
+def _transformed(call: GemmCall, spec: GemmSpec, tensors: Tensors) -> Tensors:
+    route.require_torch_backend(call.op, call.backend)
+    if call.fuse:
+        raise RuntimeError(f"{call.op}: torch.func and forward-mode AD need fuse=None or False, got True")
+    norm_weight = tensors.get("norm_weight")
+
+    def norm(x: Tensor, dtype: torch.dtype) -> Tensor:
+        norm_spec = spec.norm(() if norm_weight is None else norm_weight.shape, dtype)
+        x = x.transpose(0, 1) if norm_spec.dims == 2 else x
+        y = formulas.forward(norm_spec, route.present({"input": x, "weight": norm_weight}), with_stats=False)["out"]
+        return y.transpose(0, 1) if norm_spec.dims == 2 else y
+
+    with without_autocast(tensors["input"].device):
+        if spec.norm_first:
+            return split.linears(norm(tensors["input"], tensors["weight0"].dtype), tensors, spec.out_dtype)
+        total = split.scaled_product(tensors, spec.alpha)
+        total = (total.add(tensors["residual"], alpha=spec.beta) if "residual" in tensors else total).to(spec.sum_dtype)
+        return {"out0": norm(total, spec.out_dtype), "residual_out": total}
+
+
+def norm_linear(
+    call: GemmCall,
+    input: Tensor,
+    norm_weight: Tensor | None,
+    weights: Sequence[Tensor],
+    biases: Tensor | Sequence[Tensor | None] | None,
+) -> list[Tensor]:
+    if len(weights) == 0:
+        raise ValueError(f"{call.op}: weight must hold at least one tensor, got an empty sequence")
+    if biases is None:
+        biases = [None] * len(weights)
+    if not isinstance(biases, (list, tuple)):
+        raise TypeError(f"{call.op}: bias must be a sequence, as weight is, got {type(biases).__name__}")
+    if len(biases) != len(weights):
+        raise ValueError(f"{call.op}: bias must have {len(weights)} entries, as weight has, got {len(biases)}")
+    dtype = _autocast_dtype(input)
+    pairs = [(_cast(weight, dtype), _cast(bias, dtype)) for weight, bias in zip(weights, biases)]  # noqa: B905
+
+    def arguments(names: Sequence[Product], first: int) -> route.Arguments:
+        made = {"input": input, "norm_weight": norm_weight}
+        for each, (weight, bias) in zip(names, pairs[first:]):  # noqa: B905
+            made[each.weight], made[each.bias] = weight, bias
+        return made
+
+    if len(pairs) > MAX_WEIGHTS:  # as a whole, so that an error gives a weight's place among all
+        validate.gemm_spec(call, arguments([product(index) for index in range(len(pairs))], 0), dtype is not None)
+    launches = [arguments(PRODUCTS, first) for first in range(0, len(pairs), MAX_WEIGHTS)]
+    return [out for results in _run(call, launches, dtype is not None) for out in results.values()]
+
+
+def linear_norm(call: GemmCall, arguments: dict[str, Tensor | None]) -> Tensors:
+    if dtype := _autocast_dtype(arguments["input"]):
+        arguments = {**arguments, **{name: _cast(arguments[name], dtype) for name in ("input", "weight0", "bias0")}}
+    return _run(call, [arguments], dtype is not None)[0]

@@ -1,0 +1,65 @@
+"""Finds or makes the program of a checked GEMM op: fused, or split."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from ..._core import matrices
+from ..._core.errors import Unsupported
+from ..._core.layout import Tensors
+from ..._core.problem import GemmProblem, to_allocate
+from ..._core.program import Program
+from ..._core.trace import Trace
+from ..._runtime import cache, selection
+from ..._schema.operands import GEMM_INPUTS
+from . import shapes, split, validate
+from .shapes import Gemm
+
+
+def _table_says_fuse(problem: GemmProblem, name: str | None) -> bool:
+    for candidate in (name,) if name else selection.defaults(problem.device):
+        backend = selection.KERNEL_BACKENDS.get(candidate)
+        if backend is not None and backend.unavailable(problem.device) is None:
+            entry = backend.entry(matrices.arrange(problem), problem.device)
+            return entry is not None and bool(entry.fuse)
+    return False
+
+
+def _program(problem: GemmProblem, fuse: bool | None, backend: str | None) -> Program:
+    why = "split, as fuse=False" if fuse is not None else "split, as no tuning entry says that fusing is faster"
+    if any(0 in layout.shape for layout in problem.given.values()):
+        why = "split, as an operand is empty"
+    elif fuse:
+        return selection.program(problem, backend, only=selection.KERNEL_BACKENDS)
+    elif fuse is None:
+        try:
+            if _table_says_fuse(problem, backend):
+                return selection.program(problem, backend, only=selection.KERNEL_BACKENDS)
+        except Unsupported as refusal:
+            why = f"split, as {refusal}"
+    made = split.program(problem, backend)
+    return replace(made, explanation=made.explanation._replace(reason=f"{made.explanation.reason}; {why}"))
+
+
+def row_dims(tensors: Tensors) -> range:
+    """The input's dimensions that count rows. A batch goes with its own weight, so it is not among them."""
+    return range(tensors["weight0"].ndim - 2, tensors["input"].ndim - 1)
+
+
+def add(settings: Hashable, gemm: Gemm, tensors: Tensors, backend: str | None) -> cache.Found:
+    """`settings` are what the cache will be asked for."""
+
+    def plan(trace: Trace) -> Program:
+        given = trace.layouts(GEMM_INPUTS, row_dims(tensors))
+        return _program(
+            GemmProblem(given, to_allocate(given, shapes.results(gemm, given)), gemm.spec), gemm.fuse, backend
+        )
+
+    return cache.add(settings, tensors, plan)
+
+
+def run(gemm: Gemm, tensors: Tensors, backend: str | None) -> Tensors:
+    settings = (gemm, backend, tensors["weight0"].shape)
+    if (found := cache.find(settings, tensors)) is None:
+        validate.operands(gemm.spec.op, tensors, autocast=True)
+        found = add(settings, gemm, tensors, backend)
+    return found[0].run(tensors, found[1])

@@ -1,0 +1,59 @@
+"""Refuses a destination whose memory overlaps itself or another argument."""
+
+from torch import Tensor
+
+from ..._core.layout import Tensors
+from ..._schema.operands import DESTINATIONS, NORM_RESULTS
+
+
+def _dims(tensor: Tensor) -> list[tuple[int, int]]:
+    """(stride in bytes, size), the largest stride first, with the bytes of one element last."""
+    steps = [(step * tensor.itemsize, size) for step, size in zip(tensor.stride(), tensor.shape, strict=True)]
+    return [*sorted((dim for dim in steps if dim[1] > 1), reverse=True), (1, tensor.itemsize)]
+
+
+def _extent(dims: list[tuple[int, int]]) -> int:
+    return 1 + sum(step * (size - 1) for step, size in dims)
+
+
+def _is_nested(dims: list[tuple[int, int]]) -> bool:
+    return all(step >= _extent(dims[at + 1 :]) for at, (step, _) in enumerate(dims))
+
+
+def _reachable(distance: int, dims: list[tuple[int, int]]) -> bool:
+    """Whether two bytes of one nested layout lie `distance` apart."""
+    if not dims:
+        return distance == 0
+    (step, size), rest = dims[0], dims[1:]
+    counts = (distance // step, distance // step + 1)
+    return any(abs(count) < size and _reachable(distance - count * step, rest) for count in counts)
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    """Exact for equal layouts, such as two halves of a fused buffer; otherwise it errs towards yes."""
+    distance = b.data_ptr() - a.data_ptr()
+    if distance >= a.untyped_storage().nbytes() or -distance >= b.untyped_storage().nbytes():
+        return False
+    dims_a, dims_b = _dims(a), _dims(b)
+    if distance >= _extent(dims_a) or -distance >= _extent(dims_b):
+        return False
+    return dims_a != dims_b or _reachable(distance, dims_a)
+
+
+def check_destinations(tensors: Tensors) -> None:
+    for destination in DESTINATIONS:
+        target, replaceable = tensors.get(destination), NORM_RESULTS[destination].may_replace
+        if target is None or target.numel() == 0:
+            continue
+        name = "residual" if destination == "residual_out" else "input" if target is tensors["input"] else "out"
+        if not target.is_contiguous() and not _is_nested(_dims(target)):
+            raise RuntimeError(
+                f"{name} is written to, so its elements must not overlap; "
+                f"got shape {list(target.shape)} with strides {list(target.stride())}"
+            )
+        for other, tensor in tensors.items():
+            same = tensor.data_ptr() == target.data_ptr() and tensor.stride() == target.stride()
+            if other == destination or (other in replaceable and same and tensor.itemsize == target.itemsize):
+                continue
+            if _overlap(target, tensor):
+                raise RuntimeError(f"{name} is written to, so it must not overlap {other}; they share memory")

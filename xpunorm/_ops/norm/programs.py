@@ -1,0 +1,60 @@
+"""Finds or makes the program of a checked norm. The eager route and the traced ops both end here."""
+
+from collections.abc import Hashable
+
+import torch
+
+from ..._core.layout import Layout, Tensors
+from ..._core.problem import NormProblem, to_allocate
+from ..._core.program import Program
+from ..._core.trace import Trace
+from ..._runtime import cache, selection
+from ..._schema.operands import DESTINATIONS, STAGES
+from . import overlap, validate
+from .shapes import Backward, Forward, backward_results, forward_results
+
+
+def forward_program(forward: Forward, given: dict[str, Layout], backend: str | None) -> Program:
+    results = to_allocate(given, forward_results(forward, given))
+    return selection.program(NormProblem(given, results, forward.spec), backend)
+
+
+def add_forward(settings: Hashable, forward: Forward, tensors: Tensors, backend: str | None) -> cache.Found:
+    """`settings` are what the cache will be asked for."""
+
+    def plan(trace: Trace) -> Program:
+        row_dims = range(tensors["input"].ndim - forward.spec.dims)
+        return forward_program(forward, trace.layouts(STAGES["forward"], row_dims), backend)
+
+    return cache.add(settings, tensors, plan)
+
+
+def run_into(found: cache.Found, tensors: Tensors) -> Tensors:
+    """Runs a forward whose `out` or `residual_out` is the caller's tensor. The results include those."""
+    overlap.check_destinations(tensors)
+    written = {name: tensors[name] for name in DESTINATIONS if name in tensors}
+    if not torch.is_inference_mode_enabled() and any(tensor.is_inference() for tensor in written.values()):
+        raise RuntimeError("a tensor made in inference_mode can be written to only in inference_mode")
+    results = found[0].run(tensors, found[1])
+    # A kernel writes behind autograd's back, which must still notice if it has saved the tensor.
+    torch.autograd.graph.increment_version(list(written.values()))
+    return results | written
+
+
+def run_forward(forward: Forward, tensors: Tensors, backend: str | None) -> Tensors:
+    if (found := cache.find((forward, backend), tensors)) is None:
+        validate.operands("xpunorm", forward.spec, tensors)
+        found = add_forward((forward, backend), forward, tensors, backend)
+    return run_into(found, tensors) if "out" in tensors else found[0].run(tensors, found[1])
+
+
+def run_backward(backward: Backward, tensors: Tensors, backend: str | None) -> Tensors:
+    """The wanted gradients, from BACKWARD_INPUTS."""
+
+    def plan(trace: Trace) -> Program:
+        given = trace.layouts(STAGES["backward"], range(tensors["source"].ndim - backward.spec.dims))
+        results = to_allocate(given, backward_results(backward, given))
+        return selection.program(NormProblem(given, results, backward.spec, "backward", backward.from_output), backend)
+
+    prepared, sizes = cache.find((backward, backend), tensors) or cache.add((backward, backend), tensors, plan)
+    return prepared.run(tensors, sizes)

@@ -1,0 +1,93 @@
+"""`torch.ops.xpunorm.<name>` for each public function. Each decomposes into the traced ops.
+
+A schema is made from its function's signature, so a new keyword goes at the end of that. A schema cannot say
+"sometimes writes" or "sometimes a tuple". So `out=` is the `.out` overload, in-place forms end in an
+underscore, and the number of results is fixed.
+"""
+
+import inspect
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from torch import Tensor
+
+from . import functional
+from ._core.spec import Activation, Rounding
+from ._ops.registry import SCHEMA_TYPES, Keyword, define_composite
+from ._schema.ops import NORM_OPS
+
+_TYPES = SCHEMA_TYPES | {Sequence[int]: "SymInt[]", Rounding: "str", Activation: "str"}
+_IN_THE_NAME = ("out", "inplace", "return_residual")  # the choice of op stands for these
+_NO_GRADIENT = (*_IN_THE_NAME, "memory_efficient")
+
+
+def _define(
+    name: str,
+    function: Callable[..., object],
+    returns: str,
+    *,
+    without: Collection[str] = _IN_THE_NAME,
+    types: Mapping[str, str] | None = None,
+    run: Callable[..., object] | None = None,
+) -> None:
+    """`types` replace those of the signature, and `run` takes the function's place."""
+    words: list[str] = []
+    for each in inspect.signature(function).parameters.values():
+        if each.kind is each.KEYWORD_ONLY and "*" not in words:
+            words.append("*")
+        if each.name not in without:
+            kind = (types or {}).get(each.name) or _TYPES[each.annotation]
+            default = json.dumps(each.default) if isinstance(each.default, str) else repr(each.default)
+            required = each.default is each.empty or "!" in kind
+            words.append(f"{kind} {each.name}" if required else f"{kind} {each.name}={default}")
+    define_composite(f"{name}({', '.join(words)}) -> {returns}", run or function)
+
+
+def _with_out(name: str, function: Callable[..., Tensor]) -> None:
+    def write(*args: Keyword, **kwargs: Keyword) -> None:
+        function(*args, **kwargs)
+
+    _define(name, function, "Tensor")
+    _define(f"{name}.out", function, "()", without=["memory_efficient"], types={"out": "Tensor(a!)"}, run=write)
+
+
+def _with_residual(name: str, function: Callable[..., tuple[Tensor, Tensor]]) -> None:
+    def write_both(*args: Keyword, **kwargs: Keyword) -> None:
+        function(*args, **kwargs, inplace=True)
+
+    def write_residual(*args: Keyword, **kwargs: Keyword) -> Tensor:
+        return function(*args, **kwargs, inplace="residual")[0]
+
+    both, residual = {"input": "Tensor(a!)", "residual": "Tensor(b!)"}, {"residual": "Tensor(a!)"}
+    _define(name, function, "(Tensor, Tensor)")
+    _define(f"{name}_", function, "()", without=_NO_GRADIENT, types=both, run=write_both)
+    _define(f"{name}_residual_", function, "Tensor", without=_NO_GRADIENT, types=residual, run=write_residual)
+
+
+def _quantised(name: str, function: Callable[..., functional.Quantized]) -> None:
+    def run(input: Tensor, *args: Keyword, **kwargs: Keyword) -> tuple[Tensor, ...]:
+        data, scale, amax, residual_out = function(input, *args, **kwargs)
+        # An op's results may not be its arguments, or None.
+        scale = scale if kwargs.get("scale") is None else scale.clone()
+        return data, scale, amax, input.new_empty(0) if residual_out is None else residual_out
+
+    _define(name, function, "(Tensor, Tensor, Tensor, Tensor)", run=run)
+
+
+def _gemms() -> None:
+    def with_list(*args: Keyword, **kwargs: Keyword) -> list[Tensor]:
+        return list(functional.rms_norm_linear(*args, **kwargs))
+
+    def with_sum(*args: Keyword, **kwargs: Keyword) -> tuple[Tensor, Tensor]:
+        return functional.linear_rms_norm(*args, **kwargs, return_residual=True)
+
+    one, several = {"weight": "Tensor", "bias": "Tensor?"}, {"weight": "Tensor[]", "bias": "Tensor?[]?"}
+    _define("rms_norm_linear", functional.rms_norm_linear, "Tensor", types=one)
+    _define("rms_norm_linear.list", functional.rms_norm_linear, "Tensor[]", types=several, run=with_list)
+    _define("linear_rms_norm", functional.linear_rms_norm, "Tensor")
+    _define("linear_rms_norm.residual", functional.linear_rms_norm, "(Tensor, Tensor)", run=with_sum)
+
+
+for _name, _op in NORM_OPS.items():
+    (_quantised if _op.quantised else _with_residual if _op.adds else _with_out)(_name, getattr(functional, _name))
+_gemms()

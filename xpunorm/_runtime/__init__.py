@@ -1,0 +1,1 @@
+"""Picks a backend, keeps the programs that it made, and runs them."""

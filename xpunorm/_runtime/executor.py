@@ -1,0 +1,137 @@
+"""Runs programs in Python, by turning each into two straight-line functions.
+
+A loop over a program's actions would cost more host time than its launch does. For an RMSNorm, in short:
+
+    def match(tensors):
+        input = tensors["input"]
+        shape, strides, input_address = input.shape, input.stride(), input.data_ptr()
+        if len(shape) != 2: return None
+        input_size0 = shape[0]
+        if shape != (input_size0, 4096) or strides != (4096, 1) or input.dtype is not c0: return None
+        if not ((input_size0 != 0) and ((input_address % 16) == 0)): return None
+        return (input_size0,)
+
+    def execute(tensors, sizes):
+        (input_size0,) = sizes
+        input = tensors["input"]
+        out = empty_like(input)
+        c1(input_size0, input.data_ptr(), out.data_ptr(), input_size0)
+        return {"out": out}
+
+Only names from the table of operands, and integers, are written as text. All else is passed as an object.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from .._core.layout import Layout, Tensors
+from .._core.program import Action, Address, Allocate, Compute, Copy, Fill, Launch, Program, Ref
+from .._core.sizes import Symbol, Term, replace_all
+
+Sizes = tuple[int, ...]  # a program's arguments, in the order of `symbols`
+Allocator = Callable[..., torch.Tensor]  # as torch.empty(shape, dtype=, device=)
+
+
+class Functions(NamedTuple):
+    match: Callable[[Tensors], Sizes | None]  # None if the program does not serve these tensors
+    execute: Callable[[Tensors, Sizes], Tensors]  # gives the results that it allocated
+
+
+def symbols(tree: object) -> list[Symbol]:
+    """Those that occur in it, in order."""
+    found: dict[Symbol, None] = {}
+
+    def note(leaf: object) -> None:
+        found.update(dict.fromkeys(symbols((leaf.left, leaf.right)) if isinstance(leaf, Term) else [leaf]))  # type: ignore[list-item]
+
+    replace_all(tree, (Symbol, Term), note)
+    return list(found)
+
+
+class _Writer:
+    def __init__(self, program: Program, allocate: Allocator | None) -> None:
+        self.program, self._allocate = program, allocate
+        self.objects: dict[str, object] = {"empty": allocate or torch.empty, "empty_like": torch.empty_like}
+
+    def value(self, value: object) -> str:
+        if value is None or type(value) in (int, bool) or isinstance(value, (Symbol, Term, Ref)):
+            return repr(value)
+        if isinstance(value, Address):
+            return f"{value.tensor}.data_ptr()"
+        if isinstance(value, tuple):
+            items = f"({''.join(f'{self.value(item)}, ' for item in value)})"
+            return items if type(value) is tuple else self.constant(type(value)) + items
+        return self.constant(value)
+
+    def constant(self, value: object) -> str:
+        self.objects[name := f"c{len(self.objects)}"] = value
+        return name
+
+    def _admit(self, name: str, layout: Layout) -> Iterator[str]:
+        """The one place where a tensor is held to what its program was planned for."""
+        yield f"{name} = tensors[{name!r}]"
+        yield f"shape, strides, {Symbol(name, 'address')} = {name}.shape, {name}.stride(), {name}.data_ptr()"
+        if own := [each for each in symbols((layout.shape, layout.strides)) if each.tensor == name]:
+            yield f"if len(shape) != {len(layout.shape)}: return None"
+            yield from (f"{each} = {'shape' if each.kind == 'size' else 'strides'}[{each.dim}]" for each in own)
+        differences = (
+            f"shape != {self.value(layout.shape)}",
+            f"strides != {self.value(layout.strides)}",
+            f"{name}.dtype is not {self.constant(layout.dtype)}",
+            f"{name}.device != {self.constant(layout.device)}",
+        )
+        yield f"if {' or '.join(differences)}: return None"
+
+    def match(self, sizes: str) -> Iterator[str]:
+        for name, layout in self.program.problem.given.items():
+            yield from self._admit(name, layout)
+        if self.program.guards:
+            yield f"if not ({' and '.join(map(repr, self.program.guards))}): return None"
+        yield f"return {sizes}"
+
+    def _action(self, action: Action) -> Iterator[str]:
+        match action:
+            case Allocate(target, _, _, like) if like and not self._allocate:
+                yield f"{target} = empty_like({like})"
+            case Allocate(target, shape, dtype):
+                options = f"dtype={self.constant(dtype)}, device={self.constant(self.program.problem.device)}"
+                yield f"{target} = empty({self.value(shape)}, {options})"
+            case Fill(target, value):
+                yield f"{target}.fill_({value})" if value else f"{target}.zero_()"
+            case Copy(target, source):
+                yield f"{target}.copy_({source}.detach())"
+            case Launch(kernel, groups, arguments):
+                yield self.constant(kernel.launch) + self.value((groups, *arguments.values()))
+            case Compute(function, settings, operands, results):
+                arguments_text = ", ".join([_dictionary(operands), *map(self.constant, settings)])
+                yield f"computed = {self.constant(function)}({arguments_text})"
+                yield from (f"{target} = computed[{name!r}]" for name, target in results.items())
+
+    def execute(self, sizes: str) -> Iterator[str]:
+        yield f"{sizes} = sizes"
+        yield from (f"{name} = tensors[{name!r}]" for name in self.program.problem.given)
+        for action in self.program.actions:
+            yield from self._action(action)
+        yield f"return {_dictionary({name: Ref(name) for name in self.program.problem.results})}"
+
+
+def _dictionary(tensors: dict[str, Ref]) -> str:
+    return "{" + ", ".join(f"{name!r}: {tensor}" for name, tensor in tensors.items()) + "}"
+
+
+def arguments_of(program: Program) -> list[Symbol]:
+    """The row counts and strides that `match` reads from the tensors, and hands to `execute`."""
+    return symbols(tuple((layout.shape, layout.strides) for layout in program.problem.given.values()))
+
+
+def functions(program: Program, allocate: Allocator | None = None) -> Functions:
+    """`allocate` takes the place of torch's allocation, so that a test can put canaries around each buffer."""
+    writer = _Writer(program, allocate)
+    sizes = writer.value(tuple(arguments_of(program)))
+    definitions = {"match(tensors)": writer.match(sizes), "execute(tensors, sizes)": writer.execute(sizes)}
+    source = "".join(f"def {head}:\n" + "".join(f"    {line}\n" for line in body) for head, body in definitions.items())
+    made: dict[str, Callable[..., object]] = {}
+    exec(compile(source, f"<xpunorm {program.explanation.kernel}>", "exec"), writer.objects, made)
+    return Functions(**made)  # type: ignore[arg-type]

@@ -1,0 +1,4 @@
+"""The number formats, by their names in torch."""
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+QUANTISED_MAX = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}

@@ -1,0 +1,1 @@
+"""Reads and writes the JSON files that users keep, and holds the shipped launch tables."""

@@ -1,0 +1,1 @@
+"""`xpunorm tune`: measures launch configurations, and makes table entries of the winners."""

@@ -1,0 +1,131 @@
+"""Measures launch configurations, and fused against split, and makes table entries of the winners."""
+
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from .._backends.plan import next_power_of_two
+from .._backends.tuned import arrange
+from .._bench import timing, workload
+from .._bench.workload import Workload
+from .._core.errors import BadConfig, Unsupported
+from .._core.layout import Tensors
+from .._runtime import executor, observe, selection
+from .._tables import tuning
+from .._tables.files import FileError
+
+_NOISE = 0.005  # a configuration must beat the default by this much to replace it
+# Of the workload's results.
+_ORDER = ("out", "out0", "residual_out", "row_scale", "amax", "grad_input", "grad_weight", "grad_bias", "grad_gate")
+
+
+class Candidate(NamedTuple):
+    backend: str
+    op: str
+    stage: str
+    config: dict[str, int]
+    origin: str
+
+
+class Job(NamedTuple):
+    work: Workload
+    device: torch.device
+    backend: str
+    candidates: tuple[Candidate, ...]  # the user's, tried beside the built-in ones
+
+
+class Outcome(NamedTuple):
+    key: tuning.Key
+    default: dict[str, int]
+    config: dict[str, int]
+    fuse: bool | None  # None for a norm
+    times: dict[str, float]  # of every variant, the default first
+
+    def entry(self) -> dict[str, object]:
+        key = self.key
+        common = {"device": key.device, "backend": key.backend, "op": key.op, "dtype": key.dtype}
+        if self.fuse is None:
+            return {**common, "stage": key.stage, "width": key.width, "config": self.config}
+        most = next_power_of_two(key.rows)
+        sizes = {"in_features": key.width, "out_features": key.out_features, "rows": [most // 2 + 1, most]}
+        return {**common, **sizes, "fuse": self.fuse, "config": self.config}
+
+    def would_change(self, path: Path) -> bool:
+        """Whether the call would run any differently with this entry in that file."""
+        now = tuning.lookup(self.key, path)
+        config, fuse = (now.config or {}, bool(now.fuse)) if now else ({}, False)
+        return (self.default | config, fuse) != (self.config, bool(self.fuse))
+
+
+def read_candidates(path: Path) -> tuple[Candidate, ...]:
+    from .._tables import formats
+
+    found = []
+    for at, raw in enumerate(formats.read(formats.CandidatesFile, path)["candidates"], 1):
+        clean = formats.checked(formats.Candidate, raw, origin := f"{path}, candidate {at}")
+        found.append(Candidate(clean["backend"], clean["op"], clean.get("stage", "forward"), clean["config"], origin))
+    return tuple(found)
+
+
+def _in_order(results: Tensors, given: Tensors) -> tuple[torch.Tensor, ...]:
+    ordered = tuple(results[name] for name in _ORDER if name in results)
+    return (*ordered, results["grad_input"]) if "grad_residual_out" in given else ordered  # the residual's gradient
+
+
+def _variants(job: Job) -> tuple[tuning.Key, dict[str, list[timing.Function]], dict[str, dict[str, int]]]:
+    """The key, functions to time, all checked, and the configuration of each. The first is the default."""
+    work, backend = job.work, selection.KERNEL_BACKENDS[job.backend]
+    copies = workload.make_data(work, job.device)
+    incoming = workload.incoming_gradients(work, copies[0]) if work.stage == "backward" else []
+    wanted, allowed = workload.expected(work, copies[0], incoming)
+    op = workload.ours(work, backend=job.backend, **({"fuse": True} if work.is_gemm else {}))
+
+    # The public call is run once, to learn the problem and the tensors that it hands to the backend.
+    calls = []
+    for data in copies:
+        with observe.recording() as recorded:
+            workload.timed_part(work, op, data, incoming)()
+        calls.append(recorded[-1])
+    task = arrange(problem := calls[0].problem)
+    built_in = backend.candidates(task, job.device)
+    own = [
+        (c.config, c.origin) for c in job.candidates if (c.backend, c.op, c.stage) == (job.backend, work.op, work.stage)
+    ]
+
+    variants: dict[str, list[timing.Function]] = {}
+    settings = {}
+    for config, origin in [*((config, "") for config in built_in), *own]:
+        try:
+            execute = executor.functions(backend.program_with(problem, config)).execute
+        except (BadConfig, Unsupported) as refusal:
+            if origin:
+                raise FileError(f"{origin}, for {work}: {refusal}") from None
+            continue
+        error = workload.relative_error(_in_order(execute(calls[0].tensors, ()), calls[0].tensors), wanted)
+        if not error <= allowed:
+            raise RuntimeError(f"{config} is wrong on {work}: its relative error is {error:.2g}")
+        config = built_in[0] | config
+        name = " ".join(f"{setting}={value}" for setting, value in config.items())
+        settings[name], variants[name] = config, [partial(execute, call.tensors, ()) for call in calls]
+    if not settings:
+        raise RuntimeError(f"no configuration of {job.backend} builds for {work}")
+    if work.is_gemm:
+        split = workload.ours(work, backend=job.backend, fuse=False)
+        variants["split"] = [workload.timed_part(work, split, data, incoming) for data in copies]
+    return backend.key(task, job.device), variants, settings
+
+
+def warm(job: Job) -> None:
+    _variants(job)
+
+
+def tune(job: Job) -> Outcome:
+    with timing.side_stream(job.device):
+        key, variants, settings = _variants(job)
+        times = timing.device_microseconds(variants, job.device)
+    default = next(iter(settings))
+    best = min(settings, key=lambda name: times[name] * (1 - _NOISE if name == default else 1))
+    fuse = times[best] < times["split"] if job.work.is_gemm else None
+    return Outcome(key, settings[default], settings[best], fuse, times)

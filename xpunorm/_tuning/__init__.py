@@ -1,1 +1,0 @@
-"""Launch tables: the shipped defaults, the user's file, and the tuner that writes them."""

@@ -1,0 +1,59 @@
+"""The two ways to call a case: the function, and the registered op."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _compat, functional
+from .._schema.ops import NORM_FIRST, NORM_OPS
+from ._case import Case
+
+Returned = Tensor | Sequence[Tensor | None]
+
+
+def by_function(case: Case, given: Mapping[str, object]) -> Returned:
+    return getattr(functional, case.op)(**given)
+
+
+def by_op(case: Case, given: Mapping[str, object]) -> Returned:
+    """What the function would return, from `torch.ops.xpunorm`. Call it inside `tracing`."""
+    given, packet = dict(given), getattr(torch.ops.xpunorm, case.op)
+    if case.op == NORM_FIRST:
+        return tuple(packet.list(**given)) if len(case.outputs) > 1 else packet.default(**given)
+    if case.op not in NORM_OPS:
+        return (packet.residual if given.pop("return_residual", False) else packet.default)(**given)
+    if NORM_OPS[case.op].quantised:
+        data, scale, amax, residual_out = packet(**given)
+        assert "scale" not in case.operands or torch.equal(scale, _tensor(given["scale"])), "scale is not the one given"
+        return data, _tensor(given.get("scale", scale)), amax, residual_out if "residual" in case.operands else None
+    if NORM_OPS[case.op].adds and ("out" in given or given.get("return_residual") is False):
+        return by_function(case, given)  # no public op has these forms, but the function still takes the traced one
+    if "out" in given:
+        packet.out(**given)
+        return _tensor(given["out"])
+    if not (inplace := given.pop("inplace", False)):
+        return packet.default(**given)
+    if inplace == "residual":
+        return getattr(torch.ops.xpunorm, f"{case.op}_residual_")(**given), _tensor(given["residual"])
+    getattr(torch.ops.xpunorm, f"{case.op}_")(**given)
+    return _tensor(given["input"]), _tensor(given["residual"])
+
+
+def _tensor(value: object) -> Tensor:
+    assert isinstance(value, Tensor)
+    return value
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[list[str]]:
+    """Looks on as a tracer does, so that calls take the traced route. Gives the ops of ours that it saw."""
+    seen: list[str] = []
+
+    def note(op: Callable[..., object]) -> None:
+        if str(op).startswith("xpunorm.traced_"):
+            seen.append(str(op))
+
+    with _compat.dispatch_watcher(note):
+        yield seen
