@@ -86,11 +86,11 @@ def test_a_kernel_with_a_lower_limit_of_its_own_is_planned_again(plan_for, monke
     runtime, sizes = sycl.BACKEND.runtime(CPU), []
     bind = runtime.bind
 
-    def limited(call):
+    def limited(call, pack):
         sizes.append(call.group_size)
         if call.group_size > 512:
             raise OverKernelLimit("too large", 512)
-        return bind(call)
+        return bind(call, pack)
 
     monkeypatch.setattr(runtime, "bind", limited)
     testing.check(testing.Case("rms_norm", (2, 32768), torch.bfloat16, grads="none"), "sycl", "cpu")

@@ -83,7 +83,7 @@ def test_an_image_that_does_not_build_is_refused_and_not_fatal(monkeypatch):
     other = call.image().replace(call.kernel.entry.encode(), call.kernel.entry.upper().encode())
     monkeypatch.setattr(KernelCall, "image", lambda self: other)
     with pytest.raises(Unsupported, match=r"building forward.* failed"):
-        runtime.bind(call)
+        runtime.bind(call, bytes)
 
 
 def test_the_build_refuses_an_image_of_another_sub_group_size():
@@ -103,8 +103,8 @@ def test_the_xpu_path_asks_torch_for_its_own_devices_queue_at_every_launch(monke
     )
     runtime, submitted = queues.open_xpu(1), []
     monkeypatch.setattr(runtime._library, "xpunorm_submit", lambda queue, *rest: submitted.append((queue, rest[-1])))
-    submit = runtime.bind(a_call(runtime.limits))
-    submit(1, b"")
+    submit = runtime.bind(a_call(runtime.limits), bytes)
+    submit(1)
     streams.reverse()
-    submit(1, b"")
+    submit(1)
     assert set(asked) == {1} and submitted == [(streams[1], False), (streams[0], False)]

@@ -34,7 +34,7 @@ def problems_of(cases: Iterable[Case]) -> list[Problem]:
         found.append(concrete(problem))
         actions: list[Action] = []
         for name, layout in problem.results.items():
-            actions += [Allocate(Ref(name), layout.shape, layout.dtype), Fill(Ref(name), 0)]
+            actions += [Allocate(Ref(name), layout), Fill(Ref(name), 0)]
         return Program(problem, Explanation("none", "none", "none"), tuple(actions))
 
     with mock.patch.object(selection, "program", note):

@@ -16,16 +16,16 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_is_compiling = torch.compiler.is_compiling
+_is_compiling = torch.compiler.is_dynamo_compiling  # export without Dynamo uses modes
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _has_func_transform = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._get_tracing_state
 
 
-def is_intercepted() -> bool:
-    """Whether a compiler, a tracer, a mode or a transform expects to see each op."""
-    return bool(
+def is_intercepted() -> object:
+    """True where a compiler, a tracer, a mode or a transform expects to see each op."""
+    return (
         _is_compiling()
         or _dispatch_modes()
         or _has_function_mode()
@@ -45,7 +45,7 @@ def is_exporting() -> bool:
 
     Up to torch 2.9, `torch.compiler.is_exporting()` is also true under `torch.compile`.
     """
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    return torch.compiler._is_exporting_flag or bool(not _is_compiling() and _jit_tracing())
 
 
 def is_exporting_to_onnx() -> bool:
@@ -97,6 +97,30 @@ def environment_test(variable: str) -> Callable[[], str | None]:
     return lambda: (os.environ[variable] or None) if key in data else None
 
 
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """One of zeros that has no memory, which autograd sends as the gradient of a function such as `sgn`."""
+    return tensor._is_zerotensor()
+
+
+def ragged_dim(jagged: torch.Tensor) -> int:
+    return jagged._ragged_idx  # type: ignore[attr-defined]
+
+
+def jagged_like(jagged: Any, values: torch.Tensor) -> torch.Tensor:  # noqa: ANN401
+    """With what is known of the lengths, which attention would otherwise wait for the device to find again."""
+    known = {"min_seqlen": jagged._maybe_min_seqlen, "max_seqlen": jagged._maybe_max_seqlen}
+    return torch.nested.nested_tensor_from_jagged(
+        values, jagged.offsets(), jagged.lengths(), jagged._ragged_idx, **known
+    )
+
+
+def add_to_compile_cache_keys(tag: str) -> None:
+    """For each graph that is compiled from now on, beside any tag of the user's."""
+    config = importlib.import_module("torch.compiler.config")
+    if tag not in config.cache_key_tag:
+        config.cache_key_tag += tag  # type: ignore[attr-defined]
+
+
 def raw_stream_getter(kind: str) -> Callable[[int], int]:
     """From a device's index to its current stream: a `CUstream`, or the address of a `sycl::queue`."""
     return getattr(torch._C, f"_{kind}_getCurrentRawStream")
@@ -104,6 +128,21 @@ def raw_stream_getter(kind: str) -> Callable[[int], int]:
 
 def device_index_getter(kind: str) -> Callable[[], int]:
     return getattr(torch._C, f"_{kind}_getDevice")
+
+
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """`torch.empty_strided` on that device, as Inductor's code calls it, in a third of the time."""
+    quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)  # on the current device
+    if quick is not None and (device.type == "cpu" or getattr(torch, device.type).device_count() == 1):
+        return quick
+    current = device_index_getter(device.type) if quick is not None and device.type in ("cuda", "xpu") else None
+
+    def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if quick is not None and current is not None and current() == device.index:
+            return quick(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return allocate
 
 
 def is_xpu_build() -> bool:
@@ -122,6 +161,12 @@ def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
 def parameters_of(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
     """The module's own dict, which also has its empty places."""
     return module._parameters
+
+
+def parameter(module: torch.nn.Module, name: str) -> torch.Tensor | None:
+    """`getattr(module, name, None)`, which takes a microsecond to fail over to the parameters."""
+    found = module._parameters.get(name)
+    return getattr(module, name, None) if found is None or name in module.__dict__ else found
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -24,6 +24,8 @@ from ._ops.gemm import entry as _gemm
 from ._ops.gemm.call import GemmCall as _GemmCall
 from ._ops.norm.call import NormCall as _Call
 from ._ops.norm.entry import norm as _norm
+from ._ops.symbolic import is_symbolic as _is_symbolic
+from ._ops.symbolic import record as _record
 
 __all__ = [
     "Quantized",
@@ -67,6 +69,8 @@ def rms_norm(
     out: Tensor | None = None,
 ) -> Tensor:
     """`input / sqrt(mean(input^2) + eps) * weight + bias` over the trailing dimensions, as `F.rms_norm`."""
+    if _is_symbolic(input, weight):
+        return _record(rms_norm, locals())
     shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
     call = _Call("rms_norm", eps, weight_offset, backend, shape, rounding, group_size, out_dtype, memory_efficient)
     return _norm(call, {"input": input, "weight": weight, "bias": bias, "out": out})["out"]
@@ -88,6 +92,8 @@ def layer_norm(
     out: Tensor | None = None,
 ) -> Tensor:
     """`(input - mean) / sqrt(var + eps) * weight + bias` over the trailing dimensions, as `F.layer_norm`."""
+    if _is_symbolic(input, weight):
+        return _record(layer_norm, locals())
     shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
     call = _Call("layer_norm", eps, weight_offset, backend, shape, rounding, group_size, out_dtype, memory_efficient)
     return _norm(call, {"input": input, "weight": weight, "bias": bias, "out": out})["out"]
@@ -118,6 +124,8 @@ def add_rms_norm(
     `residual_dtype` before the statistics. `inplace=True` overwrites `input` with `out` and `residual`
     with `residual_out`; `inplace="residual"` does only the latter.
     """
+    if _is_symbolic(input, weight):
+        return _record(add_rms_norm, locals())
     call = _Call(
         "add_rms_norm",
         eps,
@@ -158,6 +166,8 @@ def add_layer_norm(
     out: Tensor | None = None,
 ) -> _OneOrSeveral:
     """As `add_rms_norm`, with `out = layer_norm(residual_out)`."""
+    if _is_symbolic(input, weight):
+        return _record(add_layer_norm, locals())
     call = _Call(
         "add_layer_norm",
         eps,
@@ -195,6 +205,8 @@ def gated_rms_norm(
     out: Tensor | None = None,
 ) -> Tensor:
     """`rms_norm(input) * activation(gate)`, or `rms_norm(input * activation(gate))` with `gate_first`."""
+    if _is_symbolic(input, weight):
+        return _record(gated_rms_norm, locals())
     call = _Call(
         "gated_rms_norm",
         eps,
@@ -232,6 +244,8 @@ def rms_norm_quant(
 
     Without a `scale`, each row gets the one that takes its largest magnitude to the dtype's maximum.
     """
+    if _is_symbolic(input, weight):
+        return _record(rms_norm_quant, locals())
     call = _Call("rms_norm_quant", eps, weight_offset, backend, out_dtype=dtype)
     return _quantize(call, {"input": input, "residual": residual, "weight": weight, "scale": scale})
 
@@ -249,6 +263,8 @@ def layer_norm_quant(
     backend: str | None = None,
 ) -> Quantized:
     """As `rms_norm_quant`, of `layer_norm(input + residual)`."""
+    if _is_symbolic(input, weight):
+        return _record(layer_norm_quant, locals())
     call = _Call("layer_norm_quant", eps, weight_offset, backend, out_dtype=dtype)
     return _quantize(call, {"input": input, "residual": residual, "weight": weight, "bias": bias, "scale": scale})
 
@@ -270,6 +286,8 @@ def rms_norm_linear(
     `fuse=True` runs one fused kernel or raises, `False` runs the norm kernel and the vendor's GEMM, and
     `None` fuses where a tuning table says that it is faster on this device.
     """
+    if _is_symbolic(input, norm_weight):
+        return _record(rms_norm_linear, locals())
     call = _GemmCall("rms_norm_linear", eps, weight_offset, out_dtype, fuse, backend)
     if isinstance(weight, (list, tuple)):
         return tuple(_gemm.norm_linear(call, input, norm_weight, weight, bias))
@@ -299,6 +317,8 @@ def linear_rms_norm(
     is `(out, residual_out)`. A weight of shape (L, out, in) takes an input of shape (L, M, in). `fuse`
     is as in `rms_norm_linear`.
     """
+    if _is_symbolic(input, weight):
+        return _record(linear_rms_norm, locals())
     call = _GemmCall(
         "linear_rms_norm",
         eps,

@@ -26,12 +26,12 @@ def chain(queue, runtime, call, seed):
     buffers = [dpctl.memory.MemoryUSMDevice(tensor.nbytes, queue=queue) for tensor in (x, x, weight)]
     for buffer, tensor in zip(buffers, (x, x, weight), strict=True):
         buffer.copy_from_host(tensor.numpy().view(numpy.uint8).ravel())
-    submit = runtime.bind(call)
+    block, values = call.block(dict.fromkeys(("input", "out", "weight")))
+    submit = runtime.bind(call, struct.Struct(block).pack)
     for launch in range(LAUNCHES):
         pointers = {"input": buffers[launch % 2], "out": buffers[1 - launch % 2], "weight": buffers[2]}
-        block, values = call.block(pointers)
         values |= {name: buffer._pointer for name, buffer in pointers.items()}
-        submit(call.groups, struct.pack(block, *values.values()))
+        submit(call.groups, *values.values())
         x = torch.rms_norm(x, (WIDTH,), weight)
     queue.wait()
     torch.testing.assert_close(torch.from_numpy(buffers[0].copy_to_host().view(numpy.float32)).view_as(x), x)

@@ -64,18 +64,15 @@ class KernelBackend(TunedBackend, Generic[Limits, Call]):
 def _with_no_elements(problem: Problem) -> Iterator[Action]:
     """Parameter gradients and amax are zero, and scales are one."""
     for name, layout in problem.results.items():
-        yield Allocate(Ref(name), layout.shape, layout.dtype)
+        yield Allocate(Ref(name), layout)
         yield Fill(Ref(name), 1 if name == "row_scale" else 0)
 
 
 def _actions(problem: Problem, seen: Layouts, scratch: Layouts, launches: list[Launch]) -> Iterator[Action]:
     """`seen` has the layouts that the kernels were planned for. Where that is a new one, they get a copy."""
     copies = {name: f"{name}_copy" for name, layout in problem.given.items() if seen[name] is not layout}
-    present = dict(problem.given)
-    for name, layout in {**{copy: seen[name] for name, copy in copies.items()}, **problem.results, **scratch}.items():
-        like = next((Ref(other) for other, each in present.items() if layout.is_always_like(each)), None)
-        yield Allocate(Ref(name), layout.shape, layout.dtype, like)
-        present[name] = layout
+    fresh = {**{copy: seen[name] for name, copy in copies.items()}, **problem.results, **scratch}
+    yield from (Allocate(Ref(name), layout) for name, layout in fresh.items())
     yield from (Copy(Ref(copy), Ref(name)) for name, copy in copies.items() if name not in DESTINATIONS)
     if "amax" in problem.results:
         yield Fill(Ref("amax"), 0)

@@ -23,7 +23,7 @@ class Described(Protocol):
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return tuple(math.prod(size or 1 for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 class Layout(NamedTuple):
@@ -49,17 +49,12 @@ class Layout(NamedTuple):
 
     @property
     def is_always_dense(self) -> bool:
-        """At every row count, so that asking adds no guard."""
+        """At every row count, and so needs no guard on its strides."""
         return _formulas(self.strides) == _formulas(dense_strides(self.shape))
 
     @property
     def is_dense(self) -> bool:
         return self.is_always_dense or merge_dims(self.shape, [self.strides]) in ([], [(math.prod(self.shape), (1,))])
-
-    def is_always_like(self, other: "Layout") -> bool:
-        """Whether both are dense, with one shape and dtype, at every row count."""
-        same = self.dtype == other.dtype and _formulas(self.shape) == _formulas(other.shape)
-        return same and self.is_always_dense and other.is_always_dense
 
 
 Layouts = Mapping[str, Layout]

@@ -4,10 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-import torch
-
 from .dtypes import dtype_name
-from .layout import Tensors
+from .layout import Layout, Tensors
 from .problem import Problem
 from .sizes import Term, replace_all
 
@@ -45,12 +43,10 @@ class Address:
 @dataclass(frozen=True)
 class Allocate:
     target: Ref
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    like: Ref | None = None  # a tensor with this very layout: empty_like takes half the time of empty
+    layout: Layout  # a dense one
 
     def __str__(self) -> str:
-        return f"{self.target} = allocate {dtype_name(self.dtype)}{list(self.shape)}"
+        return f"{self.target} = allocate {dtype_name(self.layout.dtype)}{list(self.layout.shape)}"
 
 
 @dataclass(frozen=True)

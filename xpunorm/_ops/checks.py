@@ -5,7 +5,8 @@ Where torch refuses the same mistake, the exception has torch's type.
 
 import math
 from collections.abc import Collection, Sequence
-from typing import SupportsFloat
+from numbers import Integral
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from .._core.dtypes import FLOATS
 from .._core.layout import Tensors
 from .._runtime import selection
 from .route import Arguments
+
+_Call = TypeVar("_Call", bound=tuple[object, ...])
 
 
 def tensors(op: str, arguments: Arguments, required: Collection[str]) -> Tensors:
@@ -25,7 +28,9 @@ def tensors(op: str, arguments: Arguments, required: Collection[str]) -> Tensors
         if not isinstance(value, Tensor):
             raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}")
         if value.layout != torch.strided or value.is_nested:
-            raise NotImplementedError(f"{op}: {name} must be a dense tensor, got a sparse or nested one")
+            raise NotImplementedError(
+                f"{op}: {name} must be a dense tensor, got a {'nested' if value.is_nested else 'sparse'} one"
+            )
         if value.dtype not in FLOATS:
             raise NotImplementedError(f"{op}: {name} must be float16, bfloat16, float32 or float64, got {value.dtype}")
         given[name] = value
@@ -44,23 +49,48 @@ def shape(op: str, name: str, tensor: Tensor | None, *allowed: Sequence[int]) ->
         raise RuntimeError(f"{op}: {name} must have shape {needed}, got {list(tensor.shape)}")
 
 
-def number(op: str, name: str, value: SupportsFloat | None, least: float = -math.inf) -> float:
-    if (
-        value is None
-        or isinstance(value, (str, Tensor))
-        or not (isinstance(value, (int, float)) or hasattr(value, "__float__"))
-    ):
+def _item(value: object) -> object:
+    if isinstance(value, tuple):
+        return tuple([_item(each) for each in value])
+    return value.item() if _is_mutable_number(value) else value  # type: ignore[attr-defined]
+
+
+def _is_mutable_number(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(_is_mutable_number(each) for each in value)
+    if isinstance(value, Tensor):
+        return value.ndim == 0 and not value.requires_grad
+    return type(value).__name__ == "ndarray" and getattr(value, "ndim", None) == 0
+
+
+def with_numbers(call: _Call) -> _Call:
+    """torch takes a tensor of no dimensions for a number. It can change, so only its value may be in a key."""
+    return type(call)(*_item(call)) if _is_mutable_number(call) else call  # type: ignore[misc]
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, (int, torch.SymInt, Integral)) and not isinstance(value, bool)
+
+
+def _real(op: str, name: str, value: object) -> float:
+    if isinstance(value, complex) and not value.imag:  # it equals a number, so the cache would take it for one
+        return value.real
+    if isinstance(value, (Tensor, complex)) or not (isinstance(value, (int, float)) or hasattr(value, "__float__")):
         raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
-    if not (least <= (real := float(value)) and -math.inf < real < math.inf):
-        bound = "" if least == -math.inf else f" and at least {least}"
-        raise ValueError(f"{op}: {name} must be finite{bound}, got {value}")
+    return float(value)
+
+
+def number(op: str, name: str, value: object) -> float:
+    if not -math.inf < (real := _real(op, name, value)) < math.inf:
+        raise ValueError(f"{op}: {name} must be finite, got {value}")
     return real
 
 
-def eps(op: str, value: SupportsFloat | None, dtype: torch.dtype) -> float:
+def eps(op: str, value: object, dtype: torch.dtype) -> float:
+    """Any number will do, as in torch, whose own tests use negative ones."""
     if value is None:
         return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
-    return number(op, "eps", value, least=0)
+    return _real(op, "eps", value)
 
 
 def choice(op: str, name: str, value: object, allowed: Sequence[object]) -> None:

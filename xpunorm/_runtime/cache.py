@@ -3,13 +3,14 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import ClassVar
 
 from .._core.layout import Tensors
 from .._core.program import Program
 from .._core.trace import Trace
-from . import executor
+from .._schema.operands import DESTINATIONS
+from . import executor, memory
 from .executor import Sizes
 
 MAX_PROGRAMS = 4096
@@ -31,35 +32,35 @@ class Prepared:
 
 UNOBSERVED = Prepared.run = vars(Prepared)["execute"]
 
+Settings = tuple[object, ...]  # all that a program was made from, apart from its tensors
 Found = tuple[Prepared, Sizes]
 # Readers take no lock, so a tuple here is replaced and never changed.
-_programs: dict[Hashable, tuple[Prepared, ...]] = {}
-_arrivals: deque[Hashable] = deque()  # the key of each program, the oldest first
+_programs: dict[object, tuple[Prepared, ...]] = {}
+_arrivals: deque[object] = deque()  # the key of each program, the oldest first
 _lock = threading.Lock()
 
 
-def _key(settings: Hashable, tensors: Tensors) -> Hashable:
-    """Enough to leave few programs to try. Each of those checks the tensors in full."""
-    for first in tensors.values():
-        return settings, first.shape[-1], first.dtype, *tensors
-    return None
-
-
-def find(settings: Hashable, tensors: Tensors) -> Found | None:
-    """`settings` are all that the program was made from, apart from the tensors. Neither need be valid."""
+def find(settings: Settings, tensors: Tensors, lead: str = "input") -> Found | None:
+    """Neither the settings nor the tensors need be valid."""
     try:
-        for prepared in _programs.get(_key(settings, tensors), ()):
-            if (sizes := prepared.match(tensors)) is not None:
-                return prepared, sizes
-    except (IndexError, RuntimeError, TypeError):  # no dimensions, no strides or no hash, which validation reports
+        # The width leaves few programs to try. Each of those checks the tensors in full.
+        for prepared in _programs.get((settings, tensors[lead].shape[-1], *tensors), ()):
+            try:
+                if (sizes := prepared.match(tensors)) is not None:
+                    return prepared, sizes
+            except ValueError:  # another rank
+                continue
+    except (LookupError, RuntimeError, TypeError):  # no dimensions, no strides or no hash, which validation reports
         pass
     return None
 
 
-def add(settings: Hashable, tensors: Tensors, plan: Callable[[Trace], Program]) -> Found:
-    """Makes and keeps the program for a valid call."""
+def add(settings: Settings, tensors: Tensors, plan: Callable[[Trace], Program], lead: str = "input") -> Found:
+    """Makes and keeps the program for a valid call. It may replace some of `tensors` with readable ones."""
+    if memory.make_readable(tensors, DESTINATIONS) and (found := find(settings, tensors, lead)):
+        return found
     trace = Trace(tensors)
-    prepared, key = Prepared(trace.finish(plan(trace))), _key(settings, tensors)
+    prepared, key = Prepared(trace.finish(plan(trace))), (settings, tensors[lead].shape[-1], *tensors)
     with _lock:
         if len(_programs.get(key, ())) >= MAX_ALIKE:
             _drop_oldest(key)
@@ -67,13 +68,12 @@ def add(settings: Hashable, tensors: Tensors, plan: Callable[[Trace], Program]) 
             _drop_oldest(_arrivals[0])
         _programs[key] = (prepared, *_programs.get(key, ()))
         _arrivals.append(key)
-    sizes = prepared.match(tensors)
-    if sizes is None:
+    if (sizes := prepared.match(tensors)) is None:
         raise RuntimeError("xpunorm: a tensor was changed while its call was being prepared")
     return prepared, sizes
 
 
-def _drop_oldest(key: Hashable) -> None:
+def _drop_oldest(key: object) -> None:
     _arrivals.remove(key)
     if kept := _programs[key][:-1]:
         _programs[key] = kept

@@ -4,18 +4,18 @@ A loop over a program's actions would cost more host time than its launch does. 
 
     def match(tensors):
         input = tensors["input"]
-        shape, strides, input_address = input.shape, input.stride(), input.data_ptr()
-        if len(shape) != 2: return None
-        input_size0 = shape[0]
-        if shape != (input_size0, 4096) or strides != (4096, 1) or input.dtype is not c0: return None
+        input_size0, _ = shape = input.shape
+        start, input_address = input.storage_offset(), input.data_ptr()
+        if shape != (input_size0, 4096) or input.stride() != (4096, 1) or input.dtype is not c0: return None
+        if input.is_neg() or input.untyped_storage().nbytes() < (start + input_size0 * 4096) * 2: return None
         if not ((input_size0 != 0) and ((input_address % 16) == 0)): return None
         return (input_size0,)
 
     def execute(tensors, sizes):
         (input_size0,) = sizes
         input = tensors["input"]
-        out = empty_like(input)
-        c1(input_size0, input.data_ptr(), out.data_ptr(), input_size0)
+        out = allocate((input_size0, 4096), (4096, 1), c1)
+        c2(input_size0, input.data_ptr(), out.data_ptr(), input_size0)
         return {"out": out}
 
 Only names from the table of operands, and integers, are written as text. All else is passed as an object.
@@ -26,6 +26,7 @@ from typing import NamedTuple
 
 import torch
 
+from .. import _compat
 from .._core.layout import Layout, Tensors
 from .._core.program import Action, Address, Allocate, Compute, Copy, Fill, Launch, Program, Ref
 from .._core.sizes import Symbol, Term, replace_all
@@ -52,8 +53,12 @@ def symbols(tree: object) -> list[Symbol]:
 
 class _Writer:
     def __init__(self, program: Program, allocate: Allocator | None) -> None:
-        self.program, self._allocate = program, allocate
-        self.objects: dict[str, object] = {"empty": allocate or torch.empty, "empty_like": torch.empty_like}
+        self.program, device = program, program.problem.device
+
+        def substitute(shape: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor | None:
+            return allocate and allocate(shape, dtype=dtype, device=device)
+
+        self.objects: dict[str, object] = {"allocate": substitute if allocate else _compat.allocator(device)}
 
     def value(self, value: object) -> str:
         if value is None or type(value) in (int, bool) or isinstance(value, (Symbol, Term, Ref)):
@@ -69,20 +74,32 @@ class _Writer:
         self.objects[name := f"c{len(self.objects)}"] = value
         return name
 
+    def _unpacking(self, name: str, numbers: tuple[int, ...], kind: str) -> str:
+        """What binds the symbols that are read from the tensor's shape or strides. Another rank raises ValueError."""
+        own = [repr(each) if each == Symbol(name, kind, dim) else "_" for dim, each in enumerate(numbers)]  # type: ignore[comparison-overlap]
+        return f"{', '.join(own)}, = " if set(own) - {"_"} else ""
+
     def _admit(self, name: str, layout: Layout) -> Iterator[str]:
         """The one place where a tensor is held to what its program was planned for."""
+        address, size = Symbol(name, "address"), layout.dtype.itemsize
         yield f"{name} = tensors[{name!r}]"
-        yield f"shape, strides, {Symbol(name, 'address')} = {name}.shape, {name}.stride(), {name}.data_ptr()"
-        if own := [each for each in symbols((layout.shape, layout.strides)) if each.tensor == name]:
-            yield f"if len(shape) != {len(layout.shape)}: return None"
-            yield from (f"{each} = {'shape' if each.kind == 'size' else 'strides'}[{each.dim}]" for each in own)
-        differences = (
+        yield f"{self._unpacking(name, layout.shape, 'size')}shape = {name}.shape"
+        differences = [
             f"shape != {self.value(layout.shape)}",
-            f"strides != {self.value(layout.strides)}",
             f"{name}.dtype is not {self.constant(layout.dtype)}",
             f"{name}.device != {self.constant(layout.device)}",
-        )
+        ]
+        if unpacking := self._unpacking(name, layout.strides, "stride"):  # a view, whose strides the guards check
+            yield f"{unpacking}{name}.stride()"
+            span = "1" + "".join(f" + ({count} - 1) * {step}" for count, step in zip(*layout[:2], strict=True))
+        else:
+            differences.append(f"{name}.stride() != {self.value(layout.strides)}")
+            span = _fixed_span(layout)
         yield f"if {' or '.join(differences)}: return None"
+        # It may be negated lazily, have no memory at all, or have had its storage freed. See memory.py.
+        yield f"start, {address} = {name}.storage_offset(), {name}.data_ptr()"
+        missing = f"{address} == start * {size} or {name}.untyped_storage().nbytes() < (start + {span}) * {size}"
+        yield f"if {name}.is_neg() or (({missing}) and {name}.numel()): return None"
 
     def match(self, sizes: str) -> Iterator[str]:
         for name, layout in self.program.problem.given.items():
@@ -93,11 +110,8 @@ class _Writer:
 
     def _action(self, action: Action) -> Iterator[str]:
         match action:
-            case Allocate(target, _, _, like) if like and not self._allocate:
-                yield f"{target} = empty_like({like})"
-            case Allocate(target, shape, dtype):
-                options = f"dtype={self.constant(dtype)}, device={self.constant(self.program.problem.device)}"
-                yield f"{target} = empty({self.value(shape)}, {options})"
+            case Allocate(target, layout):
+                yield f"{target} = allocate{self.value((layout.shape, layout.strides, layout.dtype))}"
             case Fill(target, value):
                 yield f"{target}.fill_({value})" if value else f"{target}.zero_()"
             case Copy(target, source):
@@ -115,6 +129,13 @@ class _Writer:
         for action in self.program.actions:
             yield from self._action(action)
         yield f"return {_dictionary({name: Ref(name) for name in self.program.problem.results})}"
+
+
+def _fixed_span(layout: Layout) -> str:
+    """The elements from the first to the last, where the tensor is dense or all its numbers are constants."""
+    if symbols(layout.shape):
+        return f"{layout.shape[0]} * {layout.strides[0]}"
+    return str(1 + sum((count - 1) * step for count, step in zip(layout.shape, layout.strides, strict=True)))
 
 
 def _dictionary(tensors: dict[str, Ref]) -> str:

@@ -96,13 +96,9 @@ class SyclBackend(KernelBackend[Limits, KernelCall]):
                 raise refusal from None
 
     def compile(self, call: KernelCall, layouts: Layouts, device: torch.device) -> Launch:
-        submit, (block, arguments) = self.runtime(device).bind(call), call.block(layouts)
-        pack = struct.Struct(block).pack
-
-        def launch(groups: int, *values: float) -> None:
-            submit(groups, pack(*values))
-
-        return Launch(Kernel(str(call), str(call.variant), block, launch), call.groups, arguments)
+        block, arguments = call.block(layouts)
+        submit = self.runtime(device).bind(call, struct.Struct(block).pack)
+        return Launch(Kernel(str(call), str(call.variant), block, submit), call.groups, arguments)
 
 
 BACKEND = SyclBackend()

@@ -13,7 +13,7 @@ from ..._core.errors import Unsupported
 from ..._schema.abi import MAX_GROUP
 from .kernel_call import KernelCall
 from .limits import Limits
-from .runtime import Loaded, Runtime, Submit
+from .runtime import Loaded, Pack, Runtime, Submit
 
 _STATIC_SHARED_MEMORY = 48 * 1024
 _Parameters = c_char_p * 1
@@ -69,13 +69,13 @@ class CudaRuntime(Runtime):
             self._call("cuModuleGetFunction", byref(function), module, call.kernel.entry.encode())
         return Loaded(function.value or 0, MAX_GROUP)
 
-    def bind(self, call: KernelCall) -> Submit:
+    def bind(self, call: KernelCall, pack: Pack) -> Submit:
         kernel, geometry = c_void_p(self.kernel(call)), tuple(map(c_uint, (1, 1, call.group_size, 1, 1, 0)))
         launch, get_context = self._driver.cuLaunchKernel, self._driver.cuCtxGetCurrent
         raw_stream, index, context = _compat.raw_stream_getter("cuda"), self._index, self._context.value
 
-        def submit(groups: int, args: bytes) -> None:
-            current = c_void_p()
+        def submit(groups: int, *values: float) -> None:
+            current, args = c_void_p(), pack(*values)
             get_context(byref(current))
             if current.value == context:
                 status = launch(kernel, groups, *geometry, raw_stream(index), _Parameters(args), None)

@@ -77,6 +77,5 @@ def type_constants(dtypes: Mapping[str, torch.dtype | None]) -> dict[str, int]:
 
 
 def real_bits(value: float, real: torch.dtype) -> int:
-    if real == torch.float32:
-        value = min(max(value, -torch.finfo(real).max), torch.finfo(real).max)
-    return int.from_bytes(struct.pack("<d" if real == torch.float64 else "<f", value), "little")
+    """A number that is too large for float32 becomes infinite, as in torch."""
+    return int.from_bytes(bytes((ctypes.c_double if real == torch.float64 else ctypes.c_float)(value)), "little")

@@ -12,7 +12,7 @@ from ..._core.errors import Unsupported
 from . import launcher
 from .kernel_call import KernelCall
 from .limits import Limits
-from .runtime import Loaded, Runtime, Submit
+from .runtime import Loaded, Pack, Runtime, Submit
 
 
 def _check(message: bytes | None, doing: str) -> None:
@@ -55,7 +55,7 @@ class QueueRuntime(Runtime):
             raise Unsupported(f"{call} was built for sub-groups of {sub_group.value}, not {call.target.sub_group}")
         return Loaded(kernel.value or 0, most.value)
 
-    def bind(self, call: KernelCall) -> Submit:
+    def bind(self, call: KernelCall, pack: Pack) -> Submit:
         current_queue, enqueue = self._current_queue, self._library.xpunorm_submit
         group_size, wait = call.group_size, self._wait
         kernels: dict[int, int] = {}
@@ -66,8 +66,8 @@ class QueueRuntime(Runtime):
             kernels[queue] = self.kernel(call, queue)
             return kernels[queue]
 
-        def submit(groups: int, args: bytes) -> None:
-            queue = current_queue()
+        def submit(groups: int, *values: float) -> None:
+            queue, args = current_queue(), pack(*values)
             kernel = kernels.get(queue) or kernel_for(queue)
             if message := enqueue(queue, kernel, args, len(args), groups, group_size, wait):
                 raise RuntimeError(f"xpunorm: launching {call} failed: {message.decode(errors='replace')}")

@@ -9,7 +9,8 @@ from ..._core.errors import OverKernelLimit, Unsupported
 from .kernel_call import KernelCall, Variant
 from .limits import Limits
 
-Submit = Callable[[int, bytes], None]  # launches this many work-groups, with this argument struct
+Pack = Callable[..., bytes]  # makes the argument struct
+Submit = Callable[..., None]  # takes the number of work-groups, and then the values for `Pack`
 
 
 class Loaded(NamedTuple):
@@ -47,5 +48,5 @@ class Runtime(ABC):
     def _load(self, call: KernelCall, queue: int) -> Loaded: ...
 
     @abstractmethod
-    def bind(self, call: KernelCall) -> Submit:
+    def bind(self, call: KernelCall, pack: Pack) -> Submit:
         """Compiles the call's kernel, or raises Unsupported."""

@@ -31,11 +31,9 @@ def is_in_order(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or (not tensor.is_nested and memory_order(tensor) == list(range(tensor.ndim)))
 
 
-def is_ordinary(value: object) -> bool:
-    """A dense tensor, or a jagged one."""
-    if not isinstance(value, Tensor):
-        return False
-    return value.layout == torch.jagged or (value.layout == torch.strided and not value.is_nested)
+def is_ordinary(tensor: Tensor) -> bool:
+    """Dense, or jagged."""
+    return tensor.layout == (torch.jagged if tensor.is_nested else torch.strided)
 
 
 class NormState(NamedTuple):
@@ -56,18 +54,17 @@ class NormState(NamedTuple):
 
     def norm_for(self, module: Module, input: Tensor) -> Norm | None:
         """None where the call, or the module as it is now, is not what was probed."""
-        recipe, row = self.recipe, self.row
-        if self._left_to_compiler() or input.ndim < recipe.dims or not self.reads.hold_for(module):
+        recipe, row, shape = self.recipe, self.row, tuple(input.shape)
+        if self._left_to_compiler() or len(shape) < recipe.dims or not self.reads.hold_for(module):
             return None
-        if row is not None and input.shape[-len(row) :] != row:  # the module broadcasts, or raises
+        if row is not None and shape[-len(row) :] != row:  # the module broadcasts, or raises
             return None
         weight, bias, eps = found = operands(module, recipe)
-        for name, tensor in ((recipe.weight, weight), (recipe.bias, bias)):
-            if name and not (isinstance(tensor, Tensor) and tensor.shape == row):
-                return None
-        if (weight is not None and bias is not None and bias.dtype != weight.dtype) or not (
-            isinstance(eps, (int, float)) or (eps is None and not recipe.center)
-        ):
+        if recipe.weight and (weight is None or getattr(weight, "shape", None) != row):
+            return None
+        if recipe.bias and (weight is None or getattr(bias, "shape", None) != row or bias.dtype != weight.dtype):  # type: ignore[union-attr]
+            return None
+        if not (isinstance(eps, (int, float)) or (eps is None and not recipe.center)):
             return None
         dtype = self.dtypes.get(situation(input, weight))
         return None if dtype is None else Norm(recipe, found, dtype, self.backend)

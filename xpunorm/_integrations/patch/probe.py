@@ -187,7 +187,7 @@ def _dtypes(probe: _Probe, recipe: Recipe) -> dict[Situation, torch.dtype]:
                 input = probe.input.to(kind, dtype)
                 with torch.autocast(kind, autocast, enabled=autocast is not None):
                     result = probe.theirs(input, input if recipe.gate else None)
-                    found[situation(input, operands(probe.twin, recipe).weight)] = result.dtype
+                    found[situation(input, operands(probe.twin, recipe)[0])] = result.dtype
             except Exception:
                 continue  # a mix of dtypes that the module refuses; it will go on doing so
     return found

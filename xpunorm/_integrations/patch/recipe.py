@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import functional
+from ... import _compat, functional
 from ..._core.spec import Activation, Rounding
 
 # All that a norm's output dtype depends on: the input's dtype, the weight's, and the autocast in force.
@@ -34,18 +34,13 @@ class Recipe(NamedTuple):
     order: Order = "unknown"
 
 
-class Operands(NamedTuple):
-    """What a recipe takes from its module."""
-
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float | None
+Operands = tuple[Tensor | None, Tensor | None, float | None]  # the weight, the bias and eps
 
 
 def operands(module: torch.nn.Module, recipe: Recipe) -> Operands:
-    return Operands(
-        getattr(module, recipe.weight, None) if recipe.weight else None,
-        getattr(module, recipe.bias, None) if recipe.bias else None,
+    return (
+        _compat.parameter(module, recipe.weight) if recipe.weight else None,
+        _compat.parameter(module, recipe.bias) if recipe.bias else None,
         getattr(module, recipe.eps, None) if recipe.eps else recipe.fixed_eps,
     )
 
@@ -56,17 +51,12 @@ def situation(input: Tensor, weight: Tensor | None) -> Situation:
     return input.dtype, None if weight is None else weight.dtype, autocast
 
 
-class Norm(NamedTuple):
+class Norm:
     """A recipe, with all that one call of it needs."""
 
-    recipe: Recipe
-    operands: Operands
-    out_dtype: torch.dtype
-    backend: str | None
-
-    def _options(self) -> dict[str, object]:
-        recipe, (weight, _, eps), out_dtype, backend = self
-        return {
+    def __init__(self, recipe: Recipe, operands: Operands, out_dtype: torch.dtype, backend: str | None) -> None:
+        self._recipe, (weight, self._bias, eps) = recipe, operands
+        self._options: dict[str, object] = {
             "weight": weight,
             "eps": eps,
             "weight_offset": recipe.weight_offset,
@@ -77,15 +67,15 @@ class Norm(NamedTuple):
         }
 
     def of(self, input: Tensor, gate: Tensor | None = None) -> Tensor:
-        recipe = self.recipe
+        recipe = self._recipe
         if gate is not None:
             gated: Callable[..., Tensor] = functional.gated_rms_norm
-            return gated(input, gate, gate_first=recipe.gate_first, activation=recipe.activation, **self._options())
+            return gated(input, gate, gate_first=recipe.gate_first, activation=recipe.activation, **self._options)
         norm: Callable[..., Tensor] = functional.layer_norm if recipe.center else functional.rms_norm
-        return norm(input, input.shape[-recipe.dims :], bias=self.operands.bias, **self._options())
+        return norm(input, tuple(input.shape)[-recipe.dims :], bias=self._bias, **self._options)
 
     def of_sum(self, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         norm: Callable[..., tuple[Tensor, Tensor]] = (
-            functional.add_layer_norm if self.recipe.center else functional.add_rms_norm
+            functional.add_layer_norm if self._recipe.center else functional.add_rms_norm
         )
-        return norm(input, residual, bias=self.operands.bias, **self._options())
+        return norm(input, residual, bias=self._bias, **self._options)

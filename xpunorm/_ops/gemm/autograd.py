@@ -11,12 +11,13 @@ from ..._backends.torch import formulas
 from ..._backends.torch.backend import without_autocast
 from ..._core.layout import Tensors
 from ..._core.spec import GemmSpec, NormSpec
-from ..._runtime import cache, selection
+from ..._runtime import cache, memory, selection
 from ..._schema.operands import GEMM_OPERANDS, PRODUCTS, Saved
 from .. import registry, route
 from ..norm import autograd as norm_autograd
 from ..norm import programs as norm_programs
 from ..norm import traced as norm_traced
+from ..norm import validate as norm_validate
 from ..norm.shapes import Backward, Forward
 from . import shapes, traced
 from .split import flat
@@ -27,7 +28,7 @@ class _Kept(NamedTuple):
 
     spec: GemmSpec
     backend: str | None
-    saved: tuple[str, ...]  # the names of those tensors
+    saved: dict[str, torch.dtype]  # the names of those tensors, and the dtypes that they had
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]  # stats, which is the last, need not have been returned
     wanted: dict[str, torch.dtype]  # of the inputs that need a gradient
@@ -45,15 +46,24 @@ def _save(ctx: _Context, spec: GemmSpec, backend: str | None, tensors: Tensors, 
     ctx.set_materialize_grads(False)
     wanted = {name: tensor.dtype for name, tensor in tensors.items() if tensor.requires_grad}
     batched_bias = "bias0" in tensors and tensors["bias0"].ndim == 2
-    ctx.kept = _Kept(spec, backend, tuple(saved), tuple(tensors), tuple(results), wanted, batched_bias)
+    ctx.kept = _Kept(
+        spec,
+        backend,
+        {name: tensor.dtype for name, tensor in saved.items()},
+        tuple(tensors),
+        tuple(results),
+        wanted,
+        batched_bias,
+    )
 
 
 def _normalise(spec: NormSpec, input: Tensor, weight: Tensor | None, backend: str | None) -> Tensors:
     """The output and the statistics, by whichever route fits."""
     tensors = route.present({"input": input, "weight": weight})
     if torch.is_grad_enabled() or _compat.is_transformed():
+        norm_validate.forward(Forward(spec), tensors)
         return formulas.forward(spec, tensors, with_stats=True)
-    run = norm_traced.norm if route.plain(tensors) is None else norm_programs.run_forward
+    run = norm_traced.norm if route.plain(tensors) is None or input.is_meta else norm_programs.run_forward
     return run(Forward(spec, keep_stats=True), tensors, backend)
 
 
@@ -137,11 +147,22 @@ def _norm_last(kept: _Kept, saved: Tensors, grads: Tensors) -> route.Arguments:
     return results
 
 
+def _check_unchanged(kept: _Kept, saved: Tensors) -> None:
+    """The vendor's GEMMs read these too, and trust their memory as a kernel does."""
+    op = f"the backward of {kept.spec.op}, whose saved tensors must stay as the forward left them"
+    for name, dtype in kept.saved.items():
+        if saved[name].dtype != dtype:
+            raise RuntimeError(f"{op}: {name} must have dtype {dtype}, got {saved[name].dtype}")
+    if route.plain(saved) is not None and route.has_memory(saved):
+        memory.make_readable(saved)
+
+
 def _gradients(ctx: _Context, grad_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
     """For each input, from those of the outputs."""
     kept = ctx.kept
     saved = dict(zip(kept.saved, ctx.saved_tensors, strict=True))
     grads = route.present(dict(zip(kept.outputs, grad_outputs, strict=False)))
+    _check_unchanged(kept, saved)
     with without_autocast(saved["input"].device):
         results = (_norm_first if kept.spec.norm_first else _norm_last)(kept, saved, grads) if grads else {}
     return [results.get(name) for name in kept.inputs]

@@ -10,9 +10,9 @@ from ..._backends.torch import formulas
 from ..._backends.torch.backend import without_autocast
 from ..._core.layout import Tensors
 from ..._core.spec import GemmSpec
-from ..._runtime import cache, selection
+from ..._runtime import cache, memory, selection
 from ..._schema.operands import GEMM_OPERANDS, MAX_WEIGHTS, PRODUCTS, Product, product
-from .. import route, sharding
+from .. import checks, nested, route, sharding
 from . import autograd, programs, split, traced, validate
 from .call import GemmCall
 from .shapes import Gemm
@@ -28,7 +28,11 @@ def _cast(tensor: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
     """As autocast does for nn.Linear."""
     if dtype is None or not isinstance(tensor, Tensor):
         return tensor
-    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+    if not tensor.is_floating_point() or tensor.dtype in (dtype, torch.float64):
+        return tensor
+    if route.plain(one := {"an operand": tensor}) and route.has_memory(one) and tensor.layout == torch.strided:
+        memory.require_storage("an operand", tensor)
+    return tensor.to(dtype)
 
 
 def _checked(call: GemmCall, arguments: route.Arguments, autocast: bool) -> Gemm:
@@ -46,6 +50,10 @@ def _run(call: GemmCall, launches: list[route.Arguments], autocast: bool) -> lis
         training, backend = route.needs_grad(tensors), selection.requested(call.backend)
         settings = (call, autocast, training, backend, _weight_shape(tensors))
         if (found := cache.find(settings, tensors)) is None:
+            if not route.has_memory(tensors):
+                return [_traced(call, each, autocast) for each in launches]
+            if (with_numbers := checks.with_numbers(call)) is not call:
+                return _run(with_numbers, launches, autocast)
             found = programs.add(settings, _checked(call, arguments, autocast), tensors, backend)
         prepared.append((found, tensors, training))
     return [
@@ -61,6 +69,9 @@ def _weight_shape(tensors: Tensors) -> torch.Size | None:
 
 
 def _traced(call: GemmCall, arguments: route.Arguments, autocast: bool) -> Tensors:
+    call = checks.with_numbers(call)
+    if nested.is_nested(arguments):
+        return nested.run_on_rows(call.op, GEMM_OPERANDS, arguments, 1, lambda dense: _run(call, [dense], autocast)[0])
     gemm, tensors = _checked(call, arguments, autocast), route.present(arguments)
     if sharding.is_distributed(tensors):
 
@@ -68,14 +79,13 @@ def _traced(call: GemmCall, arguments: route.Arguments, autocast: bool) -> Tenso
             return {name: t for name, t in _run(call, [local], autocast)[0].items() if name != "stats"}
 
         return sharding.run_on_own_rows(call.op, GEMM_OPERANDS, tensors, programs.row_dims(tensors), (), run)
-    if _compat.is_transformed():
-        return _transformed(call, gemm.spec, tensors)
+    if route.needs_torch_ops(call.op, call.backend):
+        return _in_torch_ops(call, gemm.spec, tensors)
     return traced.run(gemm, tensors, selection.scoped(call.backend))
 
 
-def _transformed(call: GemmCall, spec: GemmSpec, tensors: Tensors) -> Tensors:
-    route.require_torch_backend(call.op, call.backend)
-    if call.fuse:
+def _in_torch_ops(call: GemmCall, spec: GemmSpec, tensors: Tensors) -> Tensors:
+    if call.fuse and _compat.is_transformed():
         raise RuntimeError(f"{call.op}: torch.func and forward-mode AD need fuse=None or False, got True")
     norm_weight = tensors.get("norm_weight")
 
@@ -117,8 +127,11 @@ def norm_linear(
             made[each.weight], made[each.bias] = weight, bias
         return made
 
-    if len(pairs) > MAX_WEIGHTS:  # as a whole, so that an error gives a weight's place among all
-        validate.gemm_spec(call, arguments([product(index) for index in range(len(pairs))], 0), dtype is not None)
+    # As a whole, so that an error gives a weight's place among all.
+    if len(pairs) > MAX_WEIGHTS and not nested.is_nested({"input": input}):
+        validate.gemm_spec(
+            checks.with_numbers(call), arguments([product(index) for index in range(len(pairs))], 0), dtype is not None
+        )
     launches = [arguments(PRODUCTS, first) for first in range(0, len(pairs), MAX_WEIGHTS)]
     return [out for results in _run(call, launches, dtype is not None) for out in results.values()]
 

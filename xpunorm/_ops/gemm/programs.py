@@ -1,6 +1,5 @@
 """Finds or makes the program of a checked GEMM op: fused, or split."""
 
-from collections.abc import Hashable
 from dataclasses import replace
 
 from ..._core import matrices
@@ -11,6 +10,7 @@ from ..._core.program import Program
 from ..._core.trace import Trace
 from ..._runtime import cache, selection
 from ..._schema.operands import GEMM_INPUTS
+from .. import checks
 from . import shapes, split, validate
 from .shapes import Gemm
 
@@ -45,7 +45,7 @@ def row_dims(tensors: Tensors) -> range:
     return range(tensors["weight0"].ndim - 2, tensors["input"].ndim - 1)
 
 
-def add(settings: Hashable, gemm: Gemm, tensors: Tensors, backend: str | None) -> cache.Found:
+def add(settings: cache.Settings, gemm: Gemm, tensors: Tensors, backend: str | None) -> cache.Found:
     """`settings` are what the cache will be asked for."""
 
     def plan(trace: Trace) -> Program:
@@ -60,6 +60,7 @@ def add(settings: Hashable, gemm: Gemm, tensors: Tensors, backend: str | None) -
 def run(gemm: Gemm, tensors: Tensors, backend: str | None) -> Tensors:
     settings = (gemm, backend, tensors["weight0"].shape)
     if (found := cache.find(settings, tensors)) is None:
+        checks.tensors(gemm.spec.op, tensors, ())
         validate.operands(gemm.spec.op, tensors, autocast=True)
         found = add(settings, gemm, tensors, backend)
     return found[0].run(tensors, found[1])

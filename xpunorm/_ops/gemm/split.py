@@ -84,7 +84,7 @@ def _norm_last(problem: GemmProblem, backend: str | None) -> Program:
     if "residual" in given and spec.beta != 1:
         terms["scaled_residual"] = made["out0"]._replace(dtype=real)
     actions: list[Action] = [Compute(_terms, (spec, real), refs(*given), refs(*terms))]
-    actions += [Allocate(Ref(name), layout.shape, layout.dtype) for name, layout in made.items() if name != "stats"]
+    actions += [Allocate(Ref(name), layout) for name, layout in made.items() if name != "stats"]
 
     layouts, residual = given | terms | made, "scaled_residual" if "scaled_residual" in terms else "residual"
     rows = {"input": "product", "residual": residual, "out": "out0", "residual_out": "residual_out"}

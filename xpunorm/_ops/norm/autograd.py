@@ -10,10 +10,10 @@ from ... import _compat
 from ..._backends.torch import formulas
 from ..._core.layout import Tensors
 from ..._core.spec import NormSpec, row_split
-from ..._runtime import cache, selection
+from ..._runtime import cache, memory, selection
 from ..._schema.operands import NORM_INPUTS, NORM_RESULTS, Gradient, Saved, gradient_name
 from .. import registry, route
-from . import programs, traced
+from . import programs, traced, validate
 from .shapes import Backward, result_names
 
 # Dividing by the weight magnifies the output's rounding, its subnormals most of all.
@@ -83,10 +83,14 @@ def run_backward(
 ) -> Tensors:
     """The wanted gradients from BACKWARD_INPUTS, by whichever route fits."""
     differentiable = torch.is_grad_enabled() or grad_stats is not None
-    if not differentiable and route.plain(tensors) is not None:
+    plain = route.plain(tensors) is not None and not tensors["source"].is_meta
+    if plain and not differentiable:
         return programs.run_backward(backward, tensors, backend)
     if not differentiable and not _compat.is_transformed():
         return traced.norm_backward(backward, tensors, backend)
+    validate.backward(backward, tensors)
+    if plain:
+        memory.make_readable(tensors)
     spec, wanted, from_output = backward
     values = formulas.backward(spec, tensors, from_output=from_output, differentiable=True, grad_stats=grad_stats)
     return {name: values[name].to(dtype) for name, dtype in wanted}

@@ -1,13 +1,16 @@
 """Takes a public norm call down the eager route or the traced one."""
 
-from ... import _compat
+import torch
+import torch.nn.functional as F
+
 from ..._backends.torch import formulas
 from ..._backends.torch.backend import without_autocast
 from ..._core.layout import Tensors
 from ..._core.spec import NormSpec
 from ..._runtime import cache, selection
 from ..._schema.operands import DESTINATIONS, STAGES
-from .. import route, sharding
+from ..._schema.ops import NORM_OPS
+from .. import checks, nested, route, sharding
 from . import autograd, programs, traced, validate
 from .call import NormCall
 from .shapes import Forward, result_names
@@ -21,8 +24,15 @@ def norm(call: NormCall, arguments: route.Arguments) -> Tensors:
     training, backend = route.needs_grad(tensors), selection.requested(call.backend)
     if call.inplace:
         tensors |= _overwritten(call, tensors)
-    settings = (call, training, backend)
+    try:  # 8.0 equals 8, but is not taken for it, and the answer must not depend on what the cache holds
+        settings = (call, training, backend, type(call.group_size), type(sum(call.normalized_shape)))
+    except TypeError:
+        return _traced(call, arguments)  # which names the argument
     if (found := cache.find(settings, tensors)) is None:
+        if not route.has_memory(tensors):
+            return _traced(call, arguments)
+        if (with_numbers := checks.with_numbers(call)) is not call:
+            return norm(with_numbers, arguments)
         found = programs.add_forward(settings, _checked(call, arguments), tensors, backend)
     if training:
         return autograd.run_eagerly(found, tensors, backend, call.memory_efficient)
@@ -47,6 +57,9 @@ def _checked(call: NormCall, arguments: route.Arguments) -> Forward:
 
 
 def _traced(call: NormCall, arguments: route.Arguments) -> Tensors:
+    call = checks.with_numbers(call)
+    if nested.is_nested(arguments):
+        return _nested(call, arguments)
     forward, tensors = _checked(call, arguments), route.present(arguments)
     written = {name: tensor for name, tensor in tensors.items() if name in DESTINATIONS}
     inputs = {name: tensor for name, tensor in tensors.items() if name not in DESTINATIONS}
@@ -54,8 +67,8 @@ def _traced(call: NormCall, arguments: route.Arguments) -> Tensors:
         written.update(_overwritten(call, tensors))
     if sharding.is_distributed(tensors):
         return _sharded(call, forward.spec, tensors, written)
-    if _compat.is_transformed():
-        return _transformed(call, forward.spec, inputs, written)
+    if route.needs_torch_ops(call.op, call.backend):
+        return _in_torch_ops(forward.spec, inputs, written)
     if not written:
         return traced.norm(forward, inputs, selection.scoped(call.backend))
     # The op that writes returns nothing, so it is given every result to fill.
@@ -64,6 +77,27 @@ def _traced(call: NormCall, arguments: route.Arguments) -> Tensors:
         written[name] = input.new_empty(input.shape, dtype=spec.out_dtype if name == "out" else spec.sum_dtype)
     traced.norm_into(spec, inputs, written, selection.scoped(call.backend))
     return written
+
+
+def _nested(call: NormCall, arguments: route.Arguments) -> Tensors:
+    input, shape = arguments["input"], call.normalized_shape
+    assert input is not None
+    dims = len(shape) if isinstance(shape, tuple) and shape else 1
+    if input.layout != torch.jagged:
+        if call.inplace or arguments.get("out") is not None:
+            raise NotImplementedError(f"{call.op}: out and inplace take jagged nested tensors, and this one is strided")
+        call = call._replace(backend=selection.requested(call.backend) or "torch")
+    elif nested.is_ragged_within(input, dims) and _is_torchs_layer_norm(call, arguments):
+        return {"out": F.layer_norm(input, shape, arguments["weight"], arguments["bias"], call.eps or 0.0)}
+    elif NORM_OPS[call.op].quantised and input.lengths() is not None:  # type: ignore[attr-defined]
+        raise NotImplementedError(f"{call.op}: amax would count the gaps in this jagged input; call contiguous() on it")
+    return nested.run_on_rows(call.op, STAGES["forward"], arguments, dims, lambda dense: norm(call, dense))
+
+
+def _is_torchs_layer_norm(call: NormCall, arguments: route.Arguments) -> bool:
+    """Which alone can normalise along a ragged dimension."""
+    as_torch = NormCall("layer_norm", call.eps, 0.0, call.backend, call.normalized_shape)
+    return call == as_torch and arguments["out"] is None and selection.requested(call.backend) in (None, "torch")
 
 
 def _sharded(call: NormCall, spec: NormSpec, tensors: Tensors, written: Tensors) -> Tensors:
@@ -75,8 +109,7 @@ def _sharded(call: NormCall, spec: NormSpec, tensors: Tensors, written: Tensors)
     return sharding.run_on_own_rows(call.op, STAGES["forward"], tensors, row_dims, targets, run) | written
 
 
-def _transformed(call: NormCall, spec: NormSpec, inputs: Tensors, written: Tensors) -> Tensors:
-    route.require_torch_backend(call.op, call.backend)
+def _in_torch_ops(spec: NormSpec, inputs: Tensors, written: Tensors) -> Tensors:
     with without_autocast(inputs["input"].device):
         results = formulas.forward(spec, inputs, with_stats=False)
     return results | {name: destination.copy_(results[name]) for name, destination in written.items()}

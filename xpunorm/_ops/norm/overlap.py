@@ -29,31 +29,37 @@ def _reachable(distance: int, dims: list[tuple[int, int]]) -> bool:
     return any(abs(count) < size and _reachable(distance - count * step, rest) for count in counts)
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
+def _overlap(a: Tensor, b: Tensor, distance: int) -> bool:
     """Exact for equal layouts, such as two halves of a fused buffer; otherwise it errs towards yes."""
-    distance = b.data_ptr() - a.data_ptr()
-    if distance >= a.untyped_storage().nbytes() or -distance >= b.untyped_storage().nbytes():
-        return False
     dims_a, dims_b = _dims(a), _dims(b)
     if distance >= _extent(dims_a) or -distance >= _extent(dims_b):
         return False
     return dims_a != dims_b or _reachable(distance, dims_a)
 
 
+def _label(destination: str, tensors: Tensors) -> str:
+    return "residual" if destination == "residual_out" else "input" if tensors["out"] is tensors["input"] else "out"
+
+
 def check_destinations(tensors: Tensors) -> None:
-    for destination in DESTINATIONS:
-        target, replaceable = tensors.get(destination), NORM_RESULTS[destination].may_replace
-        if target is None or target.numel() == 0:
+    # No tensor reaches further than its storage is long, which rules out nearly every pair.
+    spans = [(name, tensor, tensor.data_ptr(), tensor.untyped_storage().nbytes()) for name, tensor in tensors.items()]
+    for destination, target, start, reach in spans:
+        if destination not in DESTINATIONS or target.numel() == 0:
             continue
-        name = "residual" if destination == "residual_out" else "input" if target is tensors["input"] else "out"
         if not target.is_contiguous() and not _is_nested(_dims(target)):
             raise RuntimeError(
-                f"{name} is written to, so its elements must not overlap; "
+                f"{_label(destination, tensors)} is written to, so its elements must not overlap; "
                 f"got shape {list(target.shape)} with strides {list(target.stride())}"
             )
-        for other, tensor in tensors.items():
-            same = tensor.data_ptr() == target.data_ptr() and tensor.stride() == target.stride()
-            if other == destination or (other in replaceable and same and tensor.itemsize == target.itemsize):
+        for other, tensor, address, other_reach in spans:
+            if not -other_reach < (distance := address - start) < reach or other == destination:
                 continue
-            if _overlap(target, tensor):
-                raise RuntimeError(f"{name} is written to, so it must not overlap {other}; they share memory")
+            if other in NORM_RESULTS[destination].may_replace and (
+                tensor is target
+                or (distance, tensor.stride(), tensor.itemsize) == (0, target.stride(), target.itemsize)
+            ):
+                continue
+            if _overlap(target, tensor, distance):
+                label = _label(destination, tensors)
+                raise RuntimeError(f"{label} is written to, so it must not overlap {other}; they share memory")

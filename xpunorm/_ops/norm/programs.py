@@ -1,7 +1,5 @@
 """Finds or makes the program of a checked norm. The eager route and the traced ops both end here."""
 
-from collections.abc import Hashable
-
 import torch
 
 from ..._core.layout import Layout, Tensors
@@ -19,7 +17,7 @@ def forward_program(forward: Forward, given: dict[str, Layout], backend: str | N
     return selection.program(NormProblem(given, results, forward.spec), backend)
 
 
-def add_forward(settings: Hashable, forward: Forward, tensors: Tensors, backend: str | None) -> cache.Found:
+def add_forward(settings: cache.Settings, forward: Forward, tensors: Tensors, backend: str | None) -> cache.Found:
     """`settings` are what the cache will be asked for."""
 
     def plan(trace: Trace) -> Program:
@@ -43,9 +41,11 @@ def run_into(found: cache.Found, tensors: Tensors) -> Tensors:
 
 def run_forward(forward: Forward, tensors: Tensors, backend: str | None) -> Tensors:
     if (found := cache.find((forward, backend), tensors)) is None:
-        validate.operands("xpunorm", forward.spec, tensors)
+        validate.forward(forward, tensors)
         found = add_forward((forward, backend), forward, tensors, backend)
-    return run_into(found, tensors) if "out" in tensors else found[0].run(tensors, found[1])
+    return (
+        run_into(found, tensors) if "out" in tensors or "residual_out" in tensors else found[0].run(tensors, found[1])
+    )
 
 
 def run_backward(backward: Backward, tensors: Tensors, backend: str | None) -> Tensors:
@@ -56,5 +56,7 @@ def run_backward(backward: Backward, tensors: Tensors, backend: str | None) -> T
         results = to_allocate(given, backward_results(backward, given))
         return selection.program(NormProblem(given, results, backward.spec, "backward", backward.from_output), backend)
 
-    prepared, sizes = cache.find((backward, backend), tensors) or cache.add((backward, backend), tensors, plan)
-    return prepared.run(tensors, sizes)
+    if (found := cache.find((backward, backend), tensors, "source")) is None:
+        validate.backward(backward, tensors)
+        found = cache.add((backward, backend), tensors, plan, "source")
+    return found[0].run(tensors, found[1])

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import torch
 
-from ..._core.dtypes import QUANTISED_MAX
+from ..._core.dtypes import QUANTISED_MAX, statistics_dtype
 from ..._core.layout import Tensors
 from ..._core.spec import NormSpec
-from ..._schema.operands import DESTINATIONS, NORM_INPUTS, Dtype, Extent
+from ..._schema.operands import BACKWARD_INPUTS, DESTINATIONS, NORM_INPUTS, Dtype, Extent
 from ..._schema.ops import NORM_OPS
 from .. import checks
 from ..route import Arguments
 from .call import NormCall
-from .shapes import shape_of
+from .shapes import Backward, Forward, shape_of
 
 
 class _TooFewDimensions(ValueError, RuntimeError):
@@ -26,7 +26,7 @@ def _row_dims(call: NormCall, shape: Sequence[int]) -> int:
         if len(shape) == 0:
             raise RuntimeError(f"{op}: input must have at least 1 dimension, got shape []")
         return 1
-    if not isinstance(wanted, tuple) or not all(isinstance(size, (int, torch.SymInt, torch.Tensor)) for size in wanted):
+    if not isinstance(wanted, tuple) or not all(checks.is_integer(size) or size is True for size in wanted):
         raise TypeError(f"{op}: normalized_shape must be a sequence of ints, got {wanted!r}")
     if len(wanted) == 0:
         raise RuntimeError(f"{op}: normalized_shape must have at least 1 dimension, got []")
@@ -40,14 +40,14 @@ def _group_size(call: NormCall, row: Sequence[int]) -> int:
     size = call.group_size
     if size is None:
         return 0
-    if not isinstance(size, (int, torch.SymInt)) or isinstance(size, bool):
+    if not checks.is_integer(size):
         raise TypeError(f"{call.op}: group_size must be an int, got {type(size).__name__}")
     if size < 1 or math.prod(row) % size:
         raise ValueError(f"{call.op}: group_size must divide the row's {math.prod(row)} elements, got {size}")
-    return size
+    return size if isinstance(size, torch.SymInt) else int(size)
 
 
-def operands(op: str, spec: NormSpec, tensors: Tensors) -> None:
+def _check_operands(op: str, spec: NormSpec, tensors: Tensors) -> None:
     """Holds a forward's tensors to the shapes and the dtypes that the table gives them."""
     input = tensors["input"]
     for name, tensor in tensors.items():
@@ -123,10 +123,52 @@ def norm_spec(call: NormCall, arguments: Arguments) -> NormSpec:
         gate_first=bool(call.gate_first),
         silu=kind.gated and call.activation == "silu",
     )
-    operands(op, spec, tensors)
+    _check_operands(op, spec, tensors)
     if call.inplace:
         _check_in_place(call, spec, tensors)
     return spec
+
+
+def _check_rows(op: str, spec: NormSpec, shape: Sequence[int]) -> None:
+    if (
+        not 0 < spec.dims <= len(shape)
+        or spec.group_size < 0
+        or math.prod(shape[-spec.dims :]) % (spec.group_size or 1)
+    ):
+        raise RuntimeError(
+            f"{op}: shape {list(shape)} has no rows of {spec.dims} dimensions in groups of {spec.group_size}"
+        )
+
+
+def forward(settings: Forward, tensors: Tensors) -> None:
+    """For a call whose spec was made earlier, by a trace or by a GEMM's forward, from other tensors."""
+    op, input = "xpunorm's norm", tensors["input"]
+    checks.tensors(op, {name: tensor for name, tensor in tensors.items() if name not in DESTINATIONS}, ())
+    _check_rows(op, settings.spec, input.shape)
+    _check_operands(op, settings.spec, tensors)
+
+
+def backward(settings: Backward, tensors: Tensors) -> None:
+    """What a forward saved can change before the backward: by `tensor.data = ...`, or in a hook."""
+    op, (spec, wanted, _) = "xpunorm's backward, whose saved tensors must stay as the forward left them", settings
+    checks.tensors(
+        op,
+        {name: tensors.get(name) for name in BACKWARD_INPUTS},
+        [name for name, each in BACKWARD_INPUTS.items() if each.required],
+    )
+    shape = tensors["grad_out"].shape
+    _check_rows(op, spec, shape)
+    for name, tensor in tensors.items():
+        checks.shape(op, name, tensor, shape_of(BACKWARD_INPUTS[name].extent, spec, shape))
+    real = statistics_dtype(
+        [spec.sum_dtype, *(dtype for _, dtype in wanted), *(each.dtype for each in tensors.values())]
+    )
+    if tensors["stats"].dtype != real:
+        raise RuntimeError(f"{op}: stats must have dtype {real}, got {tensors['stats'].dtype}")
+    if "grad_input" not in dict(wanted) or ("gate" in tensors) != ("grad_gate" in dict(wanted)):
+        raise RuntimeError(
+            f"{op}: it gives the gradients of the input and of any gate, and {list(dict(wanted))} are wanted"
+        )
 
 
 def trainable(call: NormCall, tensors: Tensors) -> None:
