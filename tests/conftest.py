@@ -2,6 +2,7 @@ import functools
 import os
 import subprocess
 import sys
+import warnings
 from collections import Counter
 from importlib import metadata
 from pathlib import Path
@@ -15,7 +16,7 @@ if not (torch.cuda.is_available() or torch.xpu.is_available()):
 for variable in ("XPUNORM_BACKEND", "XPUNORM_TUNING"):
     os.environ.pop(variable, None)
 os.environ["XDG_CONFIG_HOME"] = os.devnull  # the developer's own tuning file is not under test
-# torch's caches of compiled graphs do not notice a change to our autograd formulas.
+# A graph from torch's caches would not be traced, and tracing is under test.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 torch.set_num_threads(1)
 
@@ -123,5 +124,22 @@ def python():
         )
         assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
         return done.stdout.strip()
+
+    return run
+
+
+@pytest.fixture
+def through_onnx(tmp_path):
+    """Exports a module, and gives what ONNX's reference runtime makes of the input."""
+    pytest.importorskip("onnxscript")
+    from onnx.reference import ReferenceEvaluator
+
+    def run(module, input, dynamo):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.onnx.export(
+                module, (input,), path := str(tmp_path / "model.onnx"), input_names=["x"], dynamo=dynamo, verbose=False
+            )
+        return torch.from_numpy(ReferenceEvaluator(path).run(None, {"x": input.numpy()})[0])
 
     return run

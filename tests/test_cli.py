@@ -71,3 +71,41 @@ def test_the_demo_runs_without_transformers(monkeypatch, capsys):
     assert main(["demo", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
     assert "built-in block" in printed and "gemm_plain" in printed and "on the sycl backend" in printed
+
+
+def stored_results(tmp_path, change):
+    document = json.loads((Path(__file__).parent / "data" / "6525e32" / "results.json").read_text())
+    change(document)
+    (tmp_path / "r.json").write_text(json.dumps(document))
+    return ["bench", "--read", str(tmp_path / "r.json"), "--plot", str(tmp_path / "p.png")]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda document: document.pop("device"), '"device" is missing'),
+        (lambda document: document["kernels"][1].pop("width"), '"kernels", item 2, "width" is missing'),
+        (lambda document: document["kernels"][0]["microseconds"].pop("floor"), 'has a time for "floor"'),
+        (
+            lambda document: document["kernels"][0]["microseconds"].update(sycl=None),
+            '"sycl" must be a valid number, got null',
+        ),
+        (lambda document: document["kernels"][0]["microseconds"].update(sycl=0), "must be greater than 0"),
+        (lambda document: document.update(overheads=[7]), '"overheads", item 1 must be an object'),
+        (lambda document: document.update(version=2), "needs a later xpunorm"),
+    ],
+)
+def test_a_broken_results_file_gets_a_message(tmp_path, capsys, change, message):
+    assert main(stored_results(tmp_path, change)) == 1 and message in capsys.readouterr().err
+
+
+def test_results_with_odd_names_or_no_peer_are_shown_as_text(tmp_path, capsys):
+    def change(document):
+        document["device"], document["versions"] = "node_$1_$2", {}
+        document["kernels"][0]["microseconds"].pop("torch")
+        document["kernels"][1]["microseconds"].pop("sycl")
+        document["overheads"][0]["name"] = "a|b\n\x1b[2J"
+
+    assert main(stored_results(tmp_path, change)) == 0 and (tmp_path / "p.png").exists()
+    shown = capsys.readouterr().out
+    assert "node_$1_$2" in shown and r"| a\|b\n\x1b[2J " in shown and "The floor is the time that a plain copy" in shown

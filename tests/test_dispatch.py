@@ -1,7 +1,9 @@
 """Choosing a backend."""
 
 import threading
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -50,6 +52,21 @@ def test_explain_runs_nothing_and_gives_the_reason():
     assert "no tuning entry" in xpunorm.explain(xpunorm.nn.RMSNormLinear(64, 8), x).reason
     with pytest.raises(ValueError, match="ran none"):
         xpunorm.explain(torch.relu, x)
+
+
+def test_explain_on_many_threads_at_once():
+    def ask(_):
+        return xpunorm.explain(xpunorm.rms_norm, x, (64,), backend="torch").kernel
+
+    def yield_to_another_thread(call):
+        time.sleep(1e-4)
+
+    def ask_while_watching(number):
+        with observe.watching(yield_to_another_thread):
+            return ask(number)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(ask_while_watching, range(400))) == {"torch_forward"}
 
 
 def test_rows_that_are_too_wide_fall_back_or_raise(sycl_cpu):

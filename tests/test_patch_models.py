@@ -158,7 +158,7 @@ def test_gradient_checkpointing_still_recomputes(llama):
     torch.testing.assert_close(logits_and_gradients(llama), wanted)
 
 
-@pytest.mark.parametrize("name", ["llama", "bert"])
+@pytest.mark.parametrize("name", ["llama", "bert", "gemma3_text"])
 def test_a_patched_model_compiles_with_no_graph_break(name):
     torch.compiler.reset()
     xpunorm.patch(model := build(name))

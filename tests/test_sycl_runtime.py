@@ -1,5 +1,6 @@
 """Loading and launching: the launcher, threads, forks, and torch's XPU queue."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -108,3 +109,21 @@ def test_the_xpu_path_asks_torch_for_its_own_devices_queue_at_every_launch(monke
     streams.reverse()
     submit(1)
     assert set(asked) == {1} and submitted == [(streams[1], False), (streams[0], False)]
+
+
+@pytest.mark.parametrize("damaged", ["forward_f32_1xn.sg16.spv", "launcher*.so", paths.STAMP])
+def test_a_truncated_file_is_not_loaded(python, tmp_path, damaged):
+    shutil.copytree(paths.find_built("forward_f32_1xn.sg16.spv").parent, tmp_path / "built")
+    for path in (tmp_path / "built").glob(damaged):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 8 * 4])
+    code = f"""
+        import pathlib, torch, xpunorm
+        xpunorm._build.paths.IN_PACKAGE = pathlib.Path({str(tmp_path / "built")!r})
+        print(xpunorm.rms_norm(torch.ones(2, 8), (8,)).sum().round().item())
+        try:
+            xpunorm.rms_norm(torch.ones(2, 8), (8,), backend="sycl")
+        except RuntimeError as error:
+            print(error)
+    """
+    fallen_back, refusal = python(code, XPUNORM_CACHE=str(tmp_path)).splitlines()
+    assert fallen_back == "16.0" and refusal.endswith("run `xpunorm build`")

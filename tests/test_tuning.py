@@ -1,6 +1,7 @@
 """Tuning files, and `xpunorm tune`."""
 
 import json
+import multiprocessing
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,10 +9,12 @@ import pytest
 import torch
 
 import xpunorm
+from xpunorm._backends.sycl import plan_norm
+from xpunorm._bench import timing
 from xpunorm._cli.main import main
-from xpunorm._core.errors import Unsupported
+from xpunorm._core.errors import OverKernelLimit, Unsupported
 from xpunorm._runtime import selection
-from xpunorm._tables import tuning
+from xpunorm._tables import files, tuning
 
 SAMPLE = Path(__file__).parent / "data" / "tuning_v1.json"
 NORM = {"backend": "sycl", "op": "rms_norm", "stage": "forward", "dtype": "float32", "width": 64}
@@ -129,8 +132,19 @@ def test_the_shipped_tables_read():
     assert checked and checked == [(each.key, each.config, each.fuse) for each in tuning.shipped_entries()]
 
 
+def fastest(monkeypatch, *words):
+    """Every variant still runs, and those whose names hold one of these words are given the best time."""
+    measure = timing.device_microseconds
+    monkeypatch.setattr(
+        timing,
+        "device_microseconds",
+        lambda *given: {name: 1.0 if set(words) & set(name.split()) else 2.0 for name in measure(*given)},
+    )
+
+
 def test_tune_keeps_what_is_there_and_tries_the_users_candidates(sycl_cpu, fresh_plans, tmp_path, capsys, monkeypatch):
     (path := tmp_path / "t.json").write_bytes(SAMPLE.read_bytes())
+    fastest(monkeypatch, "lanes=32", "rows=8")
     candidates = tmp_path / "c.json"
     command = [
         "tune",
@@ -154,7 +168,121 @@ def test_tune_keeps_what_is_there_and_tries_the_users_candidates(sycl_cpu, fresh
         assert main(command) == status
     printed, entries = capsys.readouterr(), json.loads(path.read_text())["entries"]
     assert "lanes=32" in printed.out and "candidate 1" in printed.err
-    assert entries[:2] == json.loads(SAMPLE.read_bytes())["entries"] and len(entries) == 5
+    assert entries[:2] == json.loads(SAMPLE.read_bytes())["entries"] and '"für später"' in path.read_text("utf-8")
+    assert [entry["op"] for entry in entries[2:]] == ["rms_norm", "rms_norm_linear"] and entries[2]["config"][
+        "lanes"
+    ] == 32
     monkeypatch.setenv("XPUNORM_TUNING", str(path))
     x, weight = torch.ones(3, 64, dtype=torch.bfloat16), torch.ones(32, 64, dtype=torch.bfloat16)
-    assert xpunorm.explain(xpunorm.rms_norm_linear, x, None, weight).kernel.startswith("gemm") == entries[-1]["fuse"]
+    assert xpunorm.explain(xpunorm.rms_norm_linear, x, None, weight).kernel.startswith("gemm")
+
+
+TUNE = ["tune", "--device", "cpu", "--op", "rms_norm", "rms_norm_linear", "--shape", "64x576", "2x64x32"]
+
+
+def test_tune_creates_the_file_that_the_variable_names(sycl_cpu, fresh_plans, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XPUNORM_TUNING", str(path := tmp_path / "new" / "t.json"))
+    assert main(["doctor"]) == 0
+    shown = capsys.readouterr().out
+    assert "sycl    calls fail" in shown and "`xpunorm tune` creates it" in shown
+    assert main([*TUNE, "--device", "cuda:99"]) == 1 and not path.parent.exists()
+    assert main(TUNE) == 0 and main(["doctor"]) == 0
+    assert "sycl    ready" in capsys.readouterr().out and norm_kernel(1) and path.exists()
+
+
+def test_tune_writes_only_entries_that_change_something(sycl_cpu, fresh_plans, tmp_path, monkeypatch, capsys):
+    def entries(*winners):
+        with monkeypatch.context() as patch:
+            fastest(patch, *winners)
+            assert main([*TUNE, "--output", str(tmp_path / "t.json")]) == 0
+        return [(entry.key.stage, entry.fuse) for entry in tuning.read(tmp_path / "t.json")]
+
+    assert entries("split") == [] and "Wrote 0 entries" in capsys.readouterr().out
+    assert entries("rows=16", "rows=8") == [("forward", True)]
+    assert entries("split") == [("forward", False)]  # the default, which now undoes an entry
+
+
+def merge_some(path, first):
+    for width in range(first, first + 25):
+        tuning.merge(path, [NORM | {"device": "Some GPU", "width": width, "config": {}}])
+
+
+def test_two_processes_that_merge_into_one_file_lose_nothing(tmp_path):
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.starmap(merge_some, [(tmp_path / "t.json", 1), (tmp_path / "t.json", 26)], chunksize=1)
+    assert sorted(entry.key.width for entry in tuning.read(tmp_path / "t.json")) == list(range(1, 51))
+
+
+@pytest.mark.parametrize("note", ["für später", "\ud800", {"by": ["日本"]}], ids=ascii)
+def test_a_merge_keeps_a_note_as_it_was(tmp_path, note):
+    entry = NORM | {"device": "Some GPU", "config": {}, "note": note, "stage": "FORWARD"}
+    (path := tmp_path / "t.json").write_text(json.dumps({"version": 1, "owner": note, "entries": [entry]}))
+    merge_some(path, 1)
+    document = json.loads(path.read_bytes())
+    assert (document["entries"][0], document["owner"]) == (entry, note)
+    assert note == "\ud800" or "\\u" not in path.read_text("utf-8")
+
+
+def test_an_entry_does_not_break_a_call_with_other_dtypes(tuned):
+    tuned(NORM | {"width": 1024, "config": {"vectors": 8, "lanes": 128}})
+    x = torch.randn(3, 1024)
+    assert xpunorm.explain(xpunorm.rms_norm, x, (1024,)).kernel == "forward_f32_1x8"
+    assert (
+        "entry 1 (rms_norm) is passed over"
+        in xpunorm.explain(xpunorm.rms_norm, x, (1024,), out_dtype=torch.float64).reason
+    )
+    torch.testing.assert_close(
+        xpunorm.rms_norm(x, (1024,), out_dtype=torch.float64).float(), torch.rms_norm(x, (1024,))
+    )
+
+
+@pytest.mark.parametrize(("lanes", "kernel"), [(None, "forward_f32_1x8"), (128, "forward_f32_1xn")])
+def test_settings_outlive_a_kernels_own_limit_or_are_passed_over_aloud(tuned, monkeypatch, recwarn, lanes, kernel):
+    runtime = selection.SYCL.runtime(torch.device("cpu"))
+    bind = runtime.bind
+
+    def limited(call, pack):
+        if call.group_size > 64:
+            raise OverKernelLimit("it allows work-groups of 64", 64)
+        return bind(call, pack)
+
+    # As on a GPU, where the default puts narrow rows together in a group of 128.
+    monkeypatch.setattr(plan_norm, "_rows_for", lambda task, lanes, limits: min(128, limits.max_group) // lanes)
+    monkeypatch.setattr(runtime, "bind", limited)
+    tuned(NORM | {"config": {"vectors": 8} | ({"lanes": lanes, "rows": 1} if lanes else {})})
+    assert norm_kernel(1) == kernel
+    assert any("passing over" in str(each.message) for each in recwarn) == bool(lanes)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"stage": "BACKWARD"},
+        {"stage": " backward "},
+        {"op": "RMS_Norm", "dtype": "BFloat16\t", "backend": "SYCL", "device": " Some GPU "},
+        {"width": 4096.0},
+        {"config": {"vectors": 4.0, "lanes": 128, "rows": 2, "resident": 1, "prefetch": 1}},
+    ],
+    ids=str,
+)
+def test_an_entry_reads_as_its_clean_form_does(tmp_path, change):
+    document = json.loads(SAMPLE.read_bytes()) | {"version": 1.0}
+    document["entries"][0] |= change
+    (tmp_path / "t.json").write_text(json.dumps(document))
+    got, clean = (tuning.read(path)[0] for path in (tmp_path / "t.json", SAMPLE))
+    assert repr((got.key, got.config)) == repr((clean.key, clean.config))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (lambda: "[" * 100000, "more than 32 deep"),
+        (lambda: '{"version": 1, "entries": [], "note": ' + "[" * 32 + "]" * 32 + "}", "more than 32 deep"),
+        (lambda: '{"version": 1, "entries": []}' + " " * files.MAX_BYTES, "larger than 16 MiB"),
+    ],
+)
+def test_a_file_past_the_limits_is_refused(tmp_path, capsys, text, message):
+    (path := tmp_path / "t.json").write_text(text())
+    with pytest.raises(ValueError, match=message):
+        tuning.read(path)
+    assert main(["bench", "--read", str(path)]) == 1 and message in capsys.readouterr().err

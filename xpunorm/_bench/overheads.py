@@ -18,6 +18,8 @@ from .workload import EPS, Workload
 if TYPE_CHECKING:
     from .._tables.formats import OverheadResult
 
+_SHAPES = 1600
+
 
 def _record(name: str, unit: str, values: dict[str, float]) -> OverheadResult:
     return {"name": name, "unit": unit, "values": values}
@@ -36,12 +38,36 @@ def _norms(
     return norms
 
 
+def _new_row_counts(device: torch.device, backends: tuple[str, ...]) -> Iterator[OverheadResult]:
+    """Each call has a shape that no call has had; beside that, as many views of one shape."""
+    x, w = workload.make_data(Workload("rms_norm", "forward", "bfloat16", 1 + _SHAPES, 64), device)[0].values()
+    views = {
+        "new": [x[:rows] for rows in range(1, 1 + _SHAPES)],
+        "repeated": [x[: _SHAPES // 2] for _ in range(_SHAPES)],
+    }
+
+    def next_call(norm: Callable[[Tensor, Tensor], Tensor], inputs: Iterator[Tensor]) -> Tensor:
+        return norm(next(inputs), w)
+
+    norms = _norms(64, device, backends)
+    calls = {f"{kind} {name}": partial(next_call, norms[name], iter(views[kind])) for kind in views for name in norms}
+    times = timing.host_microseconds(calls, device, calls=_SHAPES // timing.HOST_ROUNDS)
+    for kind in views:
+        yield _record(
+            f"host time, eager call at width 64, {kind} row count",
+            "us",
+            {name: times[f"{kind} {name}"] for name in norms},
+        )
+
+
 def host(device: torch.device, backends: tuple[str, ...]) -> Iterator[OverheadResult]:
     x, w = workload.make_data(Workload("rms_norm", "forward", "bfloat16", 1, 4096), device)[0].values()
     calls: dict[str, timing.Function] = {
         name: partial(norm, x, w) for name, norm in _norms(4096, device, backends).items()
     }
     yield _record("host time, eager call at 1 x 4096, no gradient", "us", timing.host_microseconds(calls, device))
+
+    yield from _new_row_counts(device, backends)
 
     x, w = workload.make_data(Workload("rms_norm", "backward", "bfloat16", 2048, 1024), device)[0].values()
     grad = torch.randn_like(x)

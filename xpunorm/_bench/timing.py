@@ -10,6 +10,7 @@ import torch
 
 Function = Callable[[], object]
 _ROUNDS = 7
+HOST_ROUNDS = _ROUNDS + 1  # the first is not counted
 _CALLS_PER_REPLAY = 8
 
 
@@ -84,5 +85,5 @@ def host_microseconds(variants: Mapping[str, Function], device: torch.device, ca
             function()
         return (time.perf_counter() - began) / calls
 
-    rounds = [{name: once(function) for name, function in variants.items()} for _ in range(_ROUNDS + 1)][1:]
+    rounds = [{name: once(function) for name, function in variants.items()} for _ in range(HOST_ROUNDS)][1:]
     return {name: round(statistics.median(each[name] for each in rounds) * 1e6, 2) for name in variants}

@@ -96,6 +96,8 @@ class Size:
         self.formula, self.value, self._guards = formula, value, guards
 
     def combine(self, name: str, other: int) -> int:
+        if not isinstance(other, (int, Size)):
+            raise TypeError(f"a Size has no arithmetic with a {type(other).__name__}")
         formula = _simplified(name, self.formula, formula_of(other))
         value = _ARITHMETIC[name](self.value, value_of(other))
         return value if isinstance(formula, int) else cast(int, Size(formula, value, self._guards))

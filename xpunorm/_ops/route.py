@@ -50,6 +50,11 @@ def needs_grad(tensors: Tensors) -> bool:
     return False
 
 
+def keeps_for_backward(training: bool) -> bool:
+    """`torch.jit.trace` runs a second time with gradients off, and insists on the same graph."""
+    return training or torch.jit.is_tracing()
+
+
 def needs_torch_ops(op: str, backend: str | None) -> bool:
     """`torch.func`, forward-mode AD and ONNX know only torch's own ops."""
     if not _compat.is_transformed():

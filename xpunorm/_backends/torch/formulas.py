@@ -49,8 +49,9 @@ def _native(spec: NormSpec, source: Tensor, weight: Tensor | None, bias: Tensor 
         return None
     dtypes = {parameter.dtype for parameter in (weight, bias) if parameter is not None}
     row = list(source.shape[-spec.dims :])
-    if not spec.center:
-        return F.rms_norm(source, row, weight, spec.eps) if dtypes <= {source.dtype} else None
+    if not spec.center:  # the ONNX exporter that traces does not know torch's RMSNorm
+        usable = dtypes <= {source.dtype} and not torch.jit.is_tracing()
+        return F.rms_norm(source, row, weight, spec.eps) if usable else None
     mixed_on_cpu = source.device.type == "cpu" and source.dtype.itemsize == 2 and dtypes == {torch.float32}
     return F.layer_norm(source, row, weight, bias, spec.eps) if dtypes <= {source.dtype} or mixed_on_cpu else None
 

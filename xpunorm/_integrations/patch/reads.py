@@ -39,6 +39,7 @@ def _follow(found: object, path: Path) -> object:
 class Reads(NamedTuple):
     equal: tuple[tuple[Path, object], ...]
     same: tuple[tuple[Path, object], ...]  # functions, and other things that have no equality to go by
+    methods: tuple[tuple[str, object], ...]  # the class's functions that it called on itself
 
     def hold_for(self, module: torch.nn.Module) -> bool:
         for path, value in self.equal:
@@ -47,6 +48,9 @@ class Reads(NamedTuple):
                 return False
         for path, value in self.same:
             if _follow(module, path) is not value:
+                return False
+        for name, function in self.methods:
+            if name in module.__dict__ or getattr(type(module), name, None) is not function:
                 return False
         return True
 
@@ -61,6 +65,7 @@ class Reader:
     def __init__(self, module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
         self._equal: dict[Path, object] = {}
         self._same: dict[Path, object] = {}
+        self._methods: dict[str, object] = {}
         self._forward, self._running = kind.forward, False
         self.twin: torch.nn.Module = object.__new__(self._watched_class(kind))
         vars(self.twin).update(
@@ -72,7 +77,7 @@ class Reader:
             return self._forward(self.twin, *args, **kwargs)
 
     def reads(self) -> Reads:
-        return Reads(tuple(self._equal.items()), tuple(self._same.items()))
+        return Reads(tuple(self._equal.items()), tuple(self._same.items()), tuple(self._methods.items()))
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:
@@ -97,8 +102,8 @@ class Reader:
                     raise
                 if isinstance(value, (torch.nn.Parameter, torch.nn.Module)):  # which the probe put there
                     return value
-            if isinstance(value, types.MethodType) and value.__self__ is twin:
-                self._same[(name, "__func__")] = value.__func__
+            if isinstance(value, types.MethodType) and value.__func__ is getattr(kind, name, None):
+                self._methods[name] = value.__func__
                 return value
             return self._note((name,), value)
 

@@ -90,7 +90,13 @@ def _subclass(base: type[Module], role: str) -> type[Module]:
         if isinstance(settings := contents.get(STATE), dict):
             vars(self)[STATE] = ROLES[role](self, settings)
 
-    members = {"forward": _forward_of(base), "__reduce_ex__": reduce, "__setstate__": fill}
+    ignored = [*getattr(base, "__jit_ignored_attributes__", ()), STATE]
+    members = {
+        "__jit_ignored_attributes__": ignored,
+        "forward": _forward_of(base),
+        "__reduce_ex__": reduce,
+        "__setstate__": fill,
+    }
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     kind = type(base.__name__, (base,), {**members, **names, STATE: None, "_xpunorm_swapped": _Swapped(base, role)})
     _compat.quantise_as(kind, base)

@@ -36,8 +36,9 @@ def _cast(tensor: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
 
 
 def _checked(call: GemmCall, arguments: route.Arguments, autocast: bool) -> Gemm:
-    spec, training = validate.gemm_spec(call, arguments, autocast), route.needs_grad(route.present(arguments))
-    return Gemm(spec, call.fuse, keep_sum=bool(call.return_residual) or training, keep_stats=training)
+    spec = validate.gemm_spec(call, arguments, autocast)
+    keep = route.keeps_for_backward(route.needs_grad(route.present(arguments)))
+    return Gemm(spec, call.fuse, keep_sum=bool(call.return_residual) or keep, keep_stats=keep)
 
 
 def _run(call: GemmCall, launches: list[route.Arguments], autocast: bool) -> list[Tensors]:

@@ -53,7 +53,8 @@ def _checked(call: NormCall, arguments: route.Arguments) -> Forward:
     spec, tensors = validate.norm_spec(call, arguments), route.present(arguments)
     if training := route.needs_grad(tensors):
         validate.trainable(call, tensors)
-    return Forward(spec, keep_sum=bool(call.return_residual) or training, keep_stats=training)
+    keep = route.keeps_for_backward(training) and not (call.inplace or "out" in tensors or NORM_OPS[call.op].quantised)
+    return Forward(spec, keep_sum=bool(call.return_residual) or keep, keep_stats=keep)
 
 
 def _traced(call: NormCall, arguments: route.Arguments) -> Tensors:
