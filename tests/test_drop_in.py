@@ -41,9 +41,14 @@ def test_torchs_own_samples(backend, device, op_infos, name, dtype):
             (wanted, *torch.autograd.grad(wanted, leaves, grad.double())),
             strict=True,
         )
-        for ours, theirs in pairs:
+        # The contract's scale for the input's gradient is max |dy * w * rstd|, which is large for a narrow row.
+        rows = wide[0].detach().flatten(-len(sample.args[0])) if got.numel() else torch.ones(1, 1)
+        spread = rows.var(-1, correction=0) if name == "layer_norm" else rows.square().mean(-1)
+        weight = leaves[1].abs().max().item() if got.numel() and len(leaves) > 1 else 1
+        dx = (grad.abs().max().item() if got.numel() else 0) * weight * spread.clamp(min=1e-5).rsqrt().max().item()
+        for at, (ours, theirs) in enumerate(pairs):
             size = theirs.nan_to_num().abs().max().item() if theirs.numel() else 0
-            tolerance = 8 * torch.finfo(dtype).eps * max(size, 1)
+            tolerance = 8 * (torch.finfo(dtype).eps * max(size, 1) + torch.finfo(torch.float32).eps * dx * (at == 1))
             torch.testing.assert_close(ours, theirs.to(dtype), rtol=0, atol=tolerance, equal_nan=True)
 
 
@@ -89,6 +94,7 @@ def test_an_eps_that_is_changed_in_place(eps):
         ({"normalized_shape": (numpy.int64(8),)}, None),
         ({"normalized_shape": [numpy.int32(8)]}, None),
         ({"normalized_shape": (torch.tensor(8),)}, None),
+        ({"normalized_shape": (torch.tensor([8]),)}, None),
         ({"normalized_shape": torch.Size([8])}, None),
         ({"group_size": numpy.int64(8)}, None),
         ({"eps": 1, "weight_offset": False}, None),

@@ -94,7 +94,7 @@ def test_a_kernel_with_a_lower_limit_of_its_own_is_planned_again(plan_for, monke
 
     monkeypatch.setattr(runtime, "bind", limited)
     testing.check(testing.Case("rms_norm", (2, 32768), torch.bfloat16, grads="none"), "sycl", "cpu")
-    assert sizes == [1024, 512]
+    assert sizes == [1024, 512] * 2  # for the eager route and for the traced one
 
 
 def test_buffers_over_4_gb_are_planned_with_scratch_that_does_not_grow():

@@ -117,6 +117,12 @@ def test_a_matrix_that_is_freed_before_the_backward(kernels, device, name):
 
 
 @pytest.mark.parametrize("name", TRAINED)
+def test_a_gradient_that_is_freed(kernels, device, name):
+    out = first(CALLS[name](**operands(device, grad=True), backend=kernels))
+    assert_refused(lambda: out.backward(freed(out.detach())), "storage holds 0")
+
+
+@pytest.mark.parametrize("name", TRAINED)
 def test_hooks_that_change_what_was_saved(kernels, device, name):
     def gradient(pack, unpack):
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):

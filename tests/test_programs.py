@@ -74,7 +74,7 @@ def test_a_fused_gemm_is_planned_again_only_for_another_kernel(kernels, device):
 
 
 def test_100000_shapes_leave_one_program(sycl_cpu, monkeypatch):
-    monkeypatch.setattr(cache.Prepared, "run", lambda prepared, tensors, sizes: {"out": sizes})
+    monkeypatch.setattr(cache.Prepared, "run", lambda prepared, tensors, sizes: {"out": sizes[:2]})
     storage = torch.empty(400 * 250 * 8)
     for batch in range(1, 401):
         for tokens in range(1, 251):

@@ -111,9 +111,10 @@ def test_benchmark_results_open_whole(release, tmp_path):
 
 
 def test_a_new_pickle_names_nothing_private():
-    xpunorm.patch(model := torch.nn.Sequential(release_models.Model(), xpunorm.nn.RMSNorm(8)))
-    words = {word for _, word, _ in pickletools.genops(pickle.dumps(model)) if isinstance(word, str)}
-    assert {word for word in words if word.startswith("xpunorm")} == {"xpunorm.nn", "xpunorm.saved"}
+    model = torch.nn.Sequential(release_models.Model(), xpunorm.nn.RMSNorm(8))
+    saved = pickle.dumps((model, xpunorm.patch(model), xpunorm.explain(model, torch.ones(8))))
+    words = {word for _, word, _ in pickletools.genops(saved) if isinstance(word, str)}
+    assert {word for word in words if word.startswith("xpunorm")} == {"xpunorm", "xpunorm.nn", "xpunorm.saved"}
 
 
 @pytest.mark.parametrize("decomposed", [False, True])

@@ -41,7 +41,7 @@ def render() -> str:
         "Fused GEMMs": "Shapes are M x K x N, and the floor is the bare `F.linear`.\n"
         "A backend's own column is `fuse=None`.\n"
         f"`linear_rms_norm` takes and returns a residual.\n\n{results.kernel_table(_suite('gemm'))}",
-        "Host time and memory": results.overhead_table(_read("h100")["overheads"]),
+        "Host time and memory": f"{_source('h100-host')}\n\n{results.overhead_table(_read('h100-host')['overheads'])}",
         "A 1B Llama": f"{_source('h100-model')}\n\n{results.overhead_table(_read('h100-model')['overheads'])}",
         "The CPU device": f"{_source('cpu')}\n\n{results.kernel_table(_read('cpu')['kernels'])}\n\n"
         + results.overhead_table(_read("cpu")["overheads"]),

@@ -19,6 +19,8 @@ from .functional import (
     rms_norm_quant,
 )
 
+Explanation.__module__ = PatchReport.__module__ = __name__  # which is what their pickles then name
+
 __all__ = [
     "Explanation",
     "PatchReport",

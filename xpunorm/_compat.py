@@ -121,6 +121,15 @@ def add_to_compile_cache_keys(tag: str) -> None:
         config.cache_key_tag += tag  # type: ignore[attr-defined]
 
 
+def autocast_dtype(tensor: torch.Tensor) -> tuple[str, torch.dtype] | None:
+    """The kind of the tensor's device and what autocast casts to there, if it is on."""
+    # Quicker than asking for the device's kind.
+    if not torch._C._is_any_autocast_enabled() and (tensor.is_cuda or tensor.is_cpu or tensor.is_xpu):
+        return None
+    kind = tensor.device.type
+    return (kind, torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
 def raw_stream_getter(kind: str) -> Callable[[int], int]:
     """From a device's index to its current stream: a `CUstream`, or the address of a `sycl::queue`."""
     return getattr(torch._C, f"_{kind}_getCurrentRawStream")
@@ -194,13 +203,14 @@ def triton_specialised_parameters(kernel: Any) -> set[str]:  # noqa: ANN401
     return {parameter.name for parameter in kernel.params if not parameter.do_not_specialize}
 
 
-def triton_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[object, ...]]:  # noqa: ANN401
-    """Loads a compiled kernel. Its launcher takes the grid, the stream, this tuple's items, then the arguments.
+def triton_launcher(compiled: Any) -> tuple[Callable[..., None], dict[str, object]]:  # noqa: ANN401
+    """Loads a compiled kernel. Its launcher takes the grid, the stream, this dict's values, then the arguments.
 
     That is how Inductor calls it: with no launch metadata and no hooks.
     """
     launcher = compiled.run  # which loads it, and so sets `function`
-    return launcher, (compiled.function, compiled.packed_metadata, None, None, None)
+    unused = dict.fromkeys(("launch_metadata", "enter_hook", "exit_hook"))
+    return launcher, {"function": compiled.function, "metadata": compiled.packed_metadata, **unused}
 
 
 def triton_descriptor_type() -> Callable[..., object]:

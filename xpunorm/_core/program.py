@@ -41,6 +41,14 @@ class Address:
 
 
 @dataclass(frozen=True)
+class CurrentStream:
+    """Of the problem's device, when the program runs."""
+
+    def __repr__(self) -> str:
+        return "the current stream"
+
+
+@dataclass(frozen=True)
 class Allocate:
     target: Ref
     layout: Layout  # a dense one

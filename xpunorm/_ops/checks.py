@@ -59,7 +59,7 @@ def _is_mutable_number(value: object) -> bool:
     if isinstance(value, tuple):
         return any(_is_mutable_number(each) for each in value)
     if isinstance(value, Tensor):
-        return value.ndim == 0 and not value.requires_grad
+        return (value.ndim == 0 or (value.shape == (1,) and not value.is_floating_point())) and not value.requires_grad
     return type(value).__name__ == "ndarray" and getattr(value, "ndim", None) == 0
 
 

@@ -32,35 +32,44 @@ class Prepared:
 
 UNOBSERVED = Prepared.run = vars(Prepared)["execute"]
 
-Settings = tuple[object, ...]  # all that a program was made from, apart from its tensors
+# All that a program was made from but the tensors' layouts, which it checks itself. It includes the tensors'
+# names, and a width, which leaves few programs to try.
+Key = tuple[object, ...] | None
 Found = tuple[Prepared, Sizes]
 # Readers take no lock, so a tuple here is replaced and never changed.
-_programs: dict[object, tuple[Prepared, ...]] = {}
-_arrivals: deque[object] = deque()  # the key of each program, the oldest first
+_programs: dict[Key, tuple[Prepared, ...]] = {}
+_arrivals: deque[Key] = deque()  # the key of each program, the oldest first
 _lock = threading.Lock()
 
 
-def find(settings: Settings, tensors: Tensors, lead: str = "input") -> Found | None:
-    """Neither the settings nor the tensors need be valid."""
+def key_of(settings: tuple[object, ...], tensors: Tensors, lead: str) -> Key:
+    """With the width of that tensor. None for tensors that have none, which validation reports."""
     try:
-        # The width leaves few programs to try. Each of those checks the tensors in full.
-        for prepared in _programs.get((settings, tensors[lead].shape[-1], *tensors), ()):
+        return *settings, tensors[lead].shape[-1], *tensors
+    except (LookupError, RuntimeError):
+        return None
+
+
+def find(key: Key, tensors: Tensors) -> Found | None:
+    """Neither the key nor the tensors need be valid."""
+    try:
+        for prepared in _programs.get(key, ()):
             try:
                 if (sizes := prepared.match(tensors)) is not None:
                     return prepared, sizes
             except ValueError:  # another rank
                 continue
-    except (LookupError, RuntimeError, TypeError):  # no dimensions, no strides or no hash, which validation reports
+    except (RuntimeError, TypeError):  # no strides or no hash, which validation reports
         pass
     return None
 
 
-def add(settings: Settings, tensors: Tensors, plan: Callable[[Trace], Program], lead: str = "input") -> Found:
+def add(key: Key, tensors: Tensors, plan: Callable[[Trace], Program]) -> Found:
     """Makes and keeps the program for a valid call. It may replace some of `tensors` with readable ones."""
-    if memory.make_readable(tensors, DESTINATIONS) and (found := find(settings, tensors, lead)):
+    if memory.make_readable(tensors, DESTINATIONS) and (found := find(key, tensors)):
         return found
     trace = Trace(tensors)
-    prepared, key = Prepared(trace.finish(plan(trace))), (settings, tensors[lead].shape[-1], *tensors)
+    prepared = Prepared(trace.finish(plan(trace)))
     with _lock:
         if len(_programs.get(key, ())) >= MAX_ALIKE:
             _drop_oldest(key)
@@ -73,7 +82,7 @@ def add(settings: Settings, tensors: Tensors, plan: Callable[[Trace], Program], 
     return prepared, sizes
 
 
-def _drop_oldest(key: object) -> None:
+def _drop_oldest(key: Key) -> None:
     _arrivals.remove(key)
     if kept := _programs[key][:-1]:
         _programs[key] = kept

@@ -5,22 +5,22 @@ A loop over a program's actions would cost more host time than its launch does. 
     def match(tensors):
         input = tensors["input"]
         input_size0, _ = shape = input.shape
-        start, input_address = input.storage_offset(), input.data_ptr()
+        start, input_address = input.storage_offset() * 2, input.data_ptr()
         if shape != (input_size0, 4096) or input.stride() != (4096, 1) or input.dtype is not c0: return None
-        if input.is_neg() or input.untyped_storage().nbytes() < (start + input_size0 * 4096) * 2: return None
+        if input.is_neg() or input.untyped_storage().nbytes() < start + 2 * input_size0 * 4096: return None
         if not ((input_size0 != 0) and ((input_address % 16) == 0)): return None
-        return (input_size0,)
+        return (input_size0, input_address)
 
     def execute(tensors, sizes):
-        (input_size0,) = sizes
-        input = tensors["input"]
+        (input_size0, input_address) = sizes
         out = allocate((input_size0, 4096), (4096, 1), c1)
-        c2(input_size0, input.data_ptr(), out.data_ptr(), input_size0)
+        c2(input_size0, input_address, out.data_ptr(), input_size0)
         return {"out": out}
 
 Only names from the table of operands, and integers, are written as text. All else is passed as an object.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -28,10 +28,10 @@ import torch
 
 from .. import _compat
 from .._core.layout import Layout, Tensors
-from .._core.program import Action, Address, Allocate, Compute, Copy, Fill, Launch, Program, Ref
+from .._core.program import Action, Address, Allocate, Compute, Copy, CurrentStream, Fill, Launch, Program, Ref
 from .._core.sizes import Symbol, Term, replace_all
 
-Sizes = tuple[int, ...]  # a program's arguments, in the order of `symbols`
+Sizes = tuple[int, ...]  # a program's arguments, in the order of `arguments_of`
 Allocator = Callable[..., torch.Tensor]  # as torch.empty(shape, dtype=, device=)
 
 
@@ -64,7 +64,11 @@ class _Writer:
         if value is None or type(value) in (int, bool) or isinstance(value, (Symbol, Term, Ref)):
             return repr(value)
         if isinstance(value, Address):
-            return f"{value.tensor}.data_ptr()"
+            given = self.program.problem.given.get(value.tensor.name)
+            return repr(given.address) if given and symbols(given.address) else f"{value.tensor}.data_ptr()"
+        if isinstance(value, CurrentStream):
+            device = self.program.problem.device
+            return f"{self.constant(_compat.raw_stream_getter(device.type))}({device.index:d})"
         if isinstance(value, tuple):
             items = f"({''.join(f'{self.value(item)}, ' for item in value)})"
             return items if type(value) is tuple else self.constant(type(value)) + items
@@ -97,8 +101,8 @@ class _Writer:
             span = _fixed_span(layout)
         yield f"if {' or '.join(differences)}: return None"
         # It may be negated lazily, have no memory at all, or have had its storage freed. See memory.py.
-        yield f"start, {address} = {name}.storage_offset(), {name}.data_ptr()"
-        missing = f"{address} == start * {size} or {name}.untyped_storage().nbytes() < (start + {span}) * {size}"
+        yield f"start, {address} = {name}.storage_offset() * {size}, {name}.data_ptr()"
+        missing = f"{address} == start or {name}.untyped_storage().nbytes() < start + {size} * ({span})"
         yield f"if {name}.is_neg() or (({missing}) and {name}.numel()): return None"
 
     def match(self, sizes: str) -> Iterator[str]:
@@ -125,9 +129,10 @@ class _Writer:
 
     def execute(self, sizes: str) -> Iterator[str]:
         yield f"{sizes} = sizes"
-        yield from (f"{name} = tensors[{name!r}]" for name in self.program.problem.given)
-        for action in self.program.actions:
-            yield from self._action(action)
+        lines = [line for action in self.program.actions for line in self._action(action)]
+        words = set(re.findall(r"\w+", " ".join(lines)))
+        yield from (f"{name} = tensors[{name!r}]" for name in self.program.problem.given if name in words)
+        yield from lines
         yield f"return {_dictionary({name: Ref(name) for name in self.program.problem.results})}"
 
 
@@ -143,8 +148,8 @@ def _dictionary(tensors: dict[str, Ref]) -> str:
 
 
 def arguments_of(program: Program) -> list[Symbol]:
-    """The row counts and strides that `match` reads from the tensors, and hands to `execute`."""
-    return symbols(tuple((layout.shape, layout.strides) for layout in program.problem.given.values()))
+    """The row counts, strides and addresses that `match` reads from the tensors, and hands to `execute`."""
+    return symbols(program.problem.given)
 
 
 def functions(program: Program, allocate: Allocator | None = None) -> Functions:

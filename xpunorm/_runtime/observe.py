@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 from .._core.layout import Tensors
 from .._core.problem import Problem
 from .._core.program import Explanation, Program
-from .._core.sizes import Symbol, evaluate
+from .._core.sizes import evaluate
 from . import cache, executor
 from .executor import Allocator, Sizes
 
@@ -30,9 +30,7 @@ class Call(NamedTuple):
     @property
     def problem(self) -> Problem:
         """With this call's own sizes."""
-        addresses = {Symbol(name, "address"): tensor.data_ptr() for name, tensor in self.tensors.items()}
-        sizes = dict(zip(executor.arguments_of(self.program), self.sizes, strict=True))
-        return evaluate(self.program.problem, addresses | sizes)
+        return evaluate(self.program.problem, dict(zip(executor.arguments_of(self.program), self.sizes, strict=True)))
 
 
 Watcher = Callable[[Call], Allocator | None]  # an allocator that it returns serves that call

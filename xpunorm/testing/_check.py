@@ -195,9 +195,8 @@ def check_ways(case: Case, backend: str, device: torch.device, ways: list[Way]) 
 
 def check(case: Case, backend: str, device: torch.device | str) -> None:
     """Raises AssertionError if the backend breaks the contract, and SkipCase if the case does not apply."""
-    ways = [
-        Way("between canaries", _memory.Canaries()),
-        Way("as users call it"),
-        Way("through the registered ops", registered=True),
-    ]
-    check_ways(case, backend, selection.indexed(device), ways)
+    device = selection.indexed(device)
+    ways = [Way("between canaries", _memory.Canaries()), Way("through the registered ops", registered=True)]
+    if (backend, device.type) != ("triton", "cpu"):  # the interpreter is slow, and the second way allocates alike
+        ways.append(Way("as users call it"))
+    check_ways(case, backend, device, ways)

@@ -74,15 +74,19 @@ class CudaRuntime(Runtime):
         launch, get_context = self._driver.cuLaunchKernel, self._driver.cuCtxGetCurrent
         raw_stream, index, context = _compat.raw_stream_getter("cuda"), self._index, self._context.value
 
+        alone = torch.cuda.device_count() == 1
+
+        def is_current() -> bool:
+            get_context(byref(current := c_void_p()))
+            return current.value == context
+
         def submit(groups: int, *values: float) -> None:
-            current, args = c_void_p(), pack(*values)
-            get_context(byref(current))
-            if current.value == context:
-                status = launch(kernel, groups, *geometry, raw_stream(index), _Parameters(args), None)
-            else:  # another device is current, or this thread has not touched CUDA yet
-                with self._own_context():
-                    status = launch(kernel, groups, *geometry, raw_stream(index), _Parameters(args), None)
-            if status:
-                raise RuntimeError(f"xpunorm: launching {call} failed: {self._error(status)}")
+            parameters = _Parameters(pack(*values))
+            # With one device, only a thread that has not touched CUDA has no context, and its launch just fails.
+            if (alone or is_current()) and not launch(kernel, groups, *geometry, raw_stream(index), parameters, None):
+                return
+            with self._own_context():
+                if status := launch(kernel, groups, *geometry, raw_stream(index), parameters, None):
+                    raise RuntimeError(f"xpunorm: launching {call} failed: {self._error(status)}")
 
         return submit

@@ -11,7 +11,7 @@ from ... import _compat
 from ..._core.dtypes import QUANTISED_MAX, dtype_name
 from ..._core.errors import Unsupported
 from ..._core.layout import ACCESS_BYTES, Layout, Layouts
-from ..._core.program import Address, Kernel, Launch, Ref
+from ..._core.program import Address, CurrentStream, Kernel, Launch, Ref
 from ..._core.sizes import Size, concrete, replace_all
 from .kernel_call import Descriptor, KernelCall, Limits
 
@@ -139,21 +139,21 @@ def compiled(call: KernelCall, layouts: Layouts, device: torch.device) -> Launch
             run, head = _compat.triton_launcher(compile_call(call, layouts))
     except Exception as error:
         raise Unsupported(f"building {call} failed: {type(error).__name__}: {error}") from error
-    raw_stream, current_device = _compat.raw_stream_getter(device.type), _compat.device_index_getter(device.type)
-    alone = module.device_count() == 1
+    current_device = _compat.device_index_getter(device.type)
 
-    def launch(programs: int, *arguments: object) -> None:
-        if alone or current_device() == number:
-            return run(programs, 1, 1, raw_stream(number), *head, *arguments)
+    def on_own_device(*arguments: object) -> None:
+        if current_device() == number:
+            return run(*arguments)
         with module.device(number):
-            return run(programs, 1, 1, raw_stream(number), *head, *arguments)
+            return run(*arguments)
 
-    def launch_described(programs: int, *arguments: object) -> None:
+    def with_descriptors(*arguments: object) -> None:
         described = _with_descriptors(arguments)
         with module.device(number):
             # Encoding a descriptor needs a context, which a new thread gets from any call of the runtime.
             module.is_current_stream_capturing()
-            run(programs, 1, 1, raw_stream(number), *head, *described)
+            run(*described)
 
-    arguments = _arguments(call, layouts, lambda name: Address(Ref(name)))
-    return _launch(call, arguments, launch_described if call.descriptors else launch)
+    launch = with_descriptors if call.descriptors else run if module.device_count() == 1 else on_own_device
+    grid = {"grid_y": 1, "grid_z": 1, "stream": CurrentStream()}
+    return _launch(call, {**grid, **head, **_arguments(call, layouts, lambda name: Address(Ref(name)))}, launch)

@@ -18,6 +18,7 @@ from torch.nn import Module
 from ... import _compat
 from . import norms, swap
 from .reads import Reader, Reads
+from .recipe import apply
 
 _MAX_SWITCHES = 3  # boolean attributes that are tried in every position
 
@@ -87,7 +88,8 @@ def _add_and_normalise(module: Module, attended: Tensor, x: Tensor) -> tuple[Ten
         and norms.is_in_order(x)
         and (norm := state.norm_for(module, x)) is not None
     ):
-        return norm.of_sum(attended, x)
+        results = apply(norm, attended, residual=x)
+        return results["out"], results["residual_out"]
     total = x + attended
     return module(total), total
 

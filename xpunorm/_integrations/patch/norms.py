@@ -10,7 +10,7 @@ from torch.nn import Module
 from ..._runtime import selection
 from . import probe, swap
 from .reads import Reader, Reads, Unrecognised
-from .recipe import Norm, Recipe, Situation, operands, situation
+from .recipe import Norm, Recipe, Situation, apply, operands, situation
 
 _MAX_KNOWN = 256
 
@@ -67,7 +67,7 @@ class NormState(NamedTuple):
         if not (isinstance(eps, (int, float)) or (eps is None and not recipe.center)):
             return None
         dtype = self.dtypes.get(situation(input, weight))
-        return None if dtype is None else Norm(recipe, found, dtype, self.backend)
+        return None if dtype is None else (recipe, found, dtype, self.backend)
 
     def run(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         recipe, input, count = self.recipe, args[0] if args else None, len(args) + len(kwargs)
@@ -85,13 +85,13 @@ class NormState(NamedTuple):
             return NotImplemented
         assert gate is None or isinstance(gate, Tensor)
         if recipe.order == "contiguous" or (is_in_order(input) and (gate is None or is_in_order(gate))):
-            return norm.of(input, gate)
+            return apply(norm, input, gate)["out"]
         if recipe.order != "kept" or gate is not None or input.is_nested:
             return NotImplemented
         order = memory_order(input)
         if order[-recipe.dims :] != list(range(input.ndim - recipe.dims, input.ndim)):
             return NotImplemented
-        return norm.of(input.permute(order)).permute([order.index(dim) for dim in range(input.ndim)])
+        return apply(norm, input.permute(order))["out"].permute([order.index(dim) for dim in range(input.ndim)])
 
 
 def wrong_build(module: Module) -> str | None:

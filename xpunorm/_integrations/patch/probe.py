@@ -14,7 +14,7 @@ from ... import _compat
 from ..._core.dtypes import FLOATS
 from ..._core.spec import Activation, Rounding
 from .reads import Reader, Unrecognised, is_plain
-from .recipe import Norm, Order, Recipe, Situation, operands, situation
+from .recipe import Order, Recipe, Situation, apply, operands, situation
 
 # Rows of very different sizes: the small ones show eps, and the large ones any clamping.
 _ROW_SCALES = (1.0, 3.0, 1e-2, 1e-3, 1e-4, 300.0)
@@ -63,7 +63,7 @@ class _Probe:
         return result
 
     def ours(self, recipe: Recipe, input: Tensor, gate: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return Norm(recipe, operands(self.twin, recipe), dtype, "torch").of(input, gate)
+        return apply((recipe, operands(self.twin, recipe), dtype, "torch"), input, gate)["out"]
 
     def agrees(self, recipe: Recipe, wanted: Tensor, input: Tensor, gate: Tensor | None) -> bool:
         got = self.ours(recipe, input, gate, torch.float32)

@@ -1,13 +1,18 @@
-"""A foreign norm module's formula, in terms of our functions."""
+"""A foreign norm module's formula, in terms of our ops."""
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ... import _compat, functional
+from ... import _compat
+from ..._core.layout import Tensors
 from ..._core.spec import Activation, Rounding
+from ..._ops.norm import entry
+from ..._ops.norm.call import NormCall
+from ..._schema.ops import NORM_OPS
+
+_OPS = {(op.center, op.adds, op.gated): name for name, op in NORM_OPS.items() if not op.quantised}
 
 # All that a norm's output dtype depends on: the input's dtype, the weight's, and the autocast in force.
 Situation = tuple[torch.dtype, torch.dtype | None, tuple[str, torch.dtype] | None]
@@ -46,36 +51,18 @@ def operands(module: torch.nn.Module, recipe: Recipe) -> Operands:
 
 
 def situation(input: Tensor, weight: Tensor | None) -> Situation:
-    kind = input.device.type
-    autocast = (kind, torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else None
-    return input.dtype, None if weight is None else weight.dtype, autocast
+    return input.dtype, None if weight is None else weight.dtype, _compat.autocast_dtype(input)
 
 
-class Norm:
-    """A recipe, with all that one call of it needs."""
+Norm = tuple[Recipe, Operands, torch.dtype, str | None]  # with the dtype to return, and the backend
 
-    def __init__(self, recipe: Recipe, operands: Operands, out_dtype: torch.dtype, backend: str | None) -> None:
-        self._recipe, (weight, self._bias, eps) = recipe, operands
-        self._options: dict[str, object] = {
-            "weight": weight,
-            "eps": eps,
-            "weight_offset": recipe.weight_offset,
-            "rounding": recipe.rounding,
-            "group_size": recipe.group_size,
-            "out_dtype": out_dtype,
-            "backend": backend,
-        }
 
-    def of(self, input: Tensor, gate: Tensor | None = None) -> Tensor:
-        recipe = self._recipe
-        if gate is not None:
-            gated: Callable[..., Tensor] = functional.gated_rms_norm
-            return gated(input, gate, gate_first=recipe.gate_first, activation=recipe.activation, **self._options)
-        norm: Callable[..., Tensor] = functional.layer_norm if recipe.center else functional.rms_norm
-        return norm(input, tuple(input.shape)[-recipe.dims :], bias=self._bias, **self._options)
-
-    def of_sum(self, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        norm: Callable[..., tuple[Tensor, Tensor]] = (
-            functional.add_layer_norm if self._recipe.center else functional.add_rms_norm
-        )
-        return norm(input, residual, bias=self._bias, **self._options)
+def apply(norm: Norm, input: Tensor, gate: Tensor | None = None, residual: Tensor | None = None) -> Tensors:
+    """Its results by name. This is every patched module's hot path, so it does what the public functions do itself."""
+    recipe, (weight, bias, eps), out_dtype, backend = norm
+    kind = _OPS[recipe.center, residual is not None, gate is not None]
+    shape = tuple(input.shape)[-recipe.dims :] if residual is None and gate is None else ()
+    call = NormCall(kind, eps, recipe.weight_offset, backend, shape, recipe.rounding, recipe.group_size, out_dtype)
+    if gate is not None:
+        call = call._replace(gate_first=recipe.gate_first, activation=recipe.activation)
+    return entry.norm(call, {"input": input, "residual": residual, "gate": gate, "weight": weight, "bias": bias})

@@ -147,14 +147,15 @@ def _norm_last(kept: _Kept, saved: Tensors, grads: Tensors) -> route.Arguments:
     return results
 
 
-def _check_unchanged(kept: _Kept, saved: Tensors) -> None:
+def _check_unchanged(kept: _Kept, saved: Tensors, grads: Tensors) -> None:
     """The vendor's GEMMs read these too, and trust their memory as a kernel does."""
     op = f"the backward of {kept.spec.op}, whose saved tensors must stay as the forward left them"
     for name, dtype in kept.saved.items():
         if saved[name].dtype != dtype:
             raise RuntimeError(f"{op}: {name} must have dtype {dtype}, got {saved[name].dtype}")
-    if route.plain(saved) is not None and route.has_memory(saved):
-        memory.make_readable(saved)
+    for tensors in (saved, grads):
+        if route.plain(tensors) is not None and route.has_memory(tensors):
+            memory.make_readable(tensors)
 
 
 def _gradients(ctx: _Context, grad_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -162,7 +163,7 @@ def _gradients(ctx: _Context, grad_outputs: Sequence[Tensor | None]) -> list[Ten
     kept = ctx.kept
     saved = dict(zip(kept.saved, ctx.saved_tensors, strict=True))
     grads = route.present(dict(zip(kept.outputs, grad_outputs, strict=False)))
-    _check_unchanged(kept, saved)
+    _check_unchanged(kept, saved, grads)
     with without_autocast(saved["input"].device):
         results = (_norm_first if kept.spec.norm_first else _norm_last)(kept, saved, grads) if grads else {}
     return [results.get(name) for name in kept.inputs]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ... import _compat
@@ -19,9 +20,8 @@ from .shapes import Gemm
 
 
 def _autocast_dtype(input: Tensor | None) -> torch.dtype | None:
-    kind = input.device.type if isinstance(input, Tensor) else "meta"
-    enabled = kind != "meta" and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if enabled else None
+    autocast = _compat.autocast_dtype(input) if isinstance(input, Tensor) else None
+    return None if autocast is None else autocast[1]
 
 
 def _cast(tensor: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
@@ -49,24 +49,18 @@ def _run(call: GemmCall, launches: list[route.Arguments], autocast: bool) -> lis
         if tensors is None:
             return [_traced(call, each, autocast) for each in launches]
         training, backend = route.needs_grad(tensors), selection.requested(call.backend)
-        settings = (call, autocast, training, backend, _weight_shape(tensors))
-        if (found := cache.find(settings, tensors)) is None:
+        key = programs.key_of((call, autocast, training, backend), tensors)
+        if (found := cache.find(key, tensors)) is None:
             if not route.has_memory(tensors):
                 return [_traced(call, each, autocast) for each in launches]
             if (with_numbers := checks.with_numbers(call)) is not call:
                 return _run(with_numbers, launches, autocast)
-            found = programs.add(settings, _checked(call, arguments, autocast), tensors, backend)
+            found = programs.add(key, _checked(call, arguments, autocast), tensors, backend)
         prepared.append((found, tensors, training))
     return [
         autograd.run_eagerly(found, tensors, backend) if training else found[0].run(tensors, found[1])
         for found, tensors, training in prepared
     ]
-
-
-def _weight_shape(tensors: Tensors) -> torch.Size | None:
-    """A model has several weights for one width of input, so this tells their programs apart."""
-    weight = tensors.get("weight0")
-    return None if weight is None or weight.is_nested else weight.shape
 
 
 def _traced(call: GemmCall, arguments: route.Arguments, autocast: bool) -> Tensors:
@@ -98,7 +92,14 @@ def _in_torch_ops(call: GemmCall, spec: GemmSpec, tensors: Tensors) -> Tensors:
 
     with without_autocast(tensors["input"].device):
         if spec.norm_first:
-            return split.linears(norm(tensors["input"], tensors["weight0"].dtype), tensors, spec.out_dtype)
+            normalised, present = (
+                norm(tensors["input"], tensors["weight0"].dtype),
+                [each for each in PRODUCTS if each.weight in tensors],
+            )
+            return {
+                out: F.linear(normalised, tensors[weight], tensors.get(bias)).to(spec.out_dtype)
+                for weight, bias, out in present
+            }
         total = split.scaled_product(tensors, spec.alpha)
         total = (total.add(tensors["residual"], alpha=spec.beta) if "residual" in tensors else total).to(spec.sum_dtype)
         return {"out0": norm(total, spec.out_dtype), "residual_out": total}
@@ -120,7 +121,9 @@ def norm_linear(
     if len(biases) != len(weights):
         raise ValueError(f"{call.op}: bias must have {len(weights)} entries, as weight has, got {len(biases)}")
     dtype = _autocast_dtype(input)
-    pairs = [(_cast(weight, dtype), _cast(bias, dtype)) for weight, bias in zip(weights, biases)]  # noqa: B905
+    pairs: list[tuple[Tensor | None, Tensor | None]] = list(zip(weights, biases))  # noqa: B905
+    if dtype is not None:
+        pairs = [(_cast(weight, dtype), _cast(bias, dtype)) for weight, bias in pairs]
 
     def arguments(names: Sequence[Product], first: int) -> route.Arguments:
         made = {"input": input, "norm_weight": norm_weight}

@@ -45,22 +45,28 @@ def row_dims(tensors: Tensors) -> range:
     return range(tensors["weight0"].ndim - 2, tensors["input"].ndim - 1)
 
 
-def add(settings: cache.Settings, gemm: Gemm, tensors: Tensors, backend: str | None) -> cache.Found:
-    """`settings` are what the cache will be asked for."""
+def key_of(settings: tuple[object, ...], tensors: Tensors) -> cache.Key:
+    """A model has several weights for one width of input, so the first weight's shape stands for the width."""
+    try:
+        return *settings, tensors["weight0"].shape, *tensors
+    except (LookupError, RuntimeError):  # missing or nested, which validation reports
+        return None
 
+
+def add(key: cache.Key, gemm: Gemm, tensors: Tensors, backend: str | None) -> cache.Found:
     def plan(trace: Trace) -> Program:
         given = trace.layouts(GEMM_INPUTS, row_dims(tensors))
         return _program(
             GemmProblem(given, to_allocate(given, shapes.results(gemm, given)), gemm.spec), gemm.fuse, backend
         )
 
-    return cache.add(settings, tensors, plan)
+    return cache.add(key, tensors, plan)
 
 
 def run(gemm: Gemm, tensors: Tensors, backend: str | None) -> Tensors:
-    settings = (gemm, backend, tensors["weight0"].shape)
-    if (found := cache.find(settings, tensors)) is None:
+    key = key_of((gemm, backend), tensors)
+    if (found := cache.find(key, tensors)) is None:
         checks.tensors(gemm.spec.op, tensors, ())
         validate.operands(gemm.spec.op, tensors, autocast=True)
-        found = add(settings, gemm, tensors, backend)
+        found = add(key, gemm, tensors, backend)
     return found[0].run(tensors, found[1])

@@ -35,18 +35,14 @@ def scaled_product(tensors: Tensors, alpha: float) -> Tensor:
     return torch.addmm(addend, flat(input), weight.mT, beta=beta, alpha=alpha).view(*input.shape[:-1], weight.shape[0])
 
 
-def linears(normalised: Tensor, tensors: Tensors, out_dtype: torch.dtype) -> Tensors:
-    return {
-        out: F.linear(normalised, tensors[weight], tensors.get(bias)).to(out_dtype)
-        for weight, bias, out in PRODUCTS
-        if weight in tensors
-    }
-
-
 def _products(tensors: Tensors, out_dtype: torch.dtype) -> Tensors:
-    normalised = tensors["normalised"]
+    normalised, outs = tensors["normalised"], {}
     with torch.no_grad(), without_autocast(normalised.device):
-        return {name: out.detach() for name, out in linears(normalised, tensors, out_dtype).items()}
+        for weight, bias, out in PRODUCTS:
+            if weight in tensors:
+                product = F.linear(normalised, tensors[weight], tensors.get(bias))
+                outs[out] = product.detach() if product.dtype is out_dtype else product.to(out_dtype)
+    return outs
 
 
 def _terms(tensors: Tensors, spec: GemmSpec, real: torch.dtype) -> Tensors:

@@ -21,6 +21,13 @@ _SMALLEST_SAFE_WEIGHT = 2.0**-10
 _LARGEST_BIAS_RATIO = 4
 
 _GRADIENT_NAMES = {name: gradient_name(name) for name in NORM_INPUTS | NORM_RESULTS}
+# As sets of names, which are quicker to ask than the table.
+_SAVED = {kind: {name for name, each in NORM_INPUTS.items() if each.saved is kind} for kind in Saved}
+_ALWAYS_SAVED, _SAVED_WITH_OUTPUT = _SAVED[Saved.ALWAYS], _SAVED[Saved.ALWAYS] | _SAVED[Saved.WITH_OUTPUT]
+_ALWAYS_WRITTEN, _AS_INPUT = (
+    {name for name, each in NORM_INPUTS.items() if each.gradient is kind}
+    for kind in (Gradient.ALWAYS, Gradient.AS_INPUT)
+)
 
 
 def can_rebuild_from_output(spec: NormSpec, tensors: Tensors) -> bool:
@@ -61,16 +68,14 @@ def _save(
     ctx: _Context, spec: NormSpec, backend: str | None, tensors: Tensors, results: Tensors, from_output: bool
 ) -> None:
     """What is saved does not depend on the backend: checkpointing may recompute it on another."""
-    input, needs_output = tensors["input"], from_output or "gate" in tensors
+    input, to_save = tensors["input"], _SAVED_WITH_OUTPUT if from_output or "gate" in tensors else _ALWAYS_SAVED
     saved = {"source": results["out"] if from_output else input if spec.sum_dtype is None else results["residual_out"]}
     wanted, inputs = [], {}
     for name, tensor in tensors.items():
-        operand = NORM_INPUTS[name]
-        if operand.saved is Saved.ALWAYS or (needs_output and operand.saved is Saved.WITH_OUTPUT):
+        if name in to_save:
             saved[name] = tensor
         inputs[name] = needed = tensor.requires_grad
-        shared = operand.gradient is Gradient.AS_INPUT and tensor.dtype == input.dtype
-        if operand.gradient is Gradient.ALWAYS or (needed and not shared):
+        if name in _ALWAYS_WRITTEN or (needed and not (name in _AS_INPUT and tensor.dtype == input.dtype)):
             wanted.append((_GRADIENT_NAMES[name], tensor.dtype))
     saved["stats"] = results["stats"]
     ctx.save_for_backward(*saved.values())

@@ -21,19 +21,23 @@ def norm(call: NormCall, arguments: route.Arguments) -> Tensors:
     tensors = route.plain(arguments)
     if tensors is None:
         return _traced(call, arguments)
-    training, backend = route.needs_grad(tensors), selection.requested(call.backend)
+    training, backend = route.needs_grad(tensors), call.backend
+    if backend is None:
+        backend = selection.requested(None)
     if call.inplace:
         tensors |= _overwritten(call, tensors)
-    try:  # 8.0 equals 8, but is not taken for it, and the answer must not depend on what the cache holds
-        settings = (call, training, backend, type(call.group_size), type(sum(call.normalized_shape)))
-    except TypeError:
-        return _traced(call, arguments)  # which names the argument
-    if (found := cache.find(settings, tensors)) is None:
+    try:
+        width = sum(call.normalized_shape) if call.normalized_shape else tensors["input"].shape[-1]
+    except (LookupError, RuntimeError, TypeError, ValueError):
+        return _traced(call, arguments)  # which takes a nested input, and otherwise names what is wrong
+    # 8.0 equals 8, but is not taken for it, and the answer must not depend on what the cache holds.
+    key = (call, training, backend, type(call.group_size), type(width), width, *tensors)
+    if (found := cache.find(key, tensors)) is None:
         if not route.has_memory(tensors):
             return _traced(call, arguments)
         if (with_numbers := checks.with_numbers(call)) is not call:
             return norm(with_numbers, arguments)
-        found = programs.add_forward(settings, _checked(call, arguments), tensors, backend)
+        found = programs.add_forward(key, _checked(call, arguments), tensors, backend)
     if training:
         return autograd.run_eagerly(found, tensors, backend, call.memory_efficient)
     if call.inplace or "out" in tensors:
@@ -98,7 +102,7 @@ def _nested(call: NormCall, arguments: route.Arguments) -> Tensors:
 def _is_torchs_layer_norm(call: NormCall, arguments: route.Arguments) -> bool:
     """Which alone can normalise along a ragged dimension."""
     as_torch = NormCall("layer_norm", call.eps, 0.0, call.backend, call.normalized_shape)
-    return call == as_torch and arguments["out"] is None and selection.requested(call.backend) in (None, "torch")
+    return call == as_torch and arguments.get("out") is None and selection.requested(call.backend) in (None, "torch")
 
 
 def _sharded(call: NormCall, spec: NormSpec, tensors: Tensors, written: Tensors) -> Tensors:

@@ -17,14 +17,12 @@ def forward_program(forward: Forward, given: dict[str, Layout], backend: str | N
     return selection.program(NormProblem(given, results, forward.spec), backend)
 
 
-def add_forward(settings: cache.Settings, forward: Forward, tensors: Tensors, backend: str | None) -> cache.Found:
-    """`settings` are what the cache will be asked for."""
-
+def add_forward(key: cache.Key, forward: Forward, tensors: Tensors, backend: str | None) -> cache.Found:
     def plan(trace: Trace) -> Program:
         row_dims = range(tensors["input"].ndim - forward.spec.dims)
         return forward_program(forward, trace.layouts(STAGES["forward"], row_dims), backend)
 
-    return cache.add(settings, tensors, plan)
+    return cache.add(key, tensors, plan)
 
 
 def run_into(found: cache.Found, tensors: Tensors) -> Tensors:
@@ -40,9 +38,10 @@ def run_into(found: cache.Found, tensors: Tensors) -> Tensors:
 
 
 def run_forward(forward: Forward, tensors: Tensors, backend: str | None) -> Tensors:
-    if (found := cache.find((forward, backend), tensors)) is None:
+    key = cache.key_of((forward, backend), tensors, "input")
+    if (found := cache.find(key, tensors)) is None:
         validate.forward(forward, tensors)
-        found = add_forward((forward, backend), forward, tensors, backend)
+        found = add_forward(key, forward, tensors, backend)
     return (
         run_into(found, tensors) if "out" in tensors or "residual_out" in tensors else found[0].run(tensors, found[1])
     )
@@ -56,7 +55,8 @@ def run_backward(backward: Backward, tensors: Tensors, backend: str | None) -> T
         results = to_allocate(given, backward_results(backward, given))
         return selection.program(NormProblem(given, results, backward.spec, "backward", backward.from_output), backend)
 
-    if (found := cache.find((backward, backend), tensors, "source")) is None:
+    key = cache.key_of((backward, backend), tensors, "source")
+    if (found := cache.find(key, tensors)) is None:
         validate.backward(backward, tensors)
-        found = cache.add((backward, backend), tensors, plan, "source")
+        found = cache.add(key, tensors, plan)
     return found[0].run(tensors, found[1])
