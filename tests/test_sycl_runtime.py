@@ -93,6 +93,17 @@ def test_the_build_refuses_an_image_of_another_sub_group_size():
         images.check(paths.find_built(kernel.file(catalog.SPIRV8)).read_bytes(), kernel, catalog.SPIRV16)
 
 
+def test_the_build_refuses_a_round_trip_through_float16(tmp_path):
+    if (compiler := toolchain.find()) is None:
+        pytest.skip("there is no DPC++")
+    sources = shutil.copytree(paths.sources(), tmp_path / "sources")
+    target = sources / "common" / "target.hpp"
+    target.write_text(target.read_text().replace("kKeepsRoundTrips = false", "kKeepsRoundTrips = true"))
+    kernel = next(each for each in catalog.KERNELS if each.name == "forward_f32_1xn")
+    with pytest.raises(toolchain.BuildError, match="converts to float16 and back"):
+        images.compile_kernels(compiler, [kernel], catalog.SPIRV16, tmp_path, sources)
+
+
 def test_the_xpu_path_asks_torch_for_its_own_devices_queue_at_every_launch(monkeypatch):
     """Two CPU queues stand in for torch's streams on a second GPU, which is not the current one."""
     streams, asked = [queues.open_cpu()._current_queue() for _ in range(2)], []

@@ -46,6 +46,24 @@ def test_the_sum_is_rounded_before_the_statistics(backend, device):
     assert (out.tolist(), total.tolist()) == ([0.27734375, 1.390625], [1, 5])
 
 
+def test_a_sum_rounds_to_float16_as_torch_does(kernels, device):
+    """Every float16, each midpoint between two, and the float32 on either side of those."""
+    exact = torch.arange(0x7C01).to(torch.int16).view(float16).float()  # up to infinity
+    midpoints = torch.cat([(exact[:-2] + exact[1:-1]) / 2, torch.tensor([65520.0])])
+    others = torch.tensor([1e-45, 1e-30, 65536, 1e5, 2.0**114, 2.0**115, 3.4e38, torch.nan])
+    x = torch.cat([exact, midpoints, midpoints.nextafter(exact[:1]), midpoints.nextafter(exact[-1:]), others])
+    x = F.pad(torch.cat([x, -x]), (0, -2 * len(x) % 4096)).view(-1, 4096).to(device)
+    _, total = xpunorm.add_rms_norm(x, torch.full_like(x, -0.0), residual_dtype=float16, backend=kernels)
+    assert torch.equal(total.isnan(), x.isnan()) and same_bits(total[~x.isnan()], x.half()[~x.isnan()])
+
+
+@pytest.mark.parametrize(("value", "finite"), [(65519.0, True), (65520.0, False)])
+def test_the_statistics_see_a_float16_sum_after_its_rounding(kernels, device, value, finite):
+    x = torch.tensor([[1 + 2**-11, 1], [value, 65504]], device=device)
+    out, _ = xpunorm.add_layer_norm(x, None, residual_dtype=float16, out_dtype=float32, backend=kernels)
+    assert out[0].tolist() == [0, 0] and (out[1].tolist() == [0, 0] if finite else out[1].isnan().all())
+
+
 def test_the_variance_is_stable(backend, device):
     out = xpunorm.layer_norm(torch.tensor([4096.0, 4097.0], device=device), (2,), backend=backend)
     assert out.tolist() == pytest.approx([-1, 1], abs=3e-5)

@@ -25,12 +25,23 @@ XPUNORM_INLINE Real real_of(uint64_t bits) {
 XPUNORM_INLINE float widen_float16(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 XPUNORM_INLINE uint32_t narrow_float16(float x) { return __builtin_bit_cast(uint16_t, _Float16(x)); }
 
+// The nearest float16, ties to even. Without conversions, the adder rounds: a float has 13 bits more, so
+// adding 2^13 times the magnitude's power of two pushes those out.
+XPUNORM_INLINE float round_float16(float x) {
+  if constexpr (kKeepsRoundTrips) return widen_float16(narrow_float16(x));
+  constexpr uint32_t kLowestPower = (127 - 14) << 23, kHighestPower = (127 + 16) << 23,
+                     kInfinity = 0xff << 23;
+  constexpr float kLargest = 65504;
+  const float large =
+      float_of(smaller(larger(bits_of(x) & kInfinity, kLowestPower), kHighestPower) + (13 << 23));
+  const float rounded = (float_of(magnitude_bits(x)) + large) - large;
+  return float_of((rounded > kLargest ? kInfinity : bits_of(rounded)) | (bits_of(x) & 0x80000000));
+}
+
 // The value that `x` has after a store as `type` and a load.
 template <class Real, int N>
 XPUNORM_INLINE Pack<Real, N> round_to(Type type, const Pack<Real, N>& x) {
-  if (type == Type::float16) {
-    return generate<N>([&](int i) { return Real(widen_float16(narrow_float16(x[i]))); });
-  }
+  if (type == Type::float16) return generate<N>([&](int i) { return Real(round_float16(x[i])); });
   if (type == Type::bfloat16) {
     return generate<N>([&](int i) { return Real(float_of(pack_bfloat16(0, x[i]))); });
   }

@@ -25,6 +25,12 @@ SYCL_EXTERNAL __attribute__((const)) int __spirv_SpecConstant(int id, int fallba
 namespace xpunorm {
 
 inline constexpr int kSubGroup = XPUNORM_SUB_GROUP;
+#ifdef __NVPTX__
+inline constexpr bool kKeepsRoundTrips = true;
+#else
+// Intel's compiler before 2.38 removes a conversion to float16 and back, so the build refuses one.
+inline constexpr bool kKeepsRoundTrips = false;
+#endif
 
 // A value that the host fixes when it loads the image. Branches on it cost nothing.
 template <int Id>

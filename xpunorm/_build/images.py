@@ -58,6 +58,8 @@ def check(image: bytes, kernel: Kernel, target: Target) -> None:
         imports, holds_double = module.imports, module.holds_double
         if module.sub_group_size != target.sub_group:
             raise BuildError(f"{kernel.file(target)} asks for sub-group size {module.sub_group_size}")
+        if module.rounds_through_float16:
+            raise BuildError(f"{kernel.file(target)} converts to float16 and back, which most Intel drivers undo")
     if imports:
         raise BuildError(f"{kernel.file(target)} imports {imports}, and no device library is linked")
     if holds_double and "f64" not in kernel.name:

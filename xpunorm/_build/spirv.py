@@ -1,14 +1,26 @@
 """Just enough of the SPIR-V binary format to check an image and to fix its constants."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
 _HEADER_WORDS = 5
 _OP_EXECUTION_MODE, _OP_TYPE_FLOAT, _OP_CONSTANT, _OP_SPEC_CONSTANT, _OP_DECORATE = 16, 22, 43, 50, 71
-_OP_FUNCTION = 54
+_OP_TYPE_VECTOR, _OP_FUNCTION, _OP_FLOAT_CONVERT = 23, 54, 115
+# What moves a value, or its bits, without computing with it: shuffles and composites, a copy, integer
+# conversions, a bit cast, a select, shifts and bitwise operations, and a phi.
+_MOVES = {*range(77, 84), 113, 114, 124, 169, *range(194, 201), 245}
 _MODE_SUB_GROUP_SIZE = 35
 _DECORATION_SPEC_ID, _DECORATION_LINKAGE = 1, 41
 _LINKAGE_IMPORT = 1
+
+
+def _instructions(words: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+    at = 0
+    while at < len(words):
+        length, opcode = divmod(words[at], 1 << 16)
+        yield opcode, list(words[at + 1 : at + length])
+        at += length
 
 
 class Module:
@@ -17,14 +29,8 @@ class Module:
     def __init__(self, image: bytes) -> None:
         words = array("I", image)
         self._header = words[:_HEADER_WORDS]
-        self._preamble: list[tuple[int, list[int]]] = []
-        at = _HEADER_WORDS
-        # An instruction's first word holds its length above its opcode.
-        while (opcode := words[at] & 0xFFFF) != _OP_FUNCTION:
-            length = words[at] >> 16
-            self._preamble.append((opcode, words[at + 1 : at + length].tolist()))
-            at += length
-        self._functions = words[at:]
+        self._preamble = list(takewhile(lambda each: each[0] != _OP_FUNCTION, _instructions(words[_HEADER_WORDS:])))
+        self._functions = words[_HEADER_WORDS + sum(1 + len(operands) for _, operands in self._preamble) :]
 
     def _operands(self, wanted: int) -> Iterator[list[int]]:
         return (operands for opcode, operands in self._preamble if opcode == wanted)
@@ -37,6 +43,21 @@ class Module:
     @property
     def holds_double(self) -> bool:
         return any(operands[1] == 64 for operands in self._operands(_OP_TYPE_FLOAT))
+
+    @property
+    def rounds_through_float16(self) -> bool:
+        """Whether it converts a value to float16 and back. Intel's compiler before 2.38 removes such a pair."""
+        halves = {kind for kind, bits, *_ in self._operands(_OP_TYPE_FLOAT) if bits == 16}
+        halves |= {kind for kind, element, _ in self._operands(_OP_TYPE_VECTOR) if element in halves}
+        narrowed: set[int] = set()
+        for opcode, operands in _instructions(self._functions):  # operands: the type, the result, its sources
+            if opcode == _OP_FLOAT_CONVERT and operands[0] in halves:
+                narrowed.add(operands[1])
+            elif opcode == _OP_FLOAT_CONVERT and operands[2] in narrowed:
+                return True
+            elif opcode in _MOVES and narrowed.intersection(operands[2:]):
+                narrowed.add(operands[1])
+        return False
 
     @property
     def imports(self) -> list[str]:
