@@ -13,6 +13,7 @@ from tools.gpus import GPUS
 from xpunorm import testing
 from xpunorm._backends.sycl import backend as sycl
 from xpunorm._backends.sycl import plan_gemm
+from xpunorm._backends.triton import backend as triton
 from xpunorm._backends.tuned import arrange
 from xpunorm._core.errors import OverKernelLimit, Unsupported
 from xpunorm._core.layout import Layout
@@ -49,6 +50,23 @@ def test_each_gpus_plan_runs_between_guard_pages(plan_for, planned_case):
     assert set(GPUS) - set(ran) <= {"dg2-g10"}
 
 
+@pytest.mark.parametrize("gpu", ["bmg", "dg2-g10"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        testing.Case("add_layer_norm", (3, 9000), torch.float16, dict.fromkeys(("weight", "bias", "residual"))),
+        testing.Case("gated_rms_norm", (21, 35), torch.bfloat16, dict.fromkeys(("weight", "gate"))),
+        testing.Case("linear_rms_norm", (20, 64), torch.bfloat16, {"norm_weight": None}, {"fuse": True}, outputs=(48,)),
+    ],
+    ids=lambda case: case.op,
+)
+def test_tritons_plans_for_intel_run_in_the_interpreter(fresh_plans, monkeypatch, gpu, case):
+    if reason := triton.BACKEND.unavailable(CPU):
+        pytest.skip(reason)
+    monkeypatch.setitem(triton.BACKEND._devices, CPU, pytest.importorskip("tools.triton_audit").limits_of(gpu))
+    check_ways(case, "triton", CPU, [Way("between guard pages", GuardPages(True))])
+
+
 def test_no_plan_exceeds_its_devices_limits():
     tasks = [arrange(problem) for problem in problems.all_problems()]
     for (gpu, full), most in itertools.product(GPUS.items(), (1024, 512)):
@@ -69,9 +87,12 @@ def test_float64_on_arc_a_gets_a_clear_message(plan_for):
 
 @pytest.mark.parametrize(
     ("layout", "k", "usable"),
-    [("dense", 64, True), ("padded", 64, True), ("offset", 64, False), ("odd_pitch", 64, False), ("dense", 72, False)],
+    [
+        *[("dense", 64, True), ("padded", 64, True), ("offset", 64, False), ("odd_pitch", 64, False)],
+        *[("dense", 72, False), ("dense", 32, True), ("dense", 16, False), ("padded", 16, False)],
+    ],
 )
-def test_block_loads_get_only_aligned_weights(layout, k, usable):
+def test_block_loads_get_only_aligned_weights_with_rows_of_64_bytes(layout, k, usable):
     case = testing.Case(
         "rms_norm_linear", (4, k), torch.bfloat16, {}, {"fuse": True}, layout, grads="none", outputs=(32,)
     )

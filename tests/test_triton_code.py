@@ -10,23 +10,24 @@ from xpunorm import testing
 from xpunorm._backends.triton import backend
 from xpunorm._backends.tuned import arrange
 
-TARGET, H100 = pytest.importorskip("tools.triton_audit")._OTHER_GPUS["sm_90"]
+triton_audit = pytest.importorskip("tools.triton_audit")
+H100 = triton_audit.limits_of("sm_90")
 COMPILE = """
-    import torch, triton
-    from tests.test_triton_code import TARGET, planned
-    from tools.triton_audit import _AbsentDevice
+    import torch
+    from tests.test_triton_code import planned
+    from tools import triton_audit
     from xpunorm import testing
     from xpunorm._backends.triton import launch
 
-    triton.runtime.driver.set_active(_AbsentDevice(TARGET))
-    print(launch.compile_call(*planned(testing.Case({case}))).asm["{stage}"])
+    triton_audit.pretend("sm_90")
+    print(launch.compile_call(*planned(testing.Case({case}), {settings})).asm["{stage}"])
 """
 
 
-def planned(case):
+def planned(case, settings=None):
     """The first call of the case's last problem, and its layouts."""
     task = arrange(problems.problems_of([case])[-1])
-    plan = backend.BACKEND.plan(task, H100)
+    plan = backend.BACKEND.plan(task, H100, settings)
     return plan.calls[0], task.layouts | plan.scratch
 
 
@@ -34,7 +35,11 @@ def planned(case):
 def compiled(python):
     if "nvidia" not in pytest.importorskip("triton.backends").backends:
         pytest.skip("this Triton does not compile for NVIDIA")
-    return lambda case, stage: python(COMPILE.format(case=case, stage=stage), TRITON_INTERPRET="0")
+
+    def compile_case(case, stage, settings=None):
+        return python(COMPILE.format(case=case, stage=stage, settings=settings), TRITON_INTERPRET="0")
+
+    return compile_case
 
 
 def test_no_product_is_fused_into_a_sum_between_threads(compiled):
@@ -43,6 +48,23 @@ def test_no_product_is_fused_into_a_sum_between_threads(compiled):
     addends = set(re.findall(r"fma\.rn\.f32[^;]*,\s*(%r\d+);", ptx))
     assert shuffled and addends and not shuffled & addends
     assert not re.search(r"\bmul\.f32", ptx)  # which the assembler may fuse; it leaves mul.rn.f32 alone
+
+
+@pytest.mark.parametrize(
+    ("case", "settings"),
+    [
+        ("'layer_norm', (9, 17), torch.float32, {'weight': None}", None),
+        ("'linear_rms_norm', (9, 16), torch.float32, {}, {'fuse': True}, grads='none', outputs=(17,)", {"warps": 16}),
+    ],
+)
+def test_no_product_could_be_fused_into_a_sum_between_threads(compiled, case, settings):
+    """As Triton-XPU 3.5 and 3.6 would, whatever they are told. Each thread has one element of a row here."""
+    code = compiled(case, "llir", settings)
+    assert "shfl" in code and not triton_audit.fusable_sums(code)
+    bare = re.sub(
+        r"(?:tail )?call float @llvm\.fma\.f32\(float (\S+), float (\S+), float 0\S+\)", r"fmul float \1, \2", code
+    )
+    assert triton_audit.fusable_sums(bare)
 
 
 def test_a_backward_of_several_rows_keeps_its_tile_in_one_layout(compiled):

@@ -1,4 +1,4 @@
-"""Profiles of the Intel GPUs, by their names in `ocloc`. They come from Intel's documents, not from a device."""
+"""Profiles of the Intel GPUs, by their names in `ocloc`. `make driver` holds them to what Intel's driver reports."""
 
 from xpunorm._backends.sycl.limits import Limits
 from xpunorm._build.catalog import MATRIX_TYPES
@@ -12,4 +12,13 @@ GPUS = {
     "bmg": Limits("Arc B580", "intel", 160, 1024, 128 * _KB, (16, 32), MATRIX_TYPES),
     "lnl-m": Limits("Lunar Lake", "intel", 64, 1024, 128 * _KB, (16, 32), MATRIX_TYPES),
     "ptl-h": Limits("Panther Lake", "intel", 96, 1024, 128 * _KB, (16, 32), MATRIX_TYPES),
+}
+# Slices, cores in each, and vector engines in each core. The driver has no card to ask, so it is told.
+TOPOLOGIES = {
+    "dg2-g10": (8, 4, 16),
+    "mtl-h": (2, 4, 16),
+    "pvc": (4, 16, 8),
+    "bmg": (5, 4, 8),
+    "lnl-m": (2, 4, 8),
+    "ptl-h": (2, 6, 8),
 }

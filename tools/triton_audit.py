@@ -1,9 +1,12 @@
-"""Compiles every Triton kernel for a GPU that is not here, with the configuration it would get there.
+"""Compiles the Triton kernels for a GPU that is not here, with the configurations that they would get there.
 
 For an Intel GPU this needs `triton-xpu` on the path, and goes on through `ocloc`.
 """
 
 import argparse
+import multiprocessing
+import re
+from functools import cache
 from typing import Any
 
 import triton
@@ -11,13 +14,14 @@ from triton.backends.compiler import GPUTarget
 
 from xpunorm import testing
 from xpunorm._backends.triton import backend, launch
-from xpunorm._backends.triton.kernel_call import KernelCall, Limits
+from xpunorm._backends.triton.kernel_call import KernelCall, Limits, intel_limits
 from xpunorm._backends.tuned import arrange
+from xpunorm._build import spirv
 from xpunorm._core.errors import Unsupported
-from xpunorm._core.layout import Layout
+from xpunorm._core.layout import Layouts
 
 from . import ocloc, problems
-from .gpus import GPUS
+from .gpus import GPUS, TOPOLOGIES
 
 _KB = 1024
 _OTHER_GPUS = {
@@ -25,6 +29,7 @@ _OTHER_GPUS = {
     "gfx1100": (GPUTarget("hip", "gfx1100", 32), Limits("Radeon RX 7900 XTX", "hip", 48, 32, 64 * _KB)),
     "sm_90": (GPUTarget("cuda", 90, 32), Limits("H100", "cuda", 132, 32, 227 * _KB, native_fp8=True, descriptors=True)),
 }
+Variant = tuple[KernelCall, Layouts]
 
 
 class _AbsentDevice:
@@ -43,75 +48,136 @@ class _AbsentDevice:
         return 0
 
 
-def _intel(gpu: str) -> tuple[GPUTarget, Limits]:
-    profile = GPUS[gpu]
-    # Triton-XPU would build a helper against the SYCL runtime, only to learn this name.
-    parser = type("Parser", (), {"parse_device_arch": staticmethod(lambda _: gpu.partition("-")[0])})
-    triton.backends.backends["intel"].compiler.__init__.__globals__["compile_module_from_src"] = lambda *_: parser
+def intel_properties(gpu: str) -> dict[str, object]:
+    """As `torch.xpu.get_device_capability` gives them."""
+    profile, (slices, cores, _) = GPUS[gpu], TOPOLOGIES[gpu]
     xmx = bool(profile.matrix_types)
-    properties = {
+    return {
         "name": profile.name,
         "architecture": 0,
+        "gpu_eu_count": profile.compute_units,
+        "gpu_subslice_count": slices * cores,
         "max_work_group_size": profile.max_group,
-        "max_num_sub_groups": 64,
+        "max_num_sub_groups": profile.max_group // min(profile.sub_groups),
         "sub_group_sizes": list(profile.sub_groups),
         "has_fp64": profile.float64,
         "has_subgroup_matrix_multiply_accumulate": xmx,
         "has_subgroup_2d_block_io": xmx and 8 not in profile.sub_groups,
         "has_bfloat16_conversions": True,
     }
-    return GPUTarget("xpu", properties, 32), Limits(
-        profile.name, "xpu", profile.compute_units // 8, 32, profile.local_memory, float64=profile.float64
-    )
 
 
-def _variants(limits: Limits) -> list[tuple[KernelCall, dict[str, Layout]]]:
-    """One of each kernel, dtype and way through it, from the harness's cases."""
-    found = {}
-    for problem in problems.problems_of(testing.cases()):
+def limits_of(gpu: str) -> Limits:
+    if gpu in _OTHER_GPUS:
+        return _OTHER_GPUS[gpu][1]
+    return intel_limits(argparse.Namespace(**intel_properties(gpu)), GPUS[gpu].local_memory)
+
+
+@cache
+def pretend(gpu: str) -> None:
+    """From now on, this process's Triton compiles for that GPU."""
+    if gpu in GPUS:
+        names = triton.backends.backends["intel"].compiler.__init__.__globals__
+        # Triton-XPU would build a helper against the SYCL runtime, only to learn this name.
+        parser = type("Parser", (), {"parse_device_arch": staticmethod(lambda _: gpu.partition("-")[0])})
+        names["compile_module_from_src"] = lambda *_: parser
+        # Version 3.3 compiles with fast math. Those of torch 2.8 and later do not.
+        names["intel"].set_fast_math = lambda *_: None
+    target = GPUTarget("xpu", intel_properties(gpu), 32) if gpu in GPUS else _OTHER_GPUS[gpu][0]
+    triton.runtime.driver.set_active(_AbsentDevice(target))
+
+
+def _structure(call: KernelCall, with_tiles: bool) -> tuple[object, ...]:
+    """Calls that agree on this take the same way through their kernel."""
+    values = call.values
+    sizes = {name: value for name, value in values.items() if isinstance(value, int)}
+    wide = sizes.get("WIDTH", sizes.get("N", 0)) > sizes.get("BLOCK", sizes.get("COLUMNS", 0))
+    options = (bool(values.get(name)) for name in ("CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT", "NARROW"))
+    tile = (sizes.get("ROWS") == 1, sizes.get("ALIGN") == 1, call.warps) if with_tiles else ()
+    rows = sizes.get("ROWS") if with_tiles and call.module == "gemm" else None
+    return call.kernel, values.get("REAL"), wide, "gate" in call.tensors, bool(call.descriptors), *options, *tile, rows
+
+
+def _weight(variant: Variant) -> tuple[int, int]:
+    """What makes one call of a structure need more registers than another."""
+    call, layouts = variant
+    tensors = sum(layouts[name].dtype.itemsize + 4 for name in call.tensors.values() if name in layouts)
+    return tensors, sum(bool(value) for value in call.values.values())
+
+
+def variants(gpu: str, everything: bool = False) -> list[Variant]:
+    """The heaviest of each structure. Where spills are looked for, each shape of tile is a structure too."""
+    limits, intel = limits_of(gpu), gpu in GPUS
+    found = []
+    for problem in problems.all_problems() if intel else problems.problems_of(testing.cases()):
         try:
             task = arrange(problem)
             plan = backend.BACKEND.plan(task, limits)
         except Unsupported:
             continue
         for call in plan.calls:
-            values = call.values
-            sizes = {name: value for name, value in values.items() if isinstance(value, int)}
-            wide = sizes.get("WIDTH", sizes.get("N", 0)) > sizes.get("BLOCK", sizes.get("COLUMNS", 0))
-            options = (values.get(name) for name in ("CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT", "NARROW"))
-            dtype = task.dtype if call.module == "gemm" else values.get("REAL")
-            key = (call.kernel, dtype, wide, "gate" in call.tensors, bool(call.descriptors), *options)
-            found[key] = (call, task.layouts | plan.scratch)
-    return list(found.values())
+            dtype = task.dtype if call.module == "gemm" else None
+            structure = (dtype, str(call.values) if everything else None, *_structure(call, intel))
+            found.append((structure, (call, task.layouts | plan.scratch)))
+    return list(dict(sorted(found, key=lambda each: _weight(each[1]))).values())
 
 
-def _fault(compiled: Any, gpu: str, limits: Limits) -> str | None:  # noqa: ANN401
-    if compiled.metadata.shared > limits.shared_memory:
-        return f"needs {compiled.metadata.shared} bytes of shared memory"
-    if gpu in _OTHER_GPUS:
-        return None if compiled.asm["hsaco" if limits.kind == "hip" else "cubin"] else "has no machine code"
-    return ocloc.compile_image(compiled.asm["spv"], gpu).error or None
+def fusable_sums(llvm: str) -> list[str]:
+    """Products that a thread both hands to another and adds to. Fused into that sum, the threads' copies differ."""
+    origins = {name: name for name in re.findall(r"(%[\w.]+) = fmul", llvm)}
+    for name, source in re.findall(r"(%[\w.]+) = (?:bitcast|extractelement) [^%\n]*(%[\w.]+)", llvm):
+        if source in origins:
+            origins[name] = origins[source]
+
+    def used_by(instruction: str) -> set[str]:
+        lines = re.findall(rf"= (?:{instruction}).*", llvm)
+        return {origins[name] for line in lines for name in re.findall(r"%[\w.]+", line) if name in origins}
+
+    return sorted(used_by("fadd") & used_by(r".*call.*@\S*(?:shfl|[sS]huffle|permlane|dpp|bpermute|swizzle)"))
+
+
+def _faults(compiled: Any, gpu: str) -> list[str]:  # noqa: ANN401
+    shared = compiled.metadata.shared
+    checks = {
+        f"needs {shared} bytes of shared memory": shared > limits_of(gpu).shared_memory,
+        "sums a bare product between threads": bool(fusable_sums(compiled.asm["llir"])),
+    }
+    if gpu in GPUS:
+        code = ocloc.compile_image(compiled.asm["spv"], gpu)
+        checks[f"does not compile: {code.error}"] = bool(code.error)
+        checks[f"spills {code.spill_bytes} bytes"] = code.spill_bytes > 0
+        checks["converts to float16 and back"] = spirv.Module(compiled.asm["spv"]).rounds_through_float16
+    else:
+        checks["has no machine code"] = not compiled.asm["hsaco" if limits_of(gpu).kind == "hip" else "cubin"]
+    return [fault for fault, found in checks.items() if found]
+
+
+def audit(job: tuple[str, Variant]) -> str:
+    """What is wrong, if anything."""
+    gpu, (call, layouts) = job
+    pretend(gpu)
+    try:
+        faults = _faults(launch.compile_call(call, layouts), gpu)
+    except Exception as error:
+        while error.__cause__ is not None:
+            error = error.__cause__  # type: ignore[assignment]
+        faults = [f"does not compile: {str(error)[-400:]}"]
+    tensors = ", ".join(f"{name}: {layouts[name].dtype}" for name in call.tensors.values() if name in layouts)
+    return f"{gpu}: {call} with {call.warps} warps {', '.join(faults)} ({tensors})" if faults else ""
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gpu", choices=[*GPUS, *_OTHER_GPUS])
-    gpu = parser.parse_args().gpu
-    target, limits = _OTHER_GPUS.get(gpu) or _intel(gpu)
-    triton.runtime.driver.set_active(_AbsentDevice(target))
-    variants, failed = _variants(limits), 0
-    for call, layouts in variants:
-        try:
-            fault = _fault(launch.compile_call(call, layouts), gpu, limits)
-        except Exception as error:
-            while error.__cause__ is not None:
-                error = error.__cause__  # type: ignore[assignment]
-            fault = f"does not compile: {str(error)[-400:]}"
-        if fault:
+    parser.add_argument("--every-variant", action="store_true", help="not only the heaviest of each kind; slow")
+    options = parser.parse_args()
+    chosen, failed = variants(options.gpu, options.every_variant), 0
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        for fault in filter(None, pool.imap(audit, [(options.gpu, variant) for variant in chosen])):
             failed += 1
-            print(f"{gpu}: {call} {fault}", flush=True)
-    kernels = ", ".join(sorted({call.kernel for call, _ in variants}))
-    print(f"Triton {triton.__version__} for {gpu}: {len(variants) - failed} of {len(variants)} compiled ({kernels})")
+            print(fault, flush=True)
+    kernels = ", ".join(sorted({call.kernel for call, _ in chosen}))
+    print(f"Triton {triton.__version__} for {options.gpu}: {len(chosen) - failed} of {len(chosen)} passed ({kernels})")
     return int(failed > 0)
 
 

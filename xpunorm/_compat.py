@@ -198,6 +198,18 @@ def triton_device(index: int) -> tuple[Any, int]:
     return driver.get_current_target(), driver.utils.get_device_properties(index)["max_shared_mem"]
 
 
+def is_triton_xpu() -> bool:
+    return "intel" in importlib.import_module("triton.backends").backends
+
+
+def triton_lanes_option() -> str | None:
+    """The compile option for the lanes of a warp, if the current device is an Intel GPU. Triton-XPU 3.6 renamed it."""
+    if importlib.import_module("triton").runtime.driver.active.get_current_target().backend != "xpu":
+        return None
+    options = importlib.import_module("triton.backends.intel.compiler").XPUOptions
+    return "warp_size" if hasattr(options, "warp_size") else "threads_per_warp"
+
+
 def triton_specialised_parameters(kernel: Any) -> set[str]:  # noqa: ANN401
     """Those for whose integers Triton compiles anew if they are 1, or a multiple of 16."""
     return {parameter.name for parameter in kernel.params if not parameter.do_not_specialize}

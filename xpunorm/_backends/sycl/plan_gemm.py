@@ -17,7 +17,8 @@ from . import plan_norm
 from .kernel_call import KernelCall, type_constants
 from .limits import Limits
 
-_BLOCK_LOAD_BYTES = 64  # Intel's 2D block loads are silently wrong from any other address
+# Intel's 2D block loads are silently wrong unless the address is a multiple of this, and a row is as long.
+_BLOCK_LOAD_BYTES = 64
 _DECODING_ROWS = 16
 
 
@@ -33,6 +34,8 @@ class GemmConfig(Config):
 
 def engine_can_run(task: GemmTask, limits: Limits) -> bool:
     if dtype_name(task.dtype) not in limits.matrix_types or any(size % ENGINE_DEPTH for size in (task.k, *task.ns)):
+        return False
+    if limits.kind == "intel" and task.k * task.dtype.itemsize < _BLOCK_LOAD_BYTES:
         return False
     # A pitch below the width, as an expanded weight has, is no valid surface for a block load.
     weights = [each.weight for each in task.products]

@@ -1,12 +1,24 @@
 """What the Triton planners take and give. Nothing here imports Triton."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..._core.errors import require
 from ..plan import Config, DeviceLimits, is_power_of_two
 
 MAX_TILE = 2**17  # elements; beyond it a compile takes minutes and the result spills
+
+
+# On an Intel GPU a warp is one hardware thread, whose registers its lanes share. Triton's default of 32 lanes
+# would leave each too few.
+INTEL_LANES = 16
+_INTEL_THREADS_PER_ENGINE = 8
+
+
+class IntelCore(NamedTuple):
+    threads: int  # warps that it holds at once
+    lane_words: int  # 32-bit registers of each lane
+    multiplies: bool  # whether Triton can use its matrix engine
 
 
 @dataclass(frozen=True)
@@ -16,11 +28,34 @@ class Limits(DeviceLimits):
     max_warps: int
     shared_memory: int
     descriptors: bool = False  # whether tiles may be loaded through tensor descriptors
+    intel: IntelCore | None = None
 
     @property
     def pipelined_bytes(self) -> int:
         """How much shared memory a program may fill with loads that run ahead."""
         return self.shared_memory * 7 // 8
+
+
+class IntelProperties(Protocol):
+    """From `torch.xpu.get_device_properties`."""
+
+    name: str
+    gpu_eu_count: int
+    gpu_subslice_count: int
+    max_work_group_size: int
+    sub_group_sizes: list[int]
+    has_fp64: bool
+    has_subgroup_matrix_multiply_accumulate: bool
+
+
+def intel_limits(device: IntelProperties, shared_memory: int) -> Limits:
+    """GPUs that offer sub-groups of 8 have registers of half the size, and a matrix engine that Triton leaves idle."""
+    older, cores = 8 in device.sub_group_sizes, device.gpu_subslice_count
+    threads = device.gpu_eu_count // cores * _INTEL_THREADS_PER_ENGINE
+    core = IntelCore(threads, 64 if older else 128, device.has_subgroup_matrix_multiply_accumulate and not older)
+    # Triton doubles the registers of a kernel that spills, and a group then holds no more warps than this.
+    warps = min(32, device.max_work_group_size // 32)
+    return Limits(device.name, "xpu", cores, warps, shared_memory, intel=core, float64=device.has_fp64)
 
 
 class Descriptor(NamedTuple):

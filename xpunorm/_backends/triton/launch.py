@@ -13,7 +13,7 @@ from ..._core.errors import Unsupported
 from ..._core.layout import ACCESS_BYTES, Layout, Layouts
 from ..._core.program import Address, CurrentStream, Kernel, Launch, Ref
 from ..._core.sizes import Size, concrete, replace_all
-from .kernel_call import Descriptor, KernelCall, Limits
+from .kernel_call import INTEL_LANES, Descriptor, KernelCall, Limits, intel_limits
 
 _JitFunction = Any  # Triton has no annotations that can be checked
 
@@ -52,8 +52,7 @@ def device_limits(device: torch.device) -> Limits:
     if target.backend != ("hip" if torch.version.hip else device.type):
         raise Unsupported(f"the installed Triton compiles for {target.backend}")
     if device.type == "xpu":
-        warps = min(32, properties.max_work_group_size // 32)
-        return Limits(properties.name, "xpu", properties.gpu_subslice_count, warps, shared, float64=properties.has_fp64)
+        return intel_limits(properties, shared)
     arch = target.arch if target.backend == "cuda" else 0
     sizes = (properties.multi_processor_count, 1024 // target.warp_size, shared)
     # Later GPUs have descriptors too, but some of their drivers encode those of small strided tensors wrongly.
@@ -104,9 +103,10 @@ def compile_call(call: KernelCall, layouts: Layouts) -> Any:  # noqa: ANN401
         return replace_all(value, (Size,), lambda size: _as_triton_sees(size, parameter in specialised))  # type: ignore[arg-type]
 
     arguments = _arguments(call, layouts, lambda name: _Pointer(layouts[name], unaligned))
-    # Left to itself, the compiler fuses a square into the first addition between threads. Their copies of the
-    # sum then differ in the last bit, and race where they are written to one address. Kernels call `fma` instead.
+    # Without fusion, the bits depend less on Triton's version. Triton-XPU up to 3.6 fuses anyway, which is safe.
     options = {"num_warps": call.warps, "num_stages": call.stages, "enable_fp_fusion": False}
+    if lanes_option := _compat.triton_lanes_option():
+        options[lanes_option] = INTEL_LANES
     return function.warmup(*[stand_in(*each) for each in arguments.items()], grid=(1,), **options)
 
 

@@ -11,7 +11,7 @@ from ..._core.sizes import divide_up
 from ..._schema.operands import MAX_WEIGHTS, PRODUCTS
 from ..plan import Plan, Planner, next_power_of_two
 from . import plan_norm
-from .kernel_call import Descriptor, KernelCall, Limits, TileConfig, check_config
+from .kernel_call import Descriptor, IntelCore, KernelCall, Limits, TileConfig, check_config
 
 _SMALLEST_TILE = 16  # what tl.dot needs in each dimension
 _EPILOGUE_BYTES = 8192  # of shared memory, kept free of the stages
@@ -63,8 +63,28 @@ def _fitted(task: GemmTask, limits: Limits, config: GemmConfig) -> GemmConfig:
     return config
 
 
+_Tiles = tuple[tuple[int, int, int, int], ...]  # (rows, columns, depth, warps)
+
+
+def _intel_tiles(task: GemmTask, core: IntelCore) -> list[GemmConfig]:
+    """The first is the default, which tools/triton_audit.py holds to no spills."""
+    few: _Tiles
+    many: _Tiles
+    if core.multiplies and task.dtype.itemsize == 2:
+        few = ((16, 64, 64, 8), (16, 128, 64, 8), (16, 64, 128, 16))
+        # A norm after the product needs registers beside the accumulators.
+        many = ((128 if task.norm_first else 64, 128, 32, 32), (64, 128, 32, 16), (128, 128, 32, 32))
+    elif core.lane_words >= 128:
+        few, many = ((16, 32, 16, 16), (16, 64, 16, 16)), ((64, 64, 16, 32), (32, 64, 16, 32))
+    else:
+        few = many = ((16, 32, 32, 32), (16, 32, 16, 16), (32, 32, 16, 32))
+    return [GemmConfig(*tile, stages=1) for tile in (few if task.m <= 16 else many)]
+
+
 def _preferred(task: GemmTask, limits: Limits) -> GemmConfig:
     sweep = int(not task.norm_first and task.ns[0] <= _WIDEST_ROW)
+    if limits.intel:
+        return replace(_intel_tiles(task, limits.intel)[0], sweep=sweep)
     if task.dtype.itemsize == 4:  # without the matrix engine, large tiles only spill
         return GemmConfig(16 if task.m <= 16 else 64, 64, 32, 4, 3, sweep)
     if task.m <= 16:
@@ -102,11 +122,13 @@ _FOR_WHOLE_ROWS = (
 
 def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
     found = [GemmConfig(*tile) for tile in (_FOR_DECODING if task.m <= 32 else _FOR_MANY_ROWS)]
+    if limits.intel:
+        found = _intel_tiles(task, limits.intel)
     if task.m > 32 and task.norm_first:
         found += [replace(config, prescale=1) for config in found]
     elif task.m > 32:
         found += [replace(config, sweep=1) for config in found if config.columns < task.ns[0] <= 2 * _WIDEST_ROW]
-    if not task.norm_first and task.ns[0] <= 512:
+    if not task.norm_first and task.ns[0] <= 512 and not limits.intel:
         found += [GemmConfig(*tile) for tile in _FOR_WHOLE_ROWS]
     # Making descriptors costs host time, which the tuner does not see and which decides decoding.
     found = [replace(config, descriptors=int(task.m > 32)) for config in found]

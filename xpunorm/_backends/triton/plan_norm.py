@@ -11,7 +11,7 @@ from ..._core.rows import NormTask, Strides
 from ..._core.sizes import divide_up
 from ..._schema.operands import PARAMETER_GRADIENTS, STRIDED
 from ..plan import Plan, Planner, backward_blocks, backward_scratch, next_power_of_two
-from .kernel_call import KernelCall, Limits, TileConfig, check_config
+from .kernel_call import INTEL_LANES, IntelCore, KernelCall, Limits, TileConfig, check_config
 
 _MAX_TILES = 2**31 - 1
 
@@ -41,8 +41,29 @@ def _stages(task: NormTask, limits: Limits, tile: int, resident: int, reload: in
     return min(wanted, 1 + limits.pipelined_bytes // resident // per_stage)
 
 
+def _per_intel_lane(task: NormTask, core: IntelCore) -> int:
+    """The most elements that a lane holds without a spill, with every step on. tools/triton_audit.py checks that."""
+    words = (8 if task.stage == "forward" else 16) * (4 if task.real == torch.float64 else 1)
+    if task.vector == 1 and task.stage == "forward":  # each element then has an address of its own
+        words *= 2
+    return core.lane_words // words
+
+
+def _intel_config(task: NormTask, limits: Limits, core: IntelCore, per_lane: int, fewest_warps: int = 4) -> NormConfig:
+    per_warp, padded = INTEL_LANES * per_lane, next_power_of_two(task.width)
+    widest = per_warp * limits.max_warps
+    # The forward streams a wider row, and keeps sums and squares beside each piece.
+    streamed = task.stage == "forward" and padded > widest
+    columns = widest // 4 if streamed else min(padded, widest)
+    rows = _rows(min(fewest_warps * per_warp, columns * fewest_warps * INTEL_LANES), columns)
+    warps = min(limits.max_warps, max(fewest_warps, rows * columns * (2 if streamed else 1) // per_warp))
+    return NormConfig(rows, columns, warps, resident=1 if task.stage == "forward" else core.threads // warps)
+
+
 def default_config(task: NormTask, limits: Limits) -> NormConfig:
     """Never depends on the row count, so neither do the bits of a row's result."""
+    if limits.intel:
+        return _intel_config(task, limits, limits.intel, _per_intel_lane(task, limits.intel))
     padded = next_power_of_two(task.width)
     slim = task.real == torch.float32 and limits.kind == "cuda"
     if task.stage == "forward":
@@ -67,6 +88,10 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
 
 
 def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
+    if core := limits.intel:
+        most = _per_intel_lane(task, core)  # a call with few steps may have room for twice that
+        shapes = itertools.product((most, max(1, most // 2), most * 2), (2, 4, 8))
+        return [_intel_config(task, limits, core, *shape) for shape in shapes]
     found, padded = [default_config(task, limits)], next_power_of_two(task.width)
     if task.stage == "forward":
         for tile, per_thread in itertools.product((1024, 2048, 4096), (16, 32, 64)):
@@ -87,7 +112,8 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
 def _sum_call(task: NormTask, limits: Limits, tensors: dict[str, str], blocks: int) -> KernelCall:
     columns = task.groups * task.width
     block = 4096 if limits.kind == "cpu" else 8 if columns <= 1024 else 16 if columns <= 4096 else 32
-    rows = 2 if limits.kind == "cpu" else (8192 if limits.kind == "cuda" and block > 16 else 4096) // block
+    tile = 512 if limits.intel else 8192 if limits.kind == "cuda" and block > 16 else 4096
+    rows = 2 if limits.kind == "cpu" else tile // block
     values: dict[str, object] = {"blocks": blocks, "COLUMNS": columns, "ROWS": rows, "BLOCK": block}
     programs = divide_up(columns, block) * len(task.parameter_grads)
     return KernelCall("backward", "sum_partials", tensors, values, programs, warps=8)

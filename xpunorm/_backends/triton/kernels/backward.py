@@ -8,7 +8,7 @@ launches, with each tile's two sums in `row_sums` between.
 import triton
 import triton.language as tl
 
-from .steps import activation, activation_slope, locate, parameter, read, starts, sum_both, write
+from .steps import activation, activation_slope, locate, parameter, product, read, starts, sum_both, write
 
 
 @triton.jit
@@ -87,7 +87,7 @@ def backward(
             grad_weight = tl.fma(g, xhat, grad_weight)
         if GRAD_BIAS:
             grad_bias += g
-        g *= w
+        g = product(g, w)
 
         if TILES > 1 and not MEASURE:
             tiles = tl.arange(0, TILE_SLOTS)[None, :]
@@ -95,10 +95,10 @@ def backward(
             projection = tl.sum(tl.load(saved, live & (tiles < TILES), other=0.0), 1)[:, None]
             total = tl.sum(tl.load(saved + 1, live & (tiles < TILES), other=0.0), 1)[:, None] if CENTER else None
         elif CENTER:
-            projection, total = sum_both(g * xhat, g)
+            projection, total = sum_both(product(g, xhat), g)
             projection, total = projection[:, None], total[:, None]
         else:
-            projection = tl.sum(g * xhat, 1)[:, None]
+            projection = tl.sum(product(g, xhat), 1)[:, None]
 
         if MEASURE:
             tl.store(row_sums + (index * TILES + tile) * 2, projection, live)

@@ -64,9 +64,9 @@ def _measure(held, scale, before, live, F, BLOCK: tl.constexpr):
     mean = tl.zeros(live.shape, F.REAL)
     rest = mean
     for second in tl.static_range(0 if F.CENTER else 1, 2):
-        # -0.0 is the identity of addition, so that for a held row the first addition vanishes.
-        sums = tl.full((live.shape[0], BLOCK), -0.0, F.REAL)
-        squares = sums
+        # Adding to -0.0 vanishes. That suits a held row's values, and would leave a bare product (see `product`).
+        squares = tl.zeros((live.shape[0], BLOCK), F.REAL)
+        sums = squares if held is None else tl.full((live.shape[0], BLOCK), -0.0, F.REAL)
         for start in range(0, F.WIDTH, BLOCK):
             columns = start + tl.arange(0, BLOCK)[None, :]
             x = held if held is not None else _source(before, columns, live, F)

@@ -3,7 +3,18 @@
 import triton
 import triton.language as tl
 
-from .steps import INTERPRETED, all_finite, inverse_root, is_finite, narrow, read, round_to, shrink_factor, write
+from .steps import (
+    INTERPRETED,
+    all_finite,
+    inverse_root,
+    is_finite,
+    narrow,
+    product,
+    read,
+    round_to,
+    shrink_factor,
+    write,
+)
 
 
 @triton.jit
@@ -75,7 +86,7 @@ def _multiply(
         if SQUARES and JOINED == 1:
             squares = tl.fma(x, x, squares)
         elif SQUARES:
-            squares += tl.sum(tl.reshape(x * x, (input.shape[0], DEPTH // JOINED, JOINED)), 2)
+            squares += tl.sum(tl.reshape(product(x, x), (input.shape[0], DEPTH // JOINED, JOINED)), 2)
         if early_rstd is not None:
             x *= early_rstd
             a = x
@@ -219,7 +230,7 @@ def linear_rms_norm(
             write(total + dense + columns, x, live & inside)
             x = round_to(x, total.dtype.element_ty)
         x = tl.where(inside, x, 0.0)
-        squares += tl.sum(x * x, 1)[:, None]
+        squares += tl.sum(product(x, x), 1)[:, None]
 
     if out is not None:
         if stats is not None:
@@ -239,6 +250,6 @@ def linear_rms_norm(
                 _normalise(None, total + dense, again, norm_weight, weight_offset, stats, out + dense, live, N, PIECE)
             else:
                 small = x * shrink_factor(tl.float32)
-                again = inverse_root(tl.sum(small * small, 1)[:, None] / N) * shrink_factor(tl.float32)
+                again = inverse_root(tl.sum(product(small, small), 1)[:, None] / N) * shrink_factor(tl.float32)
                 again = tl.where(is_finite(squares), rstd, again)
                 _normalise(x, None, again, norm_weight, weight_offset, stats, out + dense, live, N, COLUMNS)

@@ -5,8 +5,12 @@ import os
 import triton
 import triton.language as tl
 
+from .... import _compat
+
 # The interpreter truncates to bfloat16, and cannot multiply matrices of it.
 INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+# Intel's compiler before 2.38 removes a conversion to float16 and back. The interpreter tests the way round that.
+AVOID_ROUND_TRIPS = tl.constexpr(INTERPRETED.value or _compat.is_triton_xpu())
 
 
 @triton.jit
@@ -69,10 +73,33 @@ def write(pointers, x, mask):
 
 
 @triton.jit
+def _round_float16(x):
+    """The adder rounds: a float32 has 13 bits more, so adding 2^13 times the power of two pushes those out."""
+    bits = x.to(tl.int32, bitcast=True)
+    power = tl.minimum(tl.maximum(bits & 0x7F800000, (127 - 14) << 23), (127 + 16) << 23)
+    large, magnitude = (power + (13 << 23)).to(tl.float32, bitcast=True), bits & 0x7FFFFFFF
+    rounded = (magnitude.to(tl.float32, bitcast=True) + large) - large
+    rounded = tl.where(rounded > 65504, float("inf"), rounded)
+    return (rounded.to(tl.int32, bitcast=True) | (bits ^ magnitude)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def round_to(x, dtype: tl.constexpr):
-    if dtype is not None:
+    if AVOID_ROUND_TRIPS and dtype == tl.float16:
+        x = widen(_round_float16(x.to(tl.float32)), x.dtype)
+    elif dtype is not None:
         x = widen(narrow(x, dtype), x.dtype)
     return x
+
+
+@triton.jit
+def product(a, b):
+    """a * b, for a sum over a row.
+
+    A compiler may fuse a bare product into the first addition between threads. Their copies of the sum then
+    differ in the last bit, and race where they are written to one address. An fma cannot be fused again.
+    """
+    return tl.fma(a, b, tl.zeros((1, 1), a.dtype))
 
 
 @triton.jit
