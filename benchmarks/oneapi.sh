@@ -21,8 +21,18 @@ if [ "${1:-}" = --unitrace ]; then
 fi
 [ $# -gt 0 ] || set -- --suite rms few-rows host
 
+failed=()
+# A step that fails, or crashes, is what the folder is for, so the others still run.
+step() {
+  local name=$1
+  shift
+  "$@" 2>&1 | tee "$results/$name.txt" || failed+=("$name")
+}
+
 mkdir -p "$results"
-"${xpunorm[@]}" doctor | tee "$results/doctor.txt"
-"${xpunorm[@]}" check --quick --device "$device" --report "$results/report.md"
-"${tracer[@]}" "${xpunorm[@]}" bench --device "$device" --output "$results/bench.json" "$@" | tee "$results/bench.txt"
+step doctor "${xpunorm[@]}" doctor
+step check "${xpunorm[@]}" check --quick --device "$device" --report "$results/report.md"
+step bench "${tracer[@]}" "${xpunorm[@]}" bench --device "$device" --output "$results/bench.json" "$@"
+[ ${#failed[@]} -eq 0 ] || echo "These steps failed, which is just what we need to hear of: ${failed[*]}"
 echo "Attach the files in $results to an issue."
+[ ${#failed[@]} -eq 0 ]

@@ -1,12 +1,18 @@
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from xpunorm import functional
+from xpunorm import functional, testing
 from xpunorm._bench import plot
+from xpunorm._cli import doctor
 from xpunorm._cli.main import main
+from xpunorm.testing._case import make_tensors
 
 pytestmark = pytest.mark.usefixtures("sycl_cpu")
 BENCH = ["bench", "--device", "cpu", "--no-compile", "--shape", "8x64"]
@@ -40,9 +46,49 @@ def test_a_plot_takes_the_usual_size_at_each_width():
     assert plot.one_for_each_width(records) == [records[1], records[3], records[0]]
 
 
-def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
+def test_bench_does_not_time_a_wrong_result_and_keeps_the_other_figures(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(functional, "rms_norm", lambda input, **_: input)
-    assert main(BENCH) == 1 and "sycl is wrong" in capsys.readouterr().err
+    assert main([*BENCH, "--op", "rms_norm", "layer_norm", "--output", str(tmp_path / "r.json")]) == 1
+    assert "sycl is wrong" in capsys.readouterr().err
+    records = json.loads((tmp_path / "r.json").read_text())["kernels"]
+    assert {(each["op"], "sycl" in each["microseconds"]) for each in records} == {
+        ("rms_norm", False),
+        ("layer_norm", True),
+    }
+
+
+def test_the_script_for_owners_of_a_card_goes_on_past_a_crash(tmp_path):
+    (python := tmp_path / "python").write_text('#!/bin/sh\necho "ran $3"\n[ "$3" != check ] || kill -KILL $$\n')
+    python.chmod(0o755)
+    variables = os.environ | {"PYTHON": str(python), "RESULTS": str(tmp_path / "my results")}
+    script = Path(__file__).parent.parent / "benchmarks" / "oneapi.sh"
+    done = subprocess.run(["bash", script], env=variables, capture_output=True, text=True)
+    assert done.returncode == 1 and "hear of: check\nAttach the files" in done.stdout
+    written = {path.stem: path.read_text() for path in (tmp_path / "my results").iterdir()}
+    assert written == {name: f"ran {name}\n" for name in ("doctor", "check", "bench")}
+
+
+def test_the_quick_check_needs_little_memory(tmp_path, monkeypatch):
+    sizes = []
+
+    def measure(case, *_):
+        tensors = make_tensors(case, torch.device("cpu"), torch.empty).values()
+        sizes.append(sum(tensor.untyped_storage().nbytes() for tensor in tensors))
+
+    monkeypatch.setattr(testing, "check", measure)
+    for match in ("", "linear", "layout="):  # each picks another eighth
+        assert main(["check", "--quick", "--backend", "torch", "--match", match, "--report", str(tmp_path / "r")]) == 0
+    assert len(sizes) > 30 and max(sizes) < 2**27
+
+
+@pytest.mark.parametrize(
+    ("version", "verdict"),
+    [("1.15.39122", ""), ("1.6.34666+3", ""), ("1.3.27642", " (too old: install"), ("", " (not a version")],
+)
+def test_doctor_checks_an_intel_gpus_driver(monkeypatch, version, verdict):
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: SimpleNamespace(driver_version=version))
+    said = doctor._driver(torch.device("xpu", 0)).removeprefix(f", driver {version}")
+    assert said.startswith(verdict) and bool(said) == bool(verdict)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import random
 from dataclasses import replace
 from pathlib import Path
 
@@ -134,12 +135,25 @@ def test_the_shipped_tables_read():
 
 def fastest(monkeypatch, *words):
     """Every variant still runs, and those whose names hold one of these words are given the best time."""
-    measure = timing.device_microseconds
+    measure = timing.device_rounds
     monkeypatch.setattr(
         timing,
-        "device_microseconds",
-        lambda *given: {name: 1.0 if set(words) & set(name.split()) else 2.0 for name in measure(*given)},
+        "device_rounds",
+        lambda *given: {name: [1.0 if set(words) & set(name.split()) else 2.0] * 7 for name in measure(*given)},
     )
+
+
+def test_tune_takes_no_noise_for_a_gain(sycl_cpu, fresh_plans, tmp_path, monkeypatch):
+    jitter = random.Random(0)
+    monkeypatch.setattr(
+        timing,
+        "device_rounds",
+        lambda variants, _: {name: [jitter.gauss(10, 0.3) for _ in range(7)] for name in variants},
+    )
+    command = ["tune", "--device", "cpu", "--shape", "8x64", "3x64x32", "--op", "rms_norm", "rms_norm_linear"]
+    for _ in range(10):
+        assert main([*command, "--output", str(tmp_path / "t.json")]) == 0
+    assert not tuning.read(tmp_path / "t.json")
 
 
 def test_tune_keeps_what_is_there_and_tries_the_users_candidates(sycl_cpu, fresh_plans, tmp_path, capsys, monkeypatch):

@@ -1,9 +1,11 @@
 """Times several functions against each other on one device."""
 
 import contextlib
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from types import ModuleType
 
 import torch
@@ -11,7 +13,10 @@ import torch
 Function = Callable[[], object]
 _ROUNDS = 7
 HOST_ROUNDS = _ROUNDS + 1  # the first is not counted
-_CALLS_PER_REPLAY = 8
+# A window between two events holds enough calls that the events' own cost is a hundredth of it, within these bounds.
+_WINDOW_IN_OVERHEADS, _FEWEST_CALLS, _MOST_CALLS = 100, 8, 1024
+_BALLAST_ELEMENTS = 2**25  # negating these takes any GPU longer than it takes the host to ask
+_LEAST_GAIN = 0.005  # however quiet the rounds were
 
 
 def _module(device: torch.device) -> ModuleType:
@@ -27,52 +32,96 @@ def side_stream(device: torch.device) -> Iterator[None]:
     module.synchronize(device)
 
 
-def _replayable(functions: Sequence[Function], device: torch.device) -> tuple[Function, int]:
-    """Many calls in one, and how many. As a graph where there are graphs, so that no host time counts."""
-    calls = 1 if device.type == "cpu" else max(_CALLS_PER_REPLAY, len(functions))
-
-    def call_all() -> None:
-        for at in range(calls):
-            functions[at % len(functions)]()
-
-    functions[0]()
-    graph_type = getattr(_module(device), f"{device.type.upper()}Graph", None)
-    if graph_type is None:
-        return call_all, calls
-    graph = graph_type()
-    _module(device).synchronize(device)
-    graph.capture_begin()
-    try:
-        call_all()
-    finally:
-        graph.capture_end()
-    return graph.replay, calls
-
-
-def _seconds(function: Function, device: torch.device) -> float:
-    if device.type == "cpu":
-        began = time.perf_counter()
-        function()
-        return time.perf_counter() - began
+def _between_events(lead: Function, timed: Function, device: torch.device) -> float:
+    """Seconds. `lead` keeps the device busy while the rest is enqueued."""
     start, end = (_module(device).Event(enable_timing=True) for _ in range(2))
-    function()  # keeps the device busy while the timed one is enqueued
+    lead()
     start.record()
-    function()
+    timed()
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / 1e3
 
 
-def device_microseconds(variants: Mapping[str, Sequence[Function]], device: torch.device) -> dict[str, float]:
-    """The median time of a call, with the variants interleaved. Call it inside `side_stream`.
+def _captured(function: Function, device: torch.device) -> Function:
+    graph = getattr(_module(device), f"{device.type.upper()}Graph")()
+    _module(device).synchronize(device)
+    graph.capture_begin()
+    try:
+        function()
+    finally:
+        graph.capture_end()
+    return graph.replay
+
+
+class _GpuTimer:
+    """Times a GPU's work and not the host's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        ballast = torch.ones(_BALLAST_ELEMENTS, device=device)
+        self._overhead = statistics.median(_between_events(ballast.neg_, lambda: None, device) for _ in range(_ROUNDS))
+        self._ballast, self._ballast_seconds = None, self._seconds(ballast.neg_, ballast.neg_)
+        try:
+            replay = _captured(ballast.neg_, device)
+            self._seconds(replay, replay)
+        except (AttributeError, RuntimeError):  # XPU graphs need torch 2.11, and the second Level Zero adapter
+            self._ballast = ballast.neg_
+
+    def _seconds(self, lead: Function, timed: Function) -> float:
+        return max(_between_events(lead, timed, self._device) - self._overhead, 1e-8)
+
+    def _window(self, functions: Sequence[Function], calls: int) -> Callable[[], float]:
+        """The calls replay as a graph. Failing that, they queue up behind work that outlasts the host's."""
+
+        def call_all() -> None:
+            for at in range(calls):
+                functions[at % len(functions)]()
+
+        if (ballast := self._ballast) is None:
+            replay = _captured(call_all, self._device)
+            return lambda: self._seconds(replay, replay) / calls
+        times = math.ceil(2 * _host_seconds(call_all) / self._ballast_seconds)
+        return lambda: self._seconds(lambda: [ballast() for _ in range(times)], call_all) / calls
+
+    def stopwatch(self, functions: Sequence[Function]) -> Callable[[], float]:
+        fewest = max(_FEWEST_CALLS, len(functions))
+        window = self._window(functions, fewest)
+        calls = min(math.ceil(_WINDOW_IN_OVERHEADS * self._overhead / min(window(), window())), _MOST_CALLS)
+        return self._window(functions, calls) if calls > fewest else window
+
+
+_gpu_timer = cache(_GpuTimer)
+
+
+def _host_seconds(function: Function) -> float:
+    began = time.perf_counter()
+    function()
+    return time.perf_counter() - began
+
+
+def device_rounds(variants: Mapping[str, Sequence[Function]], device: torch.device) -> dict[str, list[float]]:
+    """The microseconds of a call in each round, with the variants interleaved. Call it inside `side_stream`.
 
     A variant has one function for each copy of its data; taking them in turn keeps the cache cold.
     """
-    replays = {name: _replayable(functions, device) for name, functions in variants.items()}
-    rounds = [
-        {name: _seconds(replay, device) / calls for name, (replay, calls) in replays.items()} for _ in range(_ROUNDS)
-    ]
-    return {name: round(statistics.median(each[name] for each in rounds) * 1e6, 2) for name in variants}
+    stopwatches = {}
+    for name, functions in variants.items():
+        functions[0]()
+        on_host = device.type == "cpu"
+        stopwatches[name] = partial(_host_seconds, functions[0]) if on_host else _gpu_timer(device).stopwatch(functions)
+    rounds = [{name: stopwatch() * 1e6 for name, stopwatch in stopwatches.items()} for _ in range(_ROUNDS)]
+    return {name: [each[name] for each in rounds] for name in variants}
+
+
+def medians(rounds: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    return {name: round(statistics.median(times), 2) for name, times in rounds.items()}
+
+
+def beats(times: Sequence[float], others: Sequence[float]) -> bool:
+    """Whether the first rounds were faster than the others, by more than both sets' interquartile ranges."""
+    (low, median, high), (other_low, other_median, other_high) = map(statistics.quantiles, (times, others))
+    return other_median - median > max(high - low + other_high - other_low, _LEAST_GAIN * other_median)
 
 
 def host_microseconds(variants: Mapping[str, Function], device: torch.device, calls: int = 200) -> dict[str, float]:

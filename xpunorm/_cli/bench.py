@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _measure(options: argparse.Namespace) -> ResultsFile:
+def _measure(options: argparse.Namespace, failures: list[str]) -> ResultsFile:
+    """It goes on past a failure of ours, so that a broken kernel does not cost the other figures."""
     device = shared.device(options)
     chosen = options.suite or ([] if options.shape else ["quick"])
     chosen = [*suites.SUITES, *overheads.SUITES] if "all" in chosen else chosen
@@ -43,18 +44,25 @@ def _measure(options: argparse.Namespace) -> ResultsFile:
     backends = shared.backends(options, device)
     document = results.new(device, options.commit)
     for name, suite in overheads.SUITES.items():
-        document["overheads"] += suite(device, backends) if name in chosen else []
+        try:
+            document["overheads"] += suite(device, backends) if name in chosen else []
+        except RuntimeError as error:
+            failures.append(f"the {name} suite failed: {error}")
     jobs = [measure.Job(work, device, backends, not options.no_compile) for work in works]
     measured = dict(
         tqdm(workers.measure_all(measure.warm, measure.measure, jobs, options.jobs), total=len(jobs), disable=None)
     )
+    for record in measured.values():
+        failed = {name: why for name, why in record.get("left_out", {}).items() if name.startswith(results.OURS)}
+        failures += [f"{name} failed on {results.workload_of(record)}: {why}" for name, why in failed.items()]
     return document | {"kernels": [measured[job] for job in jobs]}
 
 
 def run(options: argparse.Namespace) -> int:
     for path in filter(None, (options.output, options.plot)):
         shared.check_writable(path)
-    document = results.read(options.read) if options.read else _measure(options)
+    failures: list[str] = []
+    document = results.read(options.read) if options.read else _measure(options, failures)
     if options.output:
         write_json(options.output, document)
     print(results.as_text(f"{document['device']}, torch {document['versions'].get('torch', 'of an unknown version')}"))
@@ -70,4 +78,6 @@ def run(options: argparse.Namespace) -> int:
         print(f"\n{results.overhead_table(document['overheads'])}")
     if options.plot:
         plot.draw(document["kernels"], document["device"], options.plot)
+    if failures:
+        raise RuntimeError("\n".join(failures))
     return 0

@@ -16,7 +16,9 @@ _QUICK_STEP = 8
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_device(parser)
     parser.add_argument("--backend", nargs="+", choices=selection.BACKENDS, help="default: all that are available")
-    parser.add_argument("--quick", action="store_true", help=f"run every {_QUICK_STEP}th case")
+    parser.add_argument(
+        "--quick", action="store_true", help=f"run every {_QUICK_STEP}th case, and none that needs much memory"
+    )
     parser.add_argument("--match", default="", help="run only the cases whose name holds this text")
     parser.add_argument("--report", type=Path, default=Path("xpunorm-report.md"), help="default: %(default)s")
 
@@ -28,7 +30,9 @@ def run(options: argparse.Namespace) -> int:
     for name in backends:
         if reason := selection.BACKENDS[name].unavailable(device):
             raise RuntimeError(f"{name} is unavailable on {device}: {reason}")
-    cases = [case for case in testing.cases() if options.match in case.name][:: _QUICK_STEP if options.quick else 1]
+    cases = [case for case in testing.cases() if options.match in case.name]
+    if options.quick:  # a far layout spreads three rows over 4 GiB
+        cases = [case for case in cases if case.layout != "far"][::_QUICK_STEP]
     if not cases:
         raise ValueError(f"no case's name holds {options.match!r}")
 

@@ -96,7 +96,7 @@ def _print_speed(width: int, device: torch.device, backend: str) -> None:
             "torch": [lambda: F.rms_norm(x, (width,), w)],
             "ours": [lambda: functional.rms_norm(x, (width,), w, backend=backend)],
         }
-        times = timing.device_microseconds(variants, device)
+        times = timing.medians(timing.device_rounds(variants, device))
     print(
         f"RMSNorm of {_TIMED_ROWS} x {width} in bfloat16: {times['ours']:.0f} us, against {times['torch']:.0f} us for"
         f" F.rms_norm, a speed-up of {times['torch'] / times['ours']:.1f}x."

@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import platform
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -24,13 +25,28 @@ for device in dpctl.get_devices():
 """
 
 
+# The oldest compute-runtime that is known to compile the images, and the last part of its Level Zero version.
+_OLDEST_RELEASE, _OLDEST_BUILD = "24.52", 32224
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     pass
 
 
+def _too_old(version: str) -> str:
+    """What to add to an Intel driver's version, such as 1.6.33578+15."""
+    build = re.match(r"\d+\.\d+\.(\d{5,})", version)
+    if build is None:
+        return f" (not a version that xpunorm knows; it needs compute-runtime {_OLDEST_RELEASE} or later)"
+    if int(build[1]) < _OLDEST_BUILD:
+        return f" (too old: install Intel's compute-runtime {_OLDEST_RELEASE} or later)"
+    return ""
+
+
 def _driver(device: torch.device) -> str:
     if device.type == "xpu":
-        return f", driver {torch.xpu.get_device_properties(device).driver_version}"
+        version = torch.xpu.get_device_properties(device).driver_version
+        return f", driver {version}{_too_old(version)}"
     if device.type == "cuda":
         return f", ROCm {torch.version.hip}" if torch.version.hip else f", CUDA {torch.version.cuda}"
     runtime = selection.SYCL.runtimes.get(device)

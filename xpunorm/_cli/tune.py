@@ -63,7 +63,9 @@ def run(options: argparse.Namespace) -> int:
     works += [work for name in options.suite for work in suites.SUITES[name] if not options.op or work.op in options.op]
     device = shared.device(options)
     backends = shared.backends(options, device)
-    jobs = [tuner.Job(work, device, backend, candidates) for work in dict.fromkeys(works) for backend in backends]
+    jobs = [
+        tuner.Job(work, device, backend, candidates, output) for work in dict.fromkeys(works) for backend in backends
+    ]
 
     if not output.exists():
         tuning.merge(output, [])  # first, because the calls that are measured read the file that XPUNORM_TUNING names
@@ -72,12 +74,12 @@ def run(options: argparse.Namespace) -> int:
     for job, outcome in tqdm(
         workers.measure_all(tuner.warm, tuner.tune, jobs, options.jobs), total=len(jobs), disable=None
     ):
-        if changes := outcome.would_change(output):
+        if outcome.changes:
             tuning.merge(output, [outcome.entry()])  # at once, so that an interrupted run keeps what it found
             written += 1
         ranked = sorted(outcome.times.items(), key=lambda each: each[1])
         figures = f"default {next(iter(outcome.times.values()))} us; best {ranked[0][1]} us with {ranked[0][0]}"
-        tqdm.write(f"{job.work}, {job.backend}: {figures}{'' if changes else '; no entry is needed'}")
+        tqdm.write(f"{job.work}, {job.backend}: {figures}{'' if outcome.changes else '; no entry is needed'}")
         for name, time in ranked if options.verbose else ():
             tqdm.write(f"  {time:9.2f}  {name}")
     hint = "" if output == tuning.user_path() else f"; set XPUNORM_TUNING={shlex.quote(str(output))} to use it"

@@ -1,5 +1,6 @@
 """Measures launch configurations, and fused against split, and makes table entries of the winners."""
 
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,6 @@ from .._runtime import executor, observe, selection
 from .._tables import tuning
 from .._tables.files import FileError
 
-_NOISE = 0.005  # a configuration must beat the default by this much to replace it
 # Of the workload's results.
 _ORDER = ("out", "out0", "residual_out", "row_scale", "amax", "grad_input", "grad_weight", "grad_bias", "grad_gate")
 
@@ -34,14 +34,15 @@ class Job(NamedTuple):
     device: torch.device
     backend: str
     candidates: tuple[Candidate, ...]  # the user's, tried beside the built-in ones
+    output: Path  # the tuning file, whose entry stands unless it is beaten
 
 
 class Outcome(NamedTuple):
     key: tuning.Key
-    default: dict[str, int]
     config: dict[str, int]
     fuse: bool | None  # None for a norm
     times: dict[str, float]  # of every variant, the default first
+    changes: bool  # whether the call would run any differently with this entry
 
     def entry(self) -> dict[str, object]:
         key = self.key
@@ -51,12 +52,6 @@ class Outcome(NamedTuple):
         most = next_power_of_two(key.rows)
         sizes = {"in_features": key.width, "out_features": key.out_features, "rows": [most // 2 + 1, most]}
         return {**common, **sizes, "fuse": self.fuse, "config": self.config}
-
-    def would_change(self, path: Path) -> bool:
-        """Whether the call would run any differently with this entry in that file."""
-        now = tuning.lookup(self.key, path)
-        config, fuse = (now.config or {}, bool(now.fuse)) if now else ({}, False)
-        return (self.default | config, fuse) != (self.config, bool(self.fuse))
 
 
 def read_candidates(path: Path) -> tuple[Candidate, ...]:
@@ -74,6 +69,10 @@ def _in_order(results: Tensors, given: Tensors) -> tuple[torch.Tensor, ...]:
     return (*ordered, results["grad_input"]) if "grad_residual_out" in given else ordered  # the residual's gradient
 
 
+def _name(config: Mapping[str, int]) -> str:
+    return " ".join(f"{setting}={value}" for setting, value in config.items())
+
+
 def _variants(job: Job) -> tuple[tuning.Key, dict[str, list[timing.Function]], dict[str, dict[str, int]]]:
     """The key, functions to time, all checked, and the configuration of each. The first is the default."""
     work, backend = job.work, selection.KERNEL_BACKENDS[job.backend]
@@ -89,7 +88,9 @@ def _variants(job: Job) -> tuple[tuning.Key, dict[str, list[timing.Function]], d
             workload.timed_part(work, op, data, incoming)()
         calls.append(recorded[-1])
     task = arrange(problem := calls[0].problem)
-    built_in = backend.candidates(task, job.device)
+    key, built_in = backend.key(task, job.device), backend.candidates(task, job.device)
+    entry = tuning.lookup(key, job.output)
+    built_in.append(built_in[0] | dict((entry and entry.config) or {}))
     own = [
         (c.config, c.origin) for c in job.candidates if (c.backend, c.op, c.stage) == (job.backend, work.op, work.stage)
     ]
@@ -107,14 +108,14 @@ def _variants(job: Job) -> tuple[tuning.Key, dict[str, list[timing.Function]], d
         if not error <= allowed:
             raise RuntimeError(f"{config} is wrong on {work}: its relative error is {error:.2g}")
         config = built_in[0] | config
-        name = " ".join(f"{setting}={value}" for setting, value in config.items())
-        settings[name], variants[name] = config, [partial(execute, call.tensors, ()) for call in calls]
+        settings[_name(config)] = config
+        variants[_name(config)] = [partial(execute, call.tensors, ()) for call in calls]
     if not settings:
         raise RuntimeError(f"no configuration of {job.backend} builds for {work}")
     if work.is_gemm:
         split = workload.ours(work, backend=job.backend, fuse=False)
         variants["split"] = [workload.timed_part(work, split, data, incoming) for data in copies]
-    return backend.key(task, job.device), variants, settings
+    return key, variants, settings
 
 
 def warm(job: Job) -> None:
@@ -122,10 +123,19 @@ def warm(job: Job) -> None:
 
 
 def tune(job: Job) -> Outcome:
+    def winner(standing: str, names: Iterable[str]) -> str:
+        best = min(names, key=times.__getitem__)
+        if not timing.beats(rounds[best], rounds[standing]):
+            return standing
+        # The best of many may owe its time to luck, so it has to win again.
+        again = timing.device_rounds({name: variants[name] for name in (standing, best)}, job.device)
+        return best if timing.beats(again[best], again[standing]) else standing
+
     with timing.side_stream(job.device):
         key, variants, settings = _variants(job)
-        times = timing.device_microseconds(variants, job.device)
-    default = next(iter(settings))
-    best = min(settings, key=lambda name: times[name] * (1 - _NOISE if name == default else 1))
-    fuse = times[best] < times["split"] if job.work.is_gemm else None
-    return Outcome(key, settings[default], settings[best], fuse, times)
+        times = timing.medians(rounds := timing.device_rounds(variants, job.device))
+        default, entry = next(iter(settings)), tuning.lookup(key, job.output)
+        standing, fused = _name(settings[default] | dict((entry and entry.config) or {})), bool(entry and entry.fuse)
+        best = winner(standing if standing in settings else default, settings)
+        fuse = winner(best if fused else "split", (best, "split")) == best if job.work.is_gemm else None
+    return Outcome(key, settings[best], fuse, times, changes=(best, bool(fuse)) != (standing, fused))
