@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint isa matrix sanitize wheel install-check performance
+.PHONY: setup demo test lint isa driver matrix sanitize wheel install-check performance
 
 setup:
 	@$(PYTHON) tools/setup_env.py
@@ -22,6 +22,9 @@ lint: setup
 
 isa: setup
 	$(BIN)/python -m tools.isa $(ARGS)
+
+driver: setup
+	$(BIN)/python -m tools.driver $(ARGS)
 
 matrix: setup
 	$(BIN)/python -m tools.matrix $(ARGS)

@@ -1,10 +1,9 @@
-"""Intel's offline compiler: getting a current one, and reading the machine code that it makes."""
+"""Compiles an image with Intel's offline compiler, and reads the machine code that it makes."""
 
 import hashlib
 import json
 import os
 import re
-import shutil
 import subprocess
 import tempfile
 from dataclasses import asdict, dataclass
@@ -14,55 +13,20 @@ from pathlib import Path
 from xpunorm._build import paths
 from xpunorm._build.toolchain import BuildError, run
 
-_SUITE = "forky"  # Debian 12's ocloc aborts on what DPC++ 2025 writes
-_PACKAGES = ("intel-ocloc", "libigc2", "libigdfcl2")
+from . import debian
+
 _STUB = "Intel_Symbol_Table_Void_Program"
-_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-
-
-def _fetch(root: Path) -> None:
-    """Through a private apt state, so that nothing is installed on the system."""
-    listed = (
-        run("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)")
-        if shutil.which("apt-get")
-        else ""
-    )
-    mirror = next((uri for uri in listed.split() if uri.rstrip("/").endswith("/debian")), None)
-    if mirror is None or not _KEYRING.exists():
-        raise BuildError("ocloc can be fetched only on Debian; install version 26 or later, and name it with OCLOC")
-    print(f"Fetching ocloc from Debian's {_SUITE} suite into {root} (72 MB)", flush=True)
-    with tempfile.TemporaryDirectory() as name:
-        state = Path(name)
-        for folder in ("lists/partial", "cache/archives/partial"):
-            (state / folder).mkdir(parents=True)
-        (state / "status").touch()
-        (state / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} {_SUITE} main\n")
-        places = {
-            "Etc::SourceList": "sources.list",
-            "Etc::SourceParts": "none",
-            "State::Lists": "lists",
-            "State::Status": "status",
-            "Cache": "cache",
-        }
-        apt = ["apt-get", *(f"-oDir::{key}={state / value}" for key, value in places.items())]
-        run(*apt, "update")
-        run(*apt, "install", "--yes", "--download-only", "--no-install-recommends", *_PACKAGES)
-        for package in state.glob("cache/archives/*.deb"):
-            run("dpkg", "-x", package, root)
-    (root / "complete").touch()
 
 
 @cache
 def command() -> tuple[str, ...]:
     if named := os.environ.get("OCLOC"):
         return (named,)
-    root = paths.user_cache() / f"ocloc-{_SUITE}"
-    if not (root / "complete").exists():
-        root.mkdir(parents=True, exist_ok=True)
-        _fetch(root)
-    libraries = root / "usr/lib/x86_64-linux-gnu"
-    program = max(path for path in (root / "usr/bin").glob("ocloc*") if not path.is_symlink())
-    return (str(libraries / "ld-linux-x86-64.so.2"), "--library-path", str(libraries), str(program))
+    try:
+        program = max(path for path in (debian.root() / "bin").glob("ocloc*") if not path.is_symlink())
+    except BuildError as error:
+        raise BuildError(f"{error}; install ocloc 26 or later, and name it with OCLOC") from None
+    return (*debian.loader(), str(program))
 
 
 @cache

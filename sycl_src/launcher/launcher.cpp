@@ -3,11 +3,14 @@
 //
 // Each function returns null, or a message that lasts until the thread's next failure.
 
+#include <dlfcn.h>
+
 #include <cstdint>
 #include <cstring>
 #include <exception>
 #include <map>
 #include <mutex>
+#include <stdexcept>
 #include <string>
 #include <sycl/sycl.hpp>
 #include <vector>
@@ -42,6 +45,20 @@ struct Loaded {
 auto& loaded = *new std::multimap<std::vector<std::byte>, Loaded>;
 std::mutex loaded_lock;
 
+// Our pointers lie inside a struct, where Level Zero does not look for memory to make resident unless it is
+// told to. Intel's runtimes tell it, but no specification says that they must.
+void allow_indirect_access(const sycl::kernel& kernel) {
+  constexpr auto kLevelZero = sycl::backend::ext_oneapi_level_zero;
+  constexpr uint32_t kHostDeviceAndShared = 7;
+  if (kernel.get_backend() != kLevelZero) return;
+  void* loader = dlopen("libze_loader.so.1", RTLD_LAZY | RTLD_NOLOAD);  // the one that made this kernel
+  if (!loader) return;
+  const auto allow = reinterpret_cast<int (*)(void*, uint32_t)>(dlsym(loader, "zeKernelSetIndirectAccess"));
+  if (allow(sycl::get_native<kLevelZero>(kernel), kHostDeviceAndShared)) {
+    throw std::runtime_error("Level Zero refused indirect access");
+  }
+}
+
 Loaded& find_or_build(const sycl::queue& queue, const std::vector<std::byte>& image, const char* entry) {
   const std::lock_guard hold(loaded_lock);
   const sycl::context context = queue.get_context();
@@ -52,7 +69,9 @@ Loaded& find_or_build(const sycl::queue& queue, const std::vector<std::byte>& im
   // For this device alone: the context may hold another GPU that cannot compile the image.
   auto source = syclex::create_kernel_bundle_from_source(context, syclex::source_language::spirv, image);
   auto bundle = syclex::build(source, std::vector<sycl::device>{device});
-  return loaded.emplace(image, Loaded{context, device, bundle.ext_oneapi_get_kernel(entry)})->second;
+  const sycl::kernel kernel = bundle.ext_oneapi_get_kernel(entry);
+  allow_indirect_access(kernel);
+  return loaded.emplace(image, Loaded{context, device, kernel})->second;
 }
 
 }  // namespace
@@ -73,6 +92,7 @@ XPUNORM_API xpunorm_describe(const sycl::queue* queue, const char** text) {
     thread_local std::string lines;
     const sycl::device device = queue->get_device();
     lines = "name=" + device.get_info<info::name>();
+    lines += "\nplatform=" + device.get_platform().get_info<sycl::info::platform::name>();
     lines += "\ndriver=" + device.get_info<info::driver_version>();
     lines += "\ncompute_units=" + std::to_string(device.get_info<info::max_compute_units>());
     lines += "\nmax_group=" + std::to_string(device.get_info<info::max_work_group_size>());

@@ -54,7 +54,7 @@ def test_threads_share_one_foreign_queue():
 
 def test_queues_with_contexts_of_their_own():
     device = dpctl.SyclDevice("cpu")
-    streams = [dpctl.SyclQueue(dpctl.SyclContext(device), device, property="in_order") for _ in range(2)]
+    streams = [dpctl.SyclQueue(dpctl.SyclContext([device]), device, property="in_order") for _ in range(2)]
     runtime, call = QueueRuntime(lambda: streams[0].addressof_ref(), "intel", wait=False), arc_call()
     for seed in range(4):
         assert chain(streams[0], runtime, call, seed)

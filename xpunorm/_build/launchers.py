@@ -6,6 +6,8 @@ import re
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -42,9 +44,16 @@ def _fetch_runtime(version: str) -> Path:
     return prefix
 
 
-def _compile(prefix: Path, major: int, out: Path) -> None:
-    source = paths.sources() / "launcher" / "launcher.cpp"
-    # No run path: the launcher must bind to the libsycl that is already in the process.
+def _prefixes() -> dict[int, Callable[[], Path]]:
+    """The known majors, and this environment's if it is another."""
+    installed = {major_of(libsycl): lambda: libsycl.parent.parent} if (libsycl := installed_libsycl()) else {}
+    return installed | {major: partial(_fetch_runtime, version) for major, version in OLDEST_RUNTIME.items()}
+
+
+def compiled(source: Path, major: int) -> Path:
+    """A shared library of host code, for that major of libsycl. It is kept in the user's cache."""
+    prefix = _prefixes()[major]()
+    # No run path: it must bind to the libsycl that is already in the process.
     flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-s", "-w"]
     flags += ["-DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING", f"-I{prefix}/include", f"-I{prefix}/include/sycl"]
     library = prefix / "lib" / f"libsycl.so.{major}"
@@ -53,17 +62,15 @@ def _compile(prefix: Path, major: int, out: Path) -> None:
     if not cached.exists():
         cached.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cached.parent) as work:
-            run(os.environ.get("CXX", "g++"), *flags, source, library, "-o", Path(work) / "out")
+            run(os.environ.get("CXX", "g++"), *flags, source, library, "-ldl", "-o", Path(work) / "out")
             (Path(work) / "out").replace(cached)
-    # Replaced, not overwritten: a running process may have the old one mapped.
-    (out / paths.launcher_name(major)).unlink(missing_ok=True)
-    shutil.copy(cached, out / paths.launcher_name(major))
-    print(f"launcher for libsycl {major}", flush=True)
+    return cached
 
 
 def build(out: Path) -> None:
-    """Builds for the known majors, and for this environment's if it is another."""
-    for major, version in OLDEST_RUNTIME.items():
-        _compile(_fetch_runtime(version), major, out)
-    if (libsycl := installed_libsycl()) and major_of(libsycl) not in OLDEST_RUNTIME:
-        _compile(libsycl.parent.parent, major_of(libsycl), out)
+    for major in sorted(_prefixes()):
+        library = compiled(paths.sources() / "launcher" / "launcher.cpp", major)
+        # Replaced, not overwritten: a running process may have the old one mapped.
+        (out / paths.launcher_name(major)).unlink(missing_ok=True)
+        shutil.copy(library, out / paths.launcher_name(major))
+        print(f"launcher for libsycl {major}", flush=True)

@@ -1,0 +1,85 @@
+"""Starts Intel's GPU driver with no card. It reports a GPU's limits, compiles and takes submissions, and runs none."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from xpunorm._backends.sycl import backend, launcher
+from xpunorm._backends.sycl.queues import QueueRuntime
+from xpunorm._build import launchers
+from xpunorm._build.toolchain import run
+from xpunorm._runtime import cache as programs
+
+from . import debian
+from .gpus import TOPOLOGIES
+from .outcomes import ROOT, Command
+
+_SOURCES = ROOT / "tests" / "driver"
+_DRIVER = "libze_intel_gpu.so.1"
+_NULL_RECEIVER = "5"  # takes commands, and neither runs nor stores them. Receivers 2 and 4 would open a socket.
+CPU = torch.device("cpu")
+
+
+def command(python: Path) -> Command:
+    """That Python, on the driver's C library."""
+    return (*debian.loader(python.parent.parent / "lib"), python)
+
+
+def build_driver(folder: Path) -> None:
+    """For `variables`."""
+    (folder / "level_zero").symlink_to(debian.root() / "include" / "level_zero")  # and not the C library's headers
+    linked = ("-Wl,--no-as-needed", debian.libraries() / _DRIVER)
+    source, out = _SOURCES / "all_resident.cpp", folder / "driver.so"
+    run("g++", "-std=c++17", "-shared", "-fPIC", f"-I{folder}", source, *linked, "-o", out)
+
+
+def variables(gpu: str, adapter: int, folder: Path) -> dict[str, str]:
+    """The environment of a process that sees that GPU. The driver keeps what it compiles in `folder`."""
+    (compiled := folder / gpu).mkdir(exist_ok=True)
+    return {
+        "ZE_ENABLE_ALT_DRIVERS": str(folder / "driver.so" if adapter == 2 else debian.libraries() / _DRIVER),
+        "ZE_ENABLE_LOADER_DRIVER_DDI_PATH": str(int(adapter != 2)),  # that path would go round our one function
+        "ONEAPI_DEVICE_SELECTOR": "level_zero:gpu",
+        "SYCL_UR_USE_LEVEL_ZERO_V2": str(adapter - 1),
+        "NEO_CACHE_PERSISTENT": "1",
+        "NEO_CACHE_DIR": str(compiled),
+        "NEOReadDebugKeys": "1",
+        "SetCommandStreamReceiver": _NULL_RECEIVER,
+        "UseAubStream": "0",
+        "UseExternalAllocatorForSshAndDsh": "0",
+        "ProductFamilyOverride": gpu,
+        "HardwareInfoOverride": "x".join(map(str, TOPOLOGIES[gpu])),
+    }
+
+
+def name() -> str:
+    """Of the GPU that this process was started with. Without it, a queue could be on a real one."""
+    if os.environ.get("SetCommandStreamReceiver") != _NULL_RECEIVER:
+        raise RuntimeError("this runs only under `make driver`")
+    return os.environ["ProductFamilyOverride"]
+
+
+@cache
+def queue() -> int:
+    name()
+    launcher.library()
+    major = launchers.major_of(launcher.find_libsycl())
+    make = ctypes.CDLL(str(launchers.compiled(_SOURCES / "gpu_queue.cpp", major))).gpu_queue
+    make.restype = ctypes.c_void_p
+    return make()
+
+
+@contextlib.contextmanager
+def serving_cpu_tensors(current_queue: Callable[[], int] = queue) -> Iterator[QueueRuntime]:
+    """Calls of the `sycl` backend go to the driver, as on an XPU. Their results are left unwritten."""
+    runtime = QueueRuntime(current_queue, "intel", wait=False)
+    programs.forget()
+    with mock.patch.dict(backend.BACKEND.runtimes, {CPU: runtime}):
+        yield runtime
+    programs.forget()

@@ -1,0 +1,116 @@
+"""Runs the XPU path on Intel's GPU driver, with no GPU. That shows no result and no speed of a kernel."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from xpunorm._bench.results import markdown
+from xpunorm._build.toolchain import BuildError, unsupported_host
+
+from . import absent_gpu, debian, driver_times, outcomes
+from .environments import RUNTIMES, runtime_python
+from .gpus import GPUS
+from .outcomes import Check, Outcome
+
+# The Level Zero adapters of each runtime. The second is the default from Arc B on, since 2025.3.
+_ADAPTERS = {version: (1,) if version < "2025.3" else (1, 2) for version in RUNTIMES}
+_VALIDATED_AND_LOGGED = {
+    "ZE_ENABLE_VALIDATION_LAYER": "1",
+    "ZE_ENABLE_PARAMETER_VALIDATION": "1",
+    "ZEL_ENABLE_LOADER_LOGGING": "1",
+    "ZEL_LOADER_LOGGING_LEVEL": "trace",
+    "ZEL_LOADER_LOGGING_ENABLE_SUCCESS_PRINT": "1",
+    "ZEL_LOADER_LOG_CONSOLE": "1",
+}
+
+
+class Checks:
+    """They share one folder, so that a GPU's kernels are compiled once, and then come from the driver's cache."""
+
+    def __init__(self, folder: Path, versions: list[str]) -> None:
+        self._folder, self._versions = folder, versions
+        self.compile_rows: list[list[object]] = []
+        self.host_rows: list[list[object]] = []
+
+    def _measured(self, gpu: str, version: str, adapter: int, *arguments: str) -> dict[str, float]:
+        python = absent_gpu.command(runtime_python(version))
+        variables = absent_gpu.variables(gpu, adapter, self._folder)
+        with tempfile.NamedTemporaryFile(dir=self._folder) as output:
+            outcome = outcomes.of_module(python, "tools.driver_times", output.name, *arguments, **variables)
+            if outcome.state != "passed":
+                raise ChildProcessError(outcome.detail)
+            return json.load(output)
+
+    def _compile(self, gpu: str, shares: int) -> dict[str, float]:
+        def share(index: int) -> dict[str, float]:
+            return self._measured(gpu, self._versions[-1], 1, "--share", str(index), str(shares))
+
+        with ThreadPoolExecutor(shares) as pool:
+            return {variant: time for times in pool.map(share, range(shares)) for variant, time in times.items()}
+
+    def _times(self, gpu: str) -> Outcome:
+        newest = self._versions[-1]
+        runtime_python(newest)  # once, before the threads ask for it
+        try:
+            cold, cached = self._compile(gpu, min(os.cpu_count() or 1, 8)), self._compile(gpu, 1)
+            host = {adapter: self._measured(gpu, newest, adapter) for adapter in _ADAPTERS[newest]}
+        except ChildProcessError as failure:
+            return Outcome("FAILED", str(failure))
+        seconds = [time for each in (cold, cached) for time in driver_times.median_and_worst(each, GPUS[gpu])]
+        self.compile_rows.append([gpu, len(cold), *(f"{time:.3f}" for time in seconds)])
+        self.host_rows += [[gpu, adapter, times["submission"], times["call"]] for adapter, times in host.items()]
+        return Outcome("passed", f"{len(cold)} kernels compiled")
+
+    def _tests(self, gpu: str, version: str, adapter: int) -> Outcome:
+        variables = absent_gpu.variables(gpu, adapter, self._folder) | _VALIDATED_AND_LOGGED
+        files = [
+            "tests/driver/check_launcher.py",
+            *(["tests/driver/check_dpctl_queues.py"] if RUNTIMES[version] else []),
+        ]
+        return outcomes.of_tests(absent_gpu.command(runtime_python(version)), *files, "--show-capture=no", **variables)
+
+    def of(self, gpu: str) -> dict[str, Check]:
+        return {f"{gpu}, compiling": partial(self._times, gpu)} | {
+            f"{gpu}, SYCL {version}, adapter {adapter}": partial(self._tests, gpu, version, adapter)
+            for version in self._versions
+            for adapter in _ADAPTERS[version]
+        }
+
+
+def _why_not() -> str | None:
+    if reason := unsupported_host():
+        return reason
+    try:
+        debian.root()
+    except BuildError as error:
+        return str(error)
+    return None
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", nargs="+", choices=GPUS, default=list(GPUS))
+    parser.add_argument("--runtime", nargs="+", choices=RUNTIMES, default=list(RUNTIMES), help="of intel-sycl-rt")
+    parser.add_argument("--require", action="store_true", help="fail if a check is skipped")
+    options = parser.parse_args()
+    if reason := _why_not():
+        print(f"driver skipped: {reason}")
+        return int(options.require)
+    with tempfile.TemporaryDirectory() as name:
+        absent_gpu.build_driver(Path(name))
+        checks = Checks(Path(name), sorted(options.runtime))
+        found = outcomes.run_all({title: check for gpu in options.gpu for title, check in checks.of(gpu).items()})
+    print("\nSeconds that a first call compiles for")
+    print(markdown(["GPU", "kernels", "median", "worst", "median, cached", "worst, cached"], checks.compile_rows))
+    print(f"\nMicroseconds of host time for rms_norm at 1 x 4096, under SYCL {max(options.runtime)}")
+    print(markdown(["GPU", "adapter", "submission", "whole call"], checks.host_rows))
+    return int(outcomes.worst(found).state in (("FAILED", "skipped") if options.require else ("FAILED",)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
