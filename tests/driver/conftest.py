@@ -14,3 +14,8 @@ def log(capfd):
 def runtime():
     with absent_gpu.serving_cpu_tensors() as opened:
         yield opened
+
+
+@pytest.fixture(autouse=True)
+def _note_what_runs():
+    """No kernel runs here, so the summary must not count these tests for the CPU device."""
