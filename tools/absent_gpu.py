@@ -31,12 +31,15 @@ def command(python: Path) -> Command:
     return (*debian.loader(python.parent.parent / "lib"), python)
 
 
-def build_driver(folder: Path) -> None:
-    """For `variables`."""
-    (folder / "level_zero").symlink_to(debian.root() / "include" / "level_zero")  # and not the C library's headers
+def prepare(folder: Path) -> None:
+    """Fills it with what `variables` names."""
+    # Level Zero's headers and loader, without the C library's that lie beside them.
+    (folder / "include").mkdir()
+    (folder / "include" / "level_zero").symlink_to(debian.root() / "include" / "level_zero")
+    (folder / "libze_loader.so").symlink_to(debian.libraries() / "libze_loader.so")
     linked = ("-Wl,--no-as-needed", debian.libraries() / _DRIVER)
     source, out = _SOURCES / "all_resident.cpp", folder / "driver.so"
-    run("g++", "-std=c++17", "-shared", "-fPIC", f"-I{folder}", source, *linked, "-o", out)
+    run("g++", "-std=c++17", "-shared", "-fPIC", f"-I{folder / 'include'}", source, *linked, "-o", out)
 
 
 def variables(gpu: str, adapter: int, folder: Path) -> dict[str, str]:
@@ -55,6 +58,9 @@ def variables(gpu: str, adapter: int, folder: Path) -> dict[str, str]:
         "UseExternalAllocatorForSshAndDsh": "0",
         "ProductFamilyOverride": gpu,
         "HardwareInfoOverride": "x".join(map(str, TOPOLOGIES[gpu])),
+        **dict.fromkeys(("ZE_PATH", "LIBRARY_PATH"), str(folder)),  # Triton-XPU builds its launcher against these
+        "TRITON_CACHE_DIR": str(folder / "triton"),
+        "TRITON_INTERPRET": "0",
     }
 
 
@@ -66,13 +72,23 @@ def name() -> str:
 
 
 @cache
-def queue() -> int:
+def _helper() -> ctypes.CDLL:
     name()
     launcher.library()
-    major = launchers.major_of(launcher.find_libsycl())
-    make = ctypes.CDLL(str(launchers.compiled(_SOURCES / "gpu_queue.cpp", major))).gpu_queue
-    make.restype = ctypes.c_void_p
-    return make()
+    helper = ctypes.CDLL(
+        str(launchers.compiled(_SOURCES / "gpu_queue.cpp", launchers.major_of(launcher.find_libsycl())))
+    )
+    helper.gpu_queue.restype = helper.device_memory.restype = ctypes.c_void_p
+    return helper
+
+
+@cache
+def queue() -> int:
+    return _helper().gpu_queue()
+
+
+def device_memory(size: int) -> int:
+    return _helper().device_memory(ctypes.c_void_p(queue()), ctypes.c_size_t(size))
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from xpunorm._bench.results import markdown
 from xpunorm._build.toolchain import BuildError, unsupported_host
 
 from . import absent_gpu, debian, driver_times, outcomes
-from .environments import RUNTIMES, runtime_python
+from .environments import RUNTIMES, TRITON_XPU, runtime_python, triton_python
 from .gpus import GPUS
 from .outcomes import Check, Outcome
 
@@ -66,20 +66,23 @@ class Checks:
         self.host_rows += [[gpu, adapter, times["submission"], times["call"]] for adapter, times in host.items()]
         return Outcome("passed", f"{len(cold)} kernels compiled")
 
-    def _tests(self, gpu: str, version: str, adapter: int) -> Outcome:
+    def _tests(self, gpu: str, python: Path, adapter: int, *files: str) -> Outcome:
         variables = absent_gpu.variables(gpu, adapter, self._folder) | _VALIDATED_AND_LOGGED
-        files = [
-            "tests/driver/check_launcher.py",
-            *(["tests/driver/check_dpctl_queues.py"] if RUNTIMES[version] else []),
-        ]
-        return outcomes.of_tests(absent_gpu.command(runtime_python(version)), *files, "--show-capture=no", **variables)
+        tests = [f"tests/driver/{file}" for file in files]
+        return outcomes.of_tests(absent_gpu.command(python), *tests, "--show-capture=no", **variables)
 
-    def of(self, gpu: str) -> dict[str, Check]:
-        return {f"{gpu}, compiling": partial(self._times, gpu)} | {
-            f"{gpu}, SYCL {version}, adapter {adapter}": partial(self._tests, gpu, version, adapter)
-            for version in self._versions
-            for adapter in _ADAPTERS[version]
-        }
+    def _launcher(self, gpu: str, version: str, adapter: int) -> Outcome:
+        dpctl = ["check_dpctl_queues.py"] if RUNTIMES[version] else []
+        return self._tests(gpu, runtime_python(version), adapter, "check_launcher.py", *dpctl)
+
+    def of(self, gpu: str, with_triton: bool) -> dict[str, Check]:
+        checks: dict[str, Check] = {f"{gpu}, compiling": partial(self._times, gpu)}
+        for version in self._versions:
+            for adapter in _ADAPTERS[version]:
+                checks[f"{gpu}, SYCL {version}, adapter {adapter}"] = partial(self._launcher, gpu, version, adapter)
+        if with_triton:
+            checks[f"{gpu}, Triton-XPU"] = lambda: self._tests(gpu, triton_python(TRITON_XPU), 1, "check_triton_xpu.py")
+        return checks
 
 
 def _why_not() -> str | None:
@@ -96,15 +99,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", nargs="+", choices=GPUS, default=list(GPUS))
     parser.add_argument("--runtime", nargs="+", choices=RUNTIMES, default=list(RUNTIMES), help="of intel-sycl-rt")
+    parser.add_argument("--no-triton", action="store_true", help="leave out Triton-XPU's launcher")
     parser.add_argument("--require", action="store_true", help="fail if a check is skipped")
     options = parser.parse_args()
     if reason := _why_not():
         print(f"driver skipped: {reason}")
         return int(options.require)
     with tempfile.TemporaryDirectory() as name:
-        absent_gpu.build_driver(Path(name))
+        absent_gpu.prepare(Path(name))
         checks = Checks(Path(name), sorted(options.runtime))
-        found = outcomes.run_all({title: check for gpu in options.gpu for title, check in checks.of(gpu).items()})
+        found = outcomes.run_all(
+            {title: check for gpu in options.gpu for title, check in checks.of(gpu, not options.no_triton).items()}
+        )
     print("\nSeconds that a first call compiles for")
     print(markdown(["GPU", "kernels", "median", "worst", "median, cached", "worst, cached"], checks.compile_rows))
     print(f"\nMicroseconds of host time for rms_norm at 1 x 4096, under SYCL {max(options.runtime)}")

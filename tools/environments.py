@@ -32,3 +32,7 @@ def runtime_python(version: str) -> Path:
     """With that SYCL runtime and its CPU device."""
     dpctl = [f"dpctl=={RUNTIMES[version]}"] if RUNTIMES[version] else []
     return python_with(f"sycl-{version}", f"intel-sycl-rt=={version}", f"intel-opencl-rt=={version}", *dpctl)
+
+
+def triton_python(requirement: str) -> Path:
+    return python_with(requirement.replace("==", "-"), requirement)

@@ -9,7 +9,7 @@ from functools import partial
 from xpunorm._build.toolchain import run, unsupported_host
 
 from . import outcomes
-from .environments import RUNTIMES, TRITON_XPU, python_with, runtime_python
+from .environments import RUNTIMES, TRITON_XPU, python_with, runtime_python, triton_python
 from .gpus import GPUS
 from .outcomes import ROOT, Check, Outcome, of_module, of_tests
 
@@ -66,7 +66,7 @@ def _amx() -> Outcome:
 
 
 def _triton(gpus: tuple[str, ...], requirement: str) -> Outcome:
-    python = python_with(requirement.replace("==", "-"), requirement)
+    python = triton_python(requirement)
     return outcomes.worst(of_module([python], "tools.triton_audit", gpu, TRITON_INTERPRET="0") for gpu in gpus)
 
 

@@ -136,17 +136,21 @@ def fusable_sums(llvm: str) -> list[str]:
     return sorted(used_by("fadd") & used_by(r".*call.*@\S*(?:shfl|[sS]huffle|permlane|dpp|bpermute|swizzle)"))
 
 
-def _faults(compiled: Any, gpu: str) -> list[str]:  # noqa: ANN401
-    shared = compiled.metadata.shared
+def _faults(compiled: Any, variant: Variant, gpu: str) -> list[str]:  # noqa: ANN401
+    (call, layouts), shared = variant, compiled.metadata.shared
     checks = {
         f"needs {shared} bytes of shared memory": shared > limits_of(gpu).shared_memory,
         "sums a bare product between threads": bool(fusable_sums(compiled.asm["llir"])),
     }
-    if gpu in GPUS:
+    if core := limits_of(gpu).intel:
         code = ocloc.compile_image(compiled.asm["spv"], gpu)
         checks[f"does not compile: {code.error}"] = bool(code.error)
         checks[f"spills {code.spill_bytes} bytes"] = code.spill_bytes > 0
-        checks["converts to float16 and back"] = spirv.Module(compiled.asm["spv"]).rounds_through_float16
+        multiplies = call.module == "gemm" and layouts["weight0"].dtype.itemsize == 2 and call.kernel != "scale_weight"
+        checks["has no dpas"] = multiplies and core.multiplies and not code.dpas
+        # That kernel rounds only what it multiplies, and without the engine the product is then just more exact.
+        if call.kernel != "rms_norm_linear":
+            checks["converts to float16 and back"] = spirv.Module(compiled.asm["spv"]).rounds_through_float16
     else:
         checks["has no machine code"] = not compiled.asm["hsaco" if limits_of(gpu).kind == "hip" else "cubin"]
     return [fault for fault, found in checks.items() if found]
@@ -157,7 +161,7 @@ def audit(job: tuple[str, Variant]) -> str:
     gpu, (call, layouts) = job
     pretend(gpu)
     try:
-        faults = _faults(launch.compile_call(call, layouts), gpu)
+        faults = _faults(launch.compile_call(call, layouts), (call, layouts), gpu)
     except Exception as error:
         while error.__cause__ is not None:
             error = error.__cause__  # type: ignore[assignment]

@@ -12,11 +12,11 @@ permissions:
 jobs:
   cpu:
     runs-on: ubuntu-latest
-    container: python:3.11-bookworm # ocloc comes from Debian
+    container: python:3.11-bookworm # Intel's compiler and driver come from Debian
     strategy:
       fail-fast: false
       matrix:
-        command: [bash .ci/run, make isa, make matrix]
+        command: [bash .ci/run, make isa, make driver, make matrix]
     steps:
       - uses: actions/checkout@v4
       - run: ${{ matrix.command }}

@@ -38,13 +38,16 @@ class CallLog:
     def __init__(self, capfd):
         self._capfd = capfd
 
-    def launches(self):
-        """Those since the last time. Fails on an error, and on a launch that would go wrong on a card."""
-        launched, faults = self.read()
+    def launches(self, one_struct=True):
+        """Those since the last time. Fails on an error, and on a launch that would go wrong on a card.
+
+        `one_struct`: the kernels are our SYCL ones, whose pointers are all inside their one argument.
+        """
+        launched, faults = self.read(one_struct)
         assert not faults, "; ".join(faults)
         return launched
 
-    def read(self):
+    def read(self, one_struct=False):
         launched, faults = [], []
         for status, result, function, text in _CALL.findall("".join(self._capfd.readouterr())):
             values = dict(re.findall(r'(\w+)="?(\w+)', text))
@@ -58,7 +61,7 @@ class CallLog:
                 if function == "zeKernelSetIndirectAccess":
                     kernel["indirect"] = [*kernel.get("indirect", ()), int(values["flags"])]
                 if function.startswith("zeCommandListAppendLaunchKernel"):
-                    faults += _faults(kernel)
+                    faults += _faults(kernel) if one_struct else []
                     launched.append(
                         Launched(kernel["pKernelName"], int(kernel["groupCountX"]), int(kernel["groupSizeX"]))
                     )

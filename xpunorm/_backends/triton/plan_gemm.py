@@ -70,14 +70,14 @@ def _intel_tiles(task: GemmTask, core: IntelCore) -> list[GemmConfig]:
     """The first is the default, which tools/triton_audit.py holds to no spills."""
     few: _Tiles
     many: _Tiles
+    last = not task.norm_first  # a norm after the product needs registers beside the accumulators
     if core.multiplies and task.dtype.itemsize == 2:
-        few = ((16, 64, 64, 8), (16, 128, 64, 8), (16, 64, 128, 16))
-        # A norm after the product needs registers beside the accumulators.
-        many = ((128 if task.norm_first else 64, 128, 32, 32), (64, 128, 32, 16), (128, 128, 32, 32))
+        few = ((16, 64, 32, 8) if last else (16, 64, 64, 8), (16, 128, 64, 8), (16, 64, 128, 16))
+        many = ((64 if last else 128, 128, 32, 32), (64, 128, 32, 16), (128, 128, 32, 32))
     elif core.lane_words >= 128:
         few, many = ((16, 32, 16, 16), (16, 64, 16, 16)), ((64, 64, 16, 32), (32, 64, 16, 32))
     else:
-        few = many = ((16, 32, 32, 32), (16, 32, 16, 16), (32, 32, 16, 32))
+        few = many = ((16, 32, 16 if last else 32, 32), (16, 32, 16, 16), (32, 32, 16, 32))
     return [GemmConfig(*tile, stages=1) for tile in (few if task.m <= 16 else many)]
 
 

@@ -44,7 +44,9 @@ def _stages(task: NormTask, limits: Limits, tile: int, resident: int, reload: in
 def _per_intel_lane(task: NormTask, core: IntelCore) -> int:
     """The most elements that a lane holds without a spill, with every step on. tools/triton_audit.py checks that."""
     words = (8 if task.stage == "forward" else 16) * (4 if task.real == torch.float64 else 1)
-    if task.vector == 1 and task.stage == "forward":  # each element then has an address of its own
+    # Unaligned elements each have an address of their own. Quantising, and doubles, strain only the smaller registers.
+    strained = core.lane_words < 128 and (task.quantised or task.real == torch.float64)
+    if task.stage == "forward" and (task.vector == 1 or strained):
         words *= 2
     return core.lane_words // words
 
@@ -56,7 +58,9 @@ def _intel_config(task: NormTask, limits: Limits, core: IntelCore, per_lane: int
     streamed = task.stage == "forward" and padded > widest
     columns = widest // 4 if streamed else min(padded, widest)
     rows = _rows(min(fewest_warps * per_warp, columns * fewest_warps * INTEL_LANES), columns)
-    warps = min(limits.max_warps, max(fewest_warps, rows * columns * (2 if streamed else 1) // per_warp))
+    if streamed:
+        per_warp = INTEL_LANES * max(1, per_lane // 2)
+    warps = min(limits.max_warps, max(fewest_warps, rows * columns // per_warp))
     return NormConfig(rows, columns, warps, resident=1 if task.stage == "forward" else core.threads // warps)
 
 
