@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint isa driver matrix sanitize wheel install-check performance
+.PHONY: setup demo test test-full lint isa driver matrix sanitize wheel install-check performance
 
 setup:
 	@$(PYTHON) tools/setup_env.py
@@ -12,6 +12,9 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-full:
+	$(MAKE) test ARGS="--every-size --every-plan $(ARGS)"
 
 lint: setup
 	$(BIN)/ruff check .

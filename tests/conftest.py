@@ -35,6 +35,7 @@ def _pairs():
 
 def pytest_addoption(parser):
     parser.addoption("--every-plan", action="store_true", help="run each Intel GPU's plans on all cases, not a sixth")
+    parser.addoption("--every-size", action="store_true", help="give Triton's interpreter the largest cases too")
     parser.addoption("--require-sycl", help="fail unless sycl runs on the CPU device: 'any', or a runtime's version")
 
 
@@ -55,6 +56,31 @@ def pytest_generate_tests(metafunc):
     for name in {"backend", "kernels"} & set(metafunc.fixturenames):
         pairs = [pair for pair in _pairs() if name == "backend" or pair[0] != "torch"]
         metafunc.parametrize((name, "device"), pairs, ids=["-".join(pair) for pair in pairs])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """It patches Triton's language anew for each call inside a kernel, which is half of its time. Once will do."""
+    if selection.BACKENDS["triton"].unavailable(torch.device("cpu")):
+        yield
+        return
+    from triton.runtime import interpreter
+
+    patch_language, launch, patched_for = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched_for:
+            patched_for.add(function.__module__)
+            return patch_language(function)
+
+    def launch_afresh(*arguments, **keywords):
+        patched_for.clear()
+        return launch(*arguments, **keywords)
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(interpreter, "_patch_lang", patch_once)
+        patches.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        yield
 
 
 @pytest.fixture(autouse=True)

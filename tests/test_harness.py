@@ -1,17 +1,43 @@
 """The table of cases, on every backend and device."""
 
+import math
+import weakref
+
 import pytest
 import torch
 
 from xpunorm import functional, testing
 
 
+def takes_the_interpreter_long(case):
+    products = math.prod(case.shape) * sum(case.outputs)
+    return math.prod(case.shape) >= 2**20 or products >= 2**25
+
+
 @pytest.mark.parametrize("case", testing.cases(), ids=lambda case: case.name)
-def test_case(case, backend, device):
+def test_case(case, backend, device, pytestconfig):
+    interpreted = (backend, device) == ("triton", "cpu")
+    if interpreted and takes_the_interpreter_long(case) and not pytestconfig.getoption("--every-size"):
+        pytest.skip("too slow in the interpreter; `make test-full` runs it")
     try:
         testing.check(case, backend, device)
     except testing.SkipCase as reason:
         pytest.skip(str(reason))
+
+
+def test_a_case_that_spans_gigabytes_is_held_once_at_a_time(monkeypatch):
+    empty, spans, most = torch.empty, [], 0
+
+    def noting(*size, **options):
+        nonlocal most
+        if (made := empty(*size, **options)).nbytes > 2**30 and not made.is_meta:
+            spans.append(weakref.ref(made.untyped_storage()))
+            most = max(most, sum(span() is not None for span in spans))
+        return made
+
+    monkeypatch.setattr(torch, "empty", noting)
+    testing.check(next(case for case in testing.cases() if case.layout == "far"), "torch", "cpu")
+    assert len(spans) > 2 and most == 1
 
 
 def test_every_public_op_has_cases():

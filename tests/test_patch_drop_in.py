@@ -210,7 +210,8 @@ def test_static_quantisation():
         torch.manual_seed(0)
         model = torch.nn.Sequential(quantization.QuantStub(), torch.nn.Linear(8, 8), norm, quantization.DeQuantStub())
         model.qconfig = quantization.default_qconfig
-        (model := quantization.prepare(model.eval()))(x)
+        with xpunorm.use_backend("torch"):  # which gives torch's own bits, and so the same scales
+            (model := quantization.prepare(model.eval()))(x)
         return quantization.convert(model)(x)
 
     x, (stock, patched) = torch.randn(20, 8), pair(torch.nn.LayerNorm(8))

@@ -18,7 +18,7 @@ TRITON = "triton==3.7.1"  # for the interpreter, where torch has brought none
 SYCL_RUNTIME = "2025.3.3"
 # PyPI's torch is the CUDA build, which also serves a machine with no GPU. The others are on PyTorch's own index.
 INDEXES = {"xpu": "xpu", "cuda": None, "rocm": "rocm7.2", "cpu": "cpu"}
-_INTEL, _NVIDIA = 0x8086, 0x10DE
+_INTEL = 0x8086
 # The high byte of the PCI ids that torch's XPU build runs on: Max, Arc A, Lunar Lake, Meteor Lake and Arrow Lake,
 # Panther Lake, Arc B, and their successors. Iris Xe and UHD graphics are not among them.
 _XPU_FAMILIES = {0x0B, 0x4F, 0x56, 0x64, 0x7D, 0xB0, 0xFD, 0xE2, 0x67, 0xD7}
@@ -42,15 +42,14 @@ def choose_torch() -> tuple[str, str]:
         if named not in INDEXES:
             sys.exit(f"XPUNORM_TORCH must be one of {', '.join(INDEXES)}, got {named!r}")
         return named, "XPUNORM_TORCH says so"
-    gpus = _gpus()
-    vendors = {vendor for vendor, _ in gpus}
-    if any(vendor == _INTEL and device >> 8 in _XPU_FAMILIES for vendor, device in gpus):
+    intel_families = {device >> 8 for vendor, device in _gpus() if vendor == _INTEL}
+    if intel_families & _XPU_FAMILIES:
         return "xpu", "there is an Intel GPU"
-    if _NVIDIA in vendors or shutil.which("nvidia-smi"):
+    if shutil.which("nvidia-smi"):
         return "cuda", "there is an NVIDIA GPU"
     if _ROCM_DEVICE.exists():
         return "rocm", "there is an AMD GPU"
-    return ("xpu", "the only GPU is Intel's") if _INTEL in vendors else ("cuda", "no GPU was found, and PyPI has that")
+    return ("xpu", "the only GPU is Intel's") if intel_families else ("cuda", "no GPU was found, and PyPI has that")
 
 
 def _ask(expression: str) -> str:

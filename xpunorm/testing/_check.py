@@ -113,7 +113,7 @@ def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype,
             assert out.is_contiguous() and out.untyped_storage().data_ptr() not in storages, (
                 f"{name} aliases an input or is strided"
             )
-    return Run(outputs, incoming, grads)
+    return Run({name: out.detach() for name, out in outputs.items()}, incoming, grads)  # and the inputs can go
 
 
 def compare(case: Case, exact: Evaluation, usual: Evaluation, run: Run, real: torch.dtype) -> None:

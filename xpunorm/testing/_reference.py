@@ -4,7 +4,7 @@ It is evaluated twice: exactly, in float64, and as a user would write it, with t
 second one's error is the yardstick for ours.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 
 import torch
 from torch import Tensor
@@ -18,19 +18,19 @@ class Evaluation:
     """The outputs and their dtypes, and what the tolerances of the gradients are scaled by."""
 
     case: Case
-    tensors: dict[str, Tensor]
+    tensors: InitVar[dict[str, Tensor]]  # not kept, since a view of three rows may hold 4 GiB
     real: torch.dtype
     exact: bool
     outputs: dict[str, Tensor] = field(default_factory=dict)
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.given = {slot: tensor.dtype for slot, tensor in self.tensors.items()}
+    def __post_init__(self, tensors: dict[str, Tensor]) -> None:
+        self.given = {slot: tensor.dtype for slot, tensor in tensors.items()}
         self.leaves = {
-            slot: t.detach().cpu().double() if self.exact else t.detach().clone() for slot, t in self.tensors.items()
+            slot: t.detach().cpu().double() if self.exact else t.detach().clone() for slot, t in tensors.items()
         }
         for slot, leaf in self.leaves.items():
-            leaf.requires_grad_(self.tensors[slot].requires_grad)
+            leaf.requires_grad_(tensors[slot].requires_grad)
         (self._gemm if self.case.op in GEMM_OPS else self._norm)()
 
     def _get(self, slot: str) -> Tensor:
