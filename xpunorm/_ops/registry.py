@@ -31,6 +31,7 @@ SCHEMA_TYPES: dict[object, str] = {
 SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in SCHEMA_TYPES.items()}  # type: ignore[operator]
 
 _DEFAULTS = {NormSpec: NormSpec._field_defaults, GemmSpec: GemmSpec._field_defaults}
+_FIELDS = {NormSpec: NormSpec._fields, GemmSpec: GemmSpec._fields}
 
 Keyword = Any  # of a traced op, as the dispatcher hands it over once it has checked it against the schema
 TracedOp = Callable[..., list[Tensor]]
@@ -58,7 +59,7 @@ def spec_schema(spec: type[NormSpec] | type[GemmSpec]) -> str:
 def keywords(spec: NormSpec | GemmSpec) -> dict[str, object]:
     """Without those that have their defaults, since the dispatcher takes a microsecond over each."""
     defaults = _DEFAULTS[type(spec)]
-    fields = zip(spec._fields, spec)  # noqa: B905  (Dynamo traces neither `_asdict` nor `strict` in every torch)
+    fields = zip(_FIELDS[type(spec)], spec)  # noqa: B905  (torch 2.8's Dynamo traces no `_asdict`, `_fields` or `strict`)
     return {name: value for name, value in fields if name not in defaults or value != defaults[name]}
 
 
