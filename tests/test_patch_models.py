@@ -162,6 +162,7 @@ def test_gradient_checkpointing_still_recomputes(llama):
 def test_a_patched_model_compiles_with_no_graph_break(name):
     torch.compiler.reset()
     xpunorm.patch(model := build(name))
+    model.config.use_cache = False  # torch 2.8 cannot trace transformers' own cache
     wanted, eager = logits_and_gradients(model), ops_run(forward(model))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert (

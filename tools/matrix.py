@@ -45,13 +45,15 @@ def _ipex() -> Outcome:
         "intel-sycl-rt==2025.1.1",
         "intel-opencl-rt==2025.1.1",
     )
-    python = python_with("ipex", *packages, "pydantic", "pytest", "tqdm", on_top=False)
+    python = python_with("ipex", *packages, "hypothesis", "pydantic", "pytest", "tqdm", "transformers", on_top=False)
     # The oldest torch that is supported, so the tests of how the ops fit into torch run here too.
     tests = (
         "tests/matrix/check_ipex.py",
         "tests/test_ipex.py",
         "tests/test_torch_integration.py",
         "tests/test_errors.py",
+        "tests/test_odd_memory.py",
+        "tests/test_patch_models.py::test_a_patched_model_compiles_with_no_graph_break",
     )
     return of_tests([python], *tests, "-k", "not triton", "--require-sycl=2025.1.1")
 

@@ -63,7 +63,8 @@ class LayerState(NamedTuple):
             return NotImplemented
         if any(name in kwargs for name in self.singled_out):
             return NotImplemented
-        passed = {**self.defaults, **dict(zip(self.parameters, args[1:], strict=False)), **kwargs}
+        by_position = dict(zip(self.parameters, args[1:]))  # noqa: B905  (torch 2.8's Dynamo reads any `strict` as True)
+        passed = {**self.defaults, **by_position, **kwargs}
         normalised = first_norm(x)
         attended = (
             attention(**{self.keyword: normalised}, **passed) if self.keyword else attention(normalised, **passed)
