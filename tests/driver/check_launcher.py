@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,9 @@ CASES = [case for case in testing.cases() if 0 not in case.shape]
 
 
 def test_the_driver_reports_the_limits_that_the_audits_plan_with(runtime, log):
-    assert replace(runtime.limits, name=PROFILE.name) == PROFILE
+    # This runtime is older than that GPU, and does not report its matrix engine. Calls then take the plain tile.
+    unknown = absent_gpu.name() == "ptl-h" and metadata.version("intel-sycl-rt").startswith("2025.1.")
+    assert replace(runtime.limits, name=PROFILE.name) == (replace(PROFILE, matrix_types=()) if unknown else PROFILE)
     assert not log.launches()
 
 
