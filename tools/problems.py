@@ -17,13 +17,14 @@ from xpunorm.testing._case import Case, arguments, make_tensors
 
 # Between them, these make a planner pick every vector count and every team size that it has.
 WIDTHS = (35, 64, 192, 384, 1024, 1035, 3072, 4096, 8192, 16384, 40000)
+_HEADS = (12, 40, 300)
 
 
 def call(case: Case, backend: str, device: torch.device) -> None:
     """The forward and the backward, with no check of their results."""
     results = getattr(functional, case.op)(**arguments(case, make_tensors(case, device, torch.empty)), backend=backend)
     if case.differentiable:
-        results = results if isinstance(results, tuple) else (results,)
+        results = [each for each in (results if isinstance(results, tuple) else (results,)) if each is not None]
         torch.autograd.backward(results, [torch.ones_like(each) for each in results])
 
 
@@ -48,7 +49,10 @@ def problems_of(cases: Iterable[Case]) -> list[Problem]:
 
 def _at_every_width(case: Case) -> Iterator[Case]:
     yield case
-    if not case.outputs and case.dims == 1 and case.shape[-1]:
+    if case.kind.rotary:  # a head keeps its size, and a row grows only where it spans them all
+        for heads in _HEADS if case.options.get("norm") == "all_heads" and not case.k_heads else ():
+            yield replace(case, shape=(*case.shape[:-2], heads, case.shape[-1]))
+    elif not case.outputs and case.dims == 1 and case.shape[-1]:
         groups = 2 if "group_size" in case.options else 1
         for width in WIDTHS:
             options = case.options | {"group_size": width} if groups > 1 else case.options

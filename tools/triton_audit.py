@@ -19,6 +19,7 @@ from xpunorm._backends.tuned import arrange
 from xpunorm._build import spirv
 from xpunorm._core.errors import Unsupported
 from xpunorm._core.layout import Layouts
+from xpunorm._schema.operands import BROADCAST
 
 from . import ocloc, problems
 from .gpus import GPUS, TOPOLOGIES
@@ -29,6 +30,7 @@ _OTHER_GPUS = {
     "gfx1100": (GPUTarget("hip", "gfx1100", 32), Limits("Radeon RX 7900 XTX", "hip", 48, 32, 64 * _KB)),
     "sm_90": (GPUTarget("cuda", 90, 32), Limits("H100", "cuda", 132, 32, 227 * _KB, native_fp8=True, descriptors=True)),
 }
+_WAYS = ("CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT", "NARROW", "NORMALISE", "HALVES", "DENSE_TABLES")
 Variant = tuple[KernelCall, Layouts]
 
 
@@ -89,20 +91,35 @@ def pretend(gpu: str) -> None:
 
 def _structure(call: KernelCall, with_tiles: bool) -> tuple[object, ...]:
     """Calls that agree on this take the same way through their kernel."""
-    values = call.values
+    values = call.flat_values
     sizes = {name: value for name, value in values.items() if isinstance(value, int)}
     wide = sizes.get("WIDTH", sizes.get("N", 0)) > sizes.get("BLOCK", sizes.get("COLUMNS", 0))
-    options = (bool(values.get(name)) for name in ("CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT", "NARROW"))
+    options = (bool(values.get(name)) for name in _WAYS)
+    steps = (
+        values.get("BLOCKS", 1) != 1,
+        "gelu" in str(values.get("ACTIVATION")),
+        bool({*BROADCAST} & {*call.tensors}),
+    )
     tile = (sizes.get("ROWS") == 1, sizes.get("ALIGN") == 1, call.warps) if with_tiles else ()
     rows = sizes.get("ROWS") if with_tiles and call.module == "gemm" else None
-    return call.kernel, values.get("REAL"), wide, "gate" in call.tensors, bool(call.descriptors), *options, *tile, rows
+    return (
+        call.kernel,
+        values.get("REAL"),
+        wide,
+        "gate" in call.tensors,
+        bool(call.descriptors),
+        *options,
+        *steps,
+        *tile,
+        rows,
+    )
 
 
 def _weight(variant: Variant) -> tuple[int, int]:
     """What makes one call of a structure need more registers than another."""
     call, layouts = variant
     tensors = sum(layouts[name].dtype.itemsize + 4 for name in call.tensors.values() if name in layouts)
-    return tensors, sum(bool(value) for value in call.values.values())
+    return tensors, sum(bool(value) for value in call.flat_values.values())
 
 
 def variants(gpu: str, everything: bool = False) -> list[Variant]:

@@ -11,12 +11,15 @@ from .functional import (
     add_layer_norm,
     add_rms_norm,
     gated_rms_norm,
+    glu,
     layer_norm,
     layer_norm_quant,
     linear_rms_norm,
+    qk_norm_rope,
     rms_norm,
     rms_norm_linear,
     rms_norm_quant,
+    scaled_add,
 )
 
 Explanation.__module__ = PatchReport.__module__ = __name__  # which is what their pickles then name
@@ -30,14 +33,17 @@ __all__ = [
     "available_backends",
     "explain",
     "gated_rms_norm",
+    "glu",
     "layer_norm",
     "layer_norm_quant",
     "linear_rms_norm",
     "nn",
     "patch",
+    "qk_norm_rope",
     "rms_norm",
     "rms_norm_linear",
     "rms_norm_quant",
+    "scaled_add",
     "unpatch",
     "use_backend",
 ]

@@ -2,21 +2,24 @@
 
 A schema is made from its function's signature, so a new keyword goes at the end of that. A schema cannot say
 "sometimes writes" or "sometimes a tuple". So `out=` is the `.out` overload, in-place forms end in an
-underscore, and the number of results is fixed.
+underscore, a number as `input_scale` is the `.scalar` overload, and the number of results is fixed.
 """
 
 import inspect
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from . import functional
-from ._core.spec import Activation, Rounding
+from ._core.spec import Activation, GluActivation, HeadNorm, Rounding
 from ._ops.registry import SCHEMA_TYPES, Keyword, define_composite
 from ._schema.ops import NORM_OPS
 
-_TYPES = SCHEMA_TYPES | {Sequence[int]: "SymInt[]", Rounding: "str", Activation: "str"}
+_TYPES = SCHEMA_TYPES | {Sequence[int]: "SymInt[]", Tensor | float | None: "Tensor?", HeadNorm: "str?"}
+_TYPES |= dict.fromkeys((Rounding, Activation, GluActivation), "str")
+_SCALED_BY = {"": {}, ".scalar": {"input_scale": "float"}}  # each overload's suffix, and its types
 _IN_THE_NAME = ("out", "inplace", "return_residual")  # the choice of op stands for these
 _NO_GRADIENT = (*_IN_THE_NAME, "memory_efficient")
 
@@ -38,7 +41,8 @@ def _define(
         if each.name not in without:
             kind = (types or {}).get(each.name) or _TYPES[each.annotation]
             default = json.dumps(each.default) if isinstance(each.default, str) else repr(each.default)
-            required = each.default is each.empty or "!" in kind
+            default = "float" if each.default is torch.float32 else default
+            required = each.default is each.empty or "!" in kind or (each.default is None and "?" not in kind)
             words.append(f"{kind} {each.name}" if required else f"{kind} {each.name}={default}")
     define_composite(f"{name}({', '.join(words)}) -> {returns}", run or function)
 
@@ -59,9 +63,17 @@ def _with_residual(name: str, function: Callable[..., tuple[Tensor, Tensor]]) ->
         return function(*args, **kwargs, inplace="residual")[0]
 
     both, residual = {"input": "Tensor(a!)", "residual": "Tensor(b!)"}, {"residual": "Tensor(a!)"}
-    _define(name, function, "(Tensor, Tensor)")
-    _define(f"{name}_", function, "()", without=_NO_GRADIENT, types=both, run=write_both)
-    _define(f"{name}_residual_", function, "Tensor", without=_NO_GRADIENT, types=residual, run=write_residual)
+    for overload, scale in _SCALED_BY.items():
+        _define(name + overload, function, "(Tensor, Tensor)", types=scale)
+        _define(f"{name}_{overload}", function, "()", without=_NO_GRADIENT, types=both | scale, run=write_both)
+        _define(
+            f"{name}_residual_{overload}",
+            function,
+            "Tensor",
+            without=_NO_GRADIENT,
+            types=residual | scale,
+            run=write_residual,
+        )
 
 
 def _quantised(name: str, function: Callable[..., functional.Quantized]) -> None:
@@ -72,6 +84,30 @@ def _quantised(name: str, function: Callable[..., functional.Quantized]) -> None
         return data, scale, amax, input.new_empty(0) if residual_out is None else residual_out
 
     _define(name, function, "(Tensor, Tensor, Tensor, Tensor)", run=run)
+
+
+def _rotary(name: str, function: Callable[..., tuple[Tensor, Tensor | None]]) -> None:
+    def q_alone(q: Tensor, k: Tensor | None, *args: Keyword, **kwargs: Keyword) -> Tensor:
+        if k is not None:
+            raise ValueError(f"{name}.single: k must be None")
+        return function(q, k, *args, **kwargs)[0]
+
+    def writing(run: Callable[..., object]) -> Callable[..., None]:
+        def write(*args: Keyword, **kwargs: Keyword) -> None:
+            run(*args, **kwargs, inplace=True)
+
+        return write
+
+    _define(name, function, "(Tensor, Tensor)", types={"k": "Tensor"})
+    _define(f"{name}.single", function, "Tensor", run=q_alone)
+    _define(f"{name}_", function, "()", types={"q": "Tensor(a!)", "k": "Tensor(b!)"}, run=writing(function))
+    _define(f"{name}_.single", function, "()", types={"q": "Tensor(a!)"}, run=writing(q_alone))
+
+
+def _elementwise(name: str, function: Callable[..., Tensor]) -> None:
+    for overload, scale in _SCALED_BY.items():
+        if NORM_OPS[name].adds or not overload:
+            _define(name + overload, function, "Tensor", types=scale)
 
 
 def _gemms() -> None:
@@ -89,5 +125,6 @@ def _gemms() -> None:
 
 
 for _name, _op in NORM_OPS.items():
-    (_quantised if _op.quantised else _with_residual if _op.adds else _with_out)(_name, getattr(functional, _name))
+    _kinds = {_elementwise: _op.elementwise, _rotary: _op.rotary, _quantised: _op.quantised, _with_residual: _op.adds}
+    next((define for define, fits in _kinds.items() if fits), _with_out)(_name, getattr(functional, _name))
 _gemms()

@@ -8,6 +8,9 @@ Options that several functions share:
     out_dtype: the result's dtype.
     out: write the result into this tensor. Refused where a gradient is needed.
     memory_efficient: where it is safe, keep the output for the backward instead of the input.
+    modulation_scale, modulation_shift, modulation_offset: the result becomes
+        `norm * (modulation_scale + modulation_offset) + modulation_shift`. Both tensors broadcast to the input.
+    input_scale: a number, or a tensor that broadcasts to the input, which multiplies that before the residual is added.
     backend: "sycl", "triton" or "torch". A named backend runs or raises; it never falls back.
 """
 
@@ -18,11 +21,14 @@ import torch
 from torch import Tensor
 
 from ._core.spec import Activation as _Activation
+from ._core.spec import GluActivation as _GluActivation
+from ._core.spec import HeadNorm as _HeadNorm
 from ._core.spec import InPlace as _InPlace
 from ._core.spec import Rounding as _Rounding
 from ._ops.gemm import entry as _gemm
 from ._ops.gemm.call import GemmCall as _GemmCall
 from ._ops.norm.call import NormCall as _Call
+from ._ops.norm.call import Rotation as _Rotation
 from ._ops.norm.entry import norm as _norm
 from ._ops.symbolic import is_symbolic as _is_symbolic
 from ._ops.symbolic import record as _record
@@ -32,16 +38,19 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "gated_rms_norm",
+    "glu",
     "layer_norm",
     "layer_norm_quant",
     "linear_rms_norm",
+    "qk_norm_rope",
     "rms_norm",
     "rms_norm_linear",
     "rms_norm_quant",
+    "scaled_add",
 ]
 
-# A tensor or a tuple, as the arguments say. A union would make each typed caller check which.
-_OneOrSeveral = Any
+# A tensor, a tuple or None, as the arguments say. A union would make each typed caller check which.
+_OneOrSeveral = _TensorOrNone = Any
 
 
 class Quantized(NamedTuple):
@@ -67,13 +76,37 @@ def rms_norm(
     backend: str | None = None,
     memory_efficient: bool = False,
     out: Tensor | None = None,
+    modulation_scale: Tensor | None = None,
+    modulation_shift: Tensor | None = None,
+    modulation_offset: float = 1.0,
 ) -> Tensor:
     """`input / sqrt(mean(input^2) + eps) * weight + bias` over the trailing dimensions, as `F.rms_norm`."""
     if _is_symbolic(input, weight):
         return _record(rms_norm, locals())
     shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
-    call = _Call("rms_norm", eps, weight_offset, backend, shape, rounding, group_size, out_dtype, memory_efficient)
-    return _norm(call, {"input": input, "weight": weight, "bias": bias, "out": out})["out"]
+    call = _Call(
+        "rms_norm",
+        eps,
+        weight_offset,
+        backend,
+        shape,
+        rounding,
+        group_size,
+        out_dtype,
+        memory_efficient,
+        modulation_offset,
+    )
+    return _norm(
+        call,
+        {
+            "input": input,
+            "weight": weight,
+            "bias": bias,
+            "modulation_scale": modulation_scale,
+            "modulation_shift": modulation_shift,
+            "out": out,
+        },
+    )["out"]
 
 
 def layer_norm(
@@ -90,13 +123,37 @@ def layer_norm(
     backend: str | None = None,
     memory_efficient: bool = False,
     out: Tensor | None = None,
+    modulation_scale: Tensor | None = None,
+    modulation_shift: Tensor | None = None,
+    modulation_offset: float = 1.0,
 ) -> Tensor:
     """`(input - mean) / sqrt(var + eps) * weight + bias` over the trailing dimensions, as `F.layer_norm`."""
     if _is_symbolic(input, weight):
         return _record(layer_norm, locals())
     shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
-    call = _Call("layer_norm", eps, weight_offset, backend, shape, rounding, group_size, out_dtype, memory_efficient)
-    return _norm(call, {"input": input, "weight": weight, "bias": bias, "out": out})["out"]
+    call = _Call(
+        "layer_norm",
+        eps,
+        weight_offset,
+        backend,
+        shape,
+        rounding,
+        group_size,
+        out_dtype,
+        memory_efficient,
+        modulation_offset,
+    )
+    return _norm(
+        call,
+        {
+            "input": input,
+            "weight": weight,
+            "bias": bias,
+            "modulation_scale": modulation_scale,
+            "modulation_shift": modulation_shift,
+            "out": out,
+        },
+    )["out"]
 
 
 def add_rms_norm(
@@ -117,8 +174,12 @@ def add_rms_norm(
     backend: str | None = None,
     memory_efficient: bool = False,
     out: Tensor | None = None,
+    modulation_scale: Tensor | None = None,
+    modulation_shift: Tensor | None = None,
+    modulation_offset: float = 1.0,
+    input_scale: Tensor | float | None = None,
 ) -> _OneOrSeveral:
-    """`residual_out = input + input_bias + residual`, then `out = rms_norm(residual_out)`, in one kernel.
+    """`residual_out = residual + input_scale * (input + input_bias)`, then `out = rms_norm(residual_out)`.
 
     Returns `(out, residual_out)`, or `out` alone with `return_residual=False`. The sum is rounded to
     `residual_dtype` before the statistics. `inplace=True` overwrites `input` with `out` and `residual`
@@ -126,6 +187,7 @@ def add_rms_norm(
     """
     if _is_symbolic(input, weight):
         return _record(add_rms_norm, locals())
+    scale, factor = (input_scale, None) if isinstance(input_scale, Tensor) else (None, input_scale)
     call = _Call(
         "add_rms_norm",
         eps,
@@ -135,14 +197,26 @@ def add_rms_norm(
         rounding,
         group_size,
         out_dtype,
-        memory_efficient=memory_efficient,
+        memory_efficient,
+        modulation_offset,
         residual_dtype=residual_dtype,
         return_residual=return_residual,
         inplace=inplace,
+        input_factor=factor,
     )
     results = _norm(
         call,
-        {"input": input, "residual": residual, "weight": weight, "bias": bias, "input_bias": input_bias, "out": out},
+        {
+            "input": input,
+            "residual": residual,
+            "weight": weight,
+            "bias": bias,
+            "input_bias": input_bias,
+            "input_scale": scale,
+            "modulation_scale": modulation_scale,
+            "modulation_shift": modulation_shift,
+            "out": out,
+        },
     )
     return (results["out"], results["residual_out"]) if return_residual else results["out"]
 
@@ -165,10 +239,15 @@ def add_layer_norm(
     backend: str | None = None,
     memory_efficient: bool = False,
     out: Tensor | None = None,
+    modulation_scale: Tensor | None = None,
+    modulation_shift: Tensor | None = None,
+    modulation_offset: float = 1.0,
+    input_scale: Tensor | float | None = None,
 ) -> _OneOrSeveral:
     """As `add_rms_norm`, with `out = layer_norm(residual_out)`."""
     if _is_symbolic(input, weight):
         return _record(add_layer_norm, locals())
+    scale, factor = (input_scale, None) if isinstance(input_scale, Tensor) else (None, input_scale)
     call = _Call(
         "add_layer_norm",
         eps,
@@ -178,14 +257,26 @@ def add_layer_norm(
         rounding,
         group_size,
         out_dtype,
-        memory_efficient=memory_efficient,
+        memory_efficient,
+        modulation_offset,
         residual_dtype=residual_dtype,
         return_residual=return_residual,
         inplace=inplace,
+        input_factor=factor,
     )
     results = _norm(
         call,
-        {"input": input, "residual": residual, "weight": weight, "bias": bias, "input_bias": input_bias, "out": out},
+        {
+            "input": input,
+            "residual": residual,
+            "weight": weight,
+            "bias": bias,
+            "input_bias": input_bias,
+            "input_scale": scale,
+            "modulation_scale": modulation_scale,
+            "modulation_shift": modulation_shift,
+            "out": out,
+        },
     )
     return (results["out"], results["residual_out"]) if return_residual else results["out"]
 
@@ -225,6 +316,85 @@ def gated_rms_norm(
     return _norm(call, {"input": input, "gate": gate, "weight": weight, "out": out})["out"]
 
 
+def glu(
+    gate: Tensor,
+    up: Tensor,
+    *,
+    activation: _GluActivation = "silu",
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`activation(gate) * up`, with "silu", "sigmoid", "gelu" or "gelu_tanh"."""
+    if _is_symbolic(gate, up):
+        return _record(glu, locals())
+    call = _Call("glu", None, 0.0, backend, out_dtype=out_dtype, activation=activation)
+    return _norm(call, {"input": up, "gate": gate})["out"]
+
+
+def scaled_add(
+    input: Tensor,
+    residual: Tensor | None,
+    input_scale: Tensor | float | None = None,
+    *,
+    input_bias: Tensor | None = None,
+    residual_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`residual + input_scale * (input + input_bias)`: the sum of `add_rms_norm`, with no norm after it."""
+    if _is_symbolic(input, residual):
+        return _record(scaled_add, locals())
+    scale, factor = (input_scale, None) if isinstance(input_scale, Tensor) else (None, input_scale)
+    call = _Call("scaled_add", None, 0.0, backend, residual_dtype=residual_dtype, input_factor=factor)
+    return _norm(call, {"input": input, "residual": residual, "input_bias": input_bias, "input_scale": scale})["out"]
+
+
+def qk_norm_rope(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor | None,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    norm: _HeadNorm = "head",
+    interleaved: bool = False,
+    rotary_dim: int | None = None,
+    positions: Tensor | None = None,
+    weight_offset: float = 0.0,
+    rounding: _Rounding = "once",
+    out_dtype: torch.dtype | None = None,
+    inplace: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor, _TensorOrNone]:
+    """RMSNorm of q and k, which are (..., heads, head_dim), and then RoPE, in one launch. Returns `(q, k)`.
+
+    `norm` is "head", "all_heads", or None for RoPE alone. A pair (a, b) becomes
+    (a * cos_a - b * sin_a, b * cos_b + a * sin_b). Pairs are (i, i + rotary_dim / 2), or (2i, 2i + 1) if
+    `interleaved`. The tables broadcast against q and k in all but their width, so (tokens, 1, width) is usual;
+    with `positions` they are (max_position, width). With `sin=None`, `cos` holds (..., pairs, 2, 2) matrices.
+    """
+    if _is_symbolic(q, cos):
+        return _record(qk_norm_rope, locals())
+    rotation = _Rotation(norm, interleaved, rotary_dim, type(rotary_dim))
+    call = _Call(
+        "qk_norm_rope", eps, weight_offset, backend, (), rounding, None, out_dtype, inplace=inplace, rotation=rotation
+    )
+    results = _norm(
+        call,
+        {
+            "input": q,
+            "input_k": k,
+            "weight": q_weight,
+            "weight_k": k_weight,
+            "cos": cos,
+            "sin": sin,
+            "positions": positions,
+        },
+    )
+    return results["out"], results.get("out_k")
+
+
 def _quantize(call: _Call, arguments: dict[str, Tensor | None]) -> Quantized:
     results, scale = _norm(call, arguments), arguments["scale"]
     return Quantized(
@@ -242,15 +412,40 @@ def rms_norm_quant(
     residual: Tensor | None = None,
     weight_offset: float = 0.0,
     backend: str | None = None,
+    modulation_scale: Tensor | None = None,
+    modulation_shift: Tensor | None = None,
+    modulation_offset: float = 1.0,
+    block_size: int | None = None,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> Quantized:
     """`rms_norm(input + residual) / scale`, saturated to float8_e4m3fn, float8_e5m2 or int8. For inference.
 
-    Without a `scale`, each row gets the one that takes its largest magnitude to the dtype's maximum.
+    Without a `scale`, each row, or each run of `block_size` elements, gets the one that takes its largest
+    magnitude to the dtype's maximum. `scale_dtype=torch.float8_e8m0fnu` rounds that up to a power of two.
     """
     if _is_symbolic(input, weight):
         return _record(rms_norm_quant, locals())
-    call = _Call("rms_norm_quant", eps, weight_offset, backend, out_dtype=dtype)
-    return _quantize(call, {"input": input, "residual": residual, "weight": weight, "scale": scale})
+    call = _Call(
+        "rms_norm_quant",
+        eps,
+        weight_offset,
+        backend,
+        out_dtype=dtype,
+        modulation_offset=modulation_offset,
+        block_size=block_size,
+        scale_dtype=scale_dtype,
+    )
+    return _quantize(
+        call,
+        {
+            "input": input,
+            "residual": residual,
+            "weight": weight,
+            "scale": scale,
+            "modulation_scale": modulation_scale,
+            "modulation_shift": modulation_shift,
+        },
+    )
 
 
 def layer_norm_quant(
@@ -264,12 +459,37 @@ def layer_norm_quant(
     residual: Tensor | None = None,
     weight_offset: float = 0.0,
     backend: str | None = None,
+    modulation_scale: Tensor | None = None,
+    modulation_shift: Tensor | None = None,
+    modulation_offset: float = 1.0,
+    block_size: int | None = None,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> Quantized:
     """As `rms_norm_quant`, of `layer_norm(input + residual)`."""
     if _is_symbolic(input, weight):
         return _record(layer_norm_quant, locals())
-    call = _Call("layer_norm_quant", eps, weight_offset, backend, out_dtype=dtype)
-    return _quantize(call, {"input": input, "residual": residual, "weight": weight, "bias": bias, "scale": scale})
+    call = _Call(
+        "layer_norm_quant",
+        eps,
+        weight_offset,
+        backend,
+        out_dtype=dtype,
+        modulation_offset=modulation_offset,
+        block_size=block_size,
+        scale_dtype=scale_dtype,
+    )
+    return _quantize(
+        call,
+        {
+            "input": input,
+            "residual": residual,
+            "weight": weight,
+            "bias": bias,
+            "scale": scale,
+            "modulation_scale": modulation_scale,
+            "modulation_shift": modulation_shift,
+        },
+    )
 
 
 def rms_norm_linear(

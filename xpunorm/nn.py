@@ -12,12 +12,14 @@ from . import functional as _functional
 from ._core.spec import InPlace as _InPlace
 from ._core.spec import Rounding as _Rounding
 from ._ops import checks as _checks
+from ._schema.operands import BROADCAST as _BROADCAST
 from .functional import _OneOrSeveral
 
 __all__ = ["LayerNorm", "LinearRMSNorm", "RMSNorm", "RMSNormLinear"]
 
 _Shape = int | Sequence[int]
 _Device = torch.device | str | int | None
+_Functions = tuple[Callable[..., Tensor], Callable[..., tuple[Tensor, Tensor]]]  # without a residual, and with one
 
 
 class _NotScriptable(torch.nn.Module):
@@ -35,6 +37,7 @@ class _Options(_NotScriptable):
     weight: torch.nn.Parameter
     bias: torch.nn.Parameter
     weight_offset: float = 0.0  # torch's constructor resets the parameters before the options are set
+    modulation_offset: float = 1.0  # which a module pickled by an earlier release lacks
 
     def _configure(self, **options: object) -> None:
         _checks.choice(type(self).__name__, "rounding", options["rounding"], ("once", "llama"))
@@ -49,13 +52,18 @@ class _Options(_NotScriptable):
         if getattr(self, "bias", None) is not None:
             torch.nn.init.zeros_(self.bias)
 
-    def _run(
+    def _functions(self) -> _Functions:
+        raise NotImplementedError
+
+    def forward(
         self,
-        norm: Callable[..., Tensor],
-        add_norm: Callable[..., tuple[Tensor, Tensor]],
         input: Tensor,
-        residual: Tensor | None,
-    ) -> Tensor | tuple[Tensor, ...]:
+        residual: Tensor | None = None,
+        modulation_scale: Tensor | None = None,
+        modulation_shift: Tensor | None = None,
+        input_scale: Tensor | float | None = None,
+    ) -> _OneOrSeveral:
+        norm, add_norm = self._functions()
         weight, bias, shape = self.weight, self.bias, self.normalized_shape
         options: dict[str, object] = {
             "eps": self.eps,
@@ -65,10 +73,15 @@ class _Options(_NotScriptable):
             "out_dtype": self.out_dtype,
             "memory_efficient": self.memory_efficient,
             "backend": self.backend,
+            "modulation_scale": modulation_scale,
+            "modulation_shift": modulation_shift,
+            "modulation_offset": self.modulation_offset,
         }
         if residual is None:
+            if input_scale is not None:
+                raise ValueError(f"{type(self).__name__}: input_scale needs a residual to add the scaled input to")
             return norm(input, shape, weight, bias=bias, **options)
-        options |= {"residual_dtype": self.residual_dtype, "inplace": self.inplace}
+        options |= {"residual_dtype": self.residual_dtype, "inplace": self.inplace, "input_scale": input_scale}
         has_shapes = not isinstance(input, _Proxy) and not (input.is_nested and input.layout == torch.strided)
         if has_shapes and (tuple(input.shape[-len(shape) :]) != shape or input.shape != residual.shape):
             raise RuntimeError(
@@ -81,6 +94,10 @@ class _Options(_NotScriptable):
         flat = input.shape[: -len(shape)] + (torch.Size(shape).numel(),)  # noqa: RUF005  (torch.fx cannot unpack)
         rows = [each.view(flat) if self.inplace else each.reshape(flat) for each in (input, residual)]
         flat_weight, flat_bias = (None if each is None else each.flatten() for each in (weight, bias))
+        for name, value in options.items():
+            if name in _BROADCAST and isinstance(value, Tensor):
+                _checks.broadcasts(type(self).__name__, name, value.shape, input.shape, "the input's shape")
+                options[name] = value.expand(*value.shape[: -len(shape)], *shape).flatten(-len(shape))
         out, total = add_norm(*rows, flat_weight, bias=flat_bias, **options)
         return out.view(input.shape), total.view(input.shape)
 
@@ -88,7 +105,8 @@ class _Options(_NotScriptable):
 class RMSNorm(_Options, torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` with the options of `rms_norm`. `weight` starts at `1 - weight_offset`.
 
-    `forward(input)` returns `out`, and `forward(input, residual)` returns `(out, residual_out)`.
+    `forward(input)` returns `out`, and `forward(input, residual)` returns `(out, residual_out)`. Both also take
+    `modulation_scale` and `modulation_shift`, and the second `input_scale`.
     """
 
     def __init__(
@@ -108,6 +126,7 @@ class RMSNorm(_Options, torch.nn.RMSNorm):
         residual_dtype: torch.dtype | None = None,
         inplace: _InPlace = False,
         backend: str | None = None,
+        modulation_offset: float = 1.0,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)  # type: ignore[arg-type]
         shift = torch.nn.Parameter(torch.empty_like(self.weight)) if bias and elementwise_affine else None
@@ -121,10 +140,11 @@ class RMSNorm(_Options, torch.nn.RMSNorm):
             residual_dtype=residual_dtype,
             inplace=inplace,
             backend=backend,
+            modulation_offset=modulation_offset,
         )
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> _OneOrSeveral:
-        return self._run(_functional.rms_norm, _functional.add_rms_norm, input, residual)
+    def _functions(self) -> _Functions:
+        return _functional.rms_norm, _functional.add_rms_norm
 
 
 class LayerNorm(_Options, torch.nn.LayerNorm):
@@ -147,6 +167,7 @@ class LayerNorm(_Options, torch.nn.LayerNorm):
         residual_dtype: torch.dtype | None = None,
         inplace: _InPlace = False,
         backend: str | None = None,
+        modulation_offset: float = 1.0,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)  # type: ignore[arg-type]
         self._configure(
@@ -158,10 +179,11 @@ class LayerNorm(_Options, torch.nn.LayerNorm):
             residual_dtype=residual_dtype,
             inplace=inplace,
             backend=backend,
+            modulation_offset=modulation_offset,
         )
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> _OneOrSeveral:
-        return self._run(_functional.layer_norm, _functional.add_layer_norm, input, residual)
+    def _functions(self) -> _Functions:
+        return _functional.layer_norm, _functional.add_layer_norm
 
 
 def _check_quantisable(module: torch.nn.Module) -> None:

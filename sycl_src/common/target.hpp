@@ -9,13 +9,14 @@
 #define XPUNORM_UNROLL _Pragma("unroll")
 #define XPUNORM_NO_UNROLL _Pragma("nounroll")
 
-// The sub-group size must come first: in the other order DPC++ silently drops it.
-#define XPUNORM_KERNEL(name, Args, ...)                                                                   \
-  extern "C" __attribute__((always_inline)) SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY(              \
-      (sycl::ext::oneapi::experimental::sub_group_size<XPUNORM_SUB_GROUP>))                               \
-      SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::nd_range_kernel<1>)) void name( \
-          xpunorm::Args args) {                                                                           \
-    xpunorm::__VA_ARGS__(args);                                                                           \
+// The sub-group size must come first: in the other order DPC++ silently drops it. An inline function
+// is optimised only as part of its kernel, which halves the build time.
+#define XPUNORM_KERNEL(name, Args, ...)                                                                 \
+  extern "C" __attribute__((always_inline)) SYCL_EXT_ONEAPI_FUNCTION_PROPERTY(                          \
+      (sycl::ext::oneapi::experimental::sub_group_size<XPUNORM_SUB_GROUP>))                             \
+      SYCL_EXT_ONEAPI_FUNCTION_PROPERTY(                                                                \
+          (sycl::ext::oneapi::experimental::nd_range_kernel<1>)) inline void name(xpunorm::Args args) { \
+    xpunorm::__VA_ARGS__(args);                                                                         \
   }
 
 #ifndef __NVPTX__

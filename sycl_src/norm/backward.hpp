@@ -1,91 +1,93 @@
 // The backward of every norm. With g = dy * w:  dx = rstd * (g - mean(g) - xhat * mean(g * xhat)).
 //
-// A work-group keeps one tile of columns and walks down the rows, so the parameter gradients add up
-// in its registers. It writes them once, as one row of `partials`.
+// A work-group keeps one tile of columns and walks down the rows, so the summed gradients add up
+// in its registers, and it writes them once.
 #pragma once
 
-#include "norm/row.hpp"
 #include "norm/steps.hpp"
+#include "norm/sums.hpp"
 
 namespace xpunorm {
 
-// Adds one gradient over the work-group's teams, in slot order, and stores it from `start` on.
-template <class Real, int E, int V>
-XPUNORM_INLINE void store_partial(const Team<Real>& team, const Columns<E>& columns, Local<Real>* exchange,
-                                  Pack<Pack<Real, E>, V> totals, void* partials, int64_t start) {
-  repeat<V>([&](int v) {
-    if (option::slots() > 1) {
-      barrier();
-      repeat<E>([&](int e) { exchange[e * kMaxSharedGroup + local_id()] = totals[v][e]; });
-      barrier();
-      XPUNORM_NO_UNROLL
-      for (int slot = 1; team.slot == 0 && slot < option::slots(); ++slot) {
-        repeat<E>(
-            [&](int e) { totals[v][e] += exchange[e * kMaxSharedGroup + slot * team.lanes + team.lane]; });
-      }
-    }
-    constexpr Type kType = sizeof(Real) == 8 ? Type::float64 : Type::float32;
-    if (team.slot == 0 && columns.inside(v)) store(kType, partials, start + columns[v], totals[v]);
-  });
-}
-
-template <class Real, int E, int V>
-XPUNORM_INLINE void backward(const BackwardArgs& args) {
+template <class Real, int E, int V, Family F>
+XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& tables = {},
+                             uint32_t id = group_id()) {
   using Values = Pack<Real, E>;
-  using Tensor = Operand<Real, E>;
+  using Tensor = OperandOf<F, Real, E>;
+  using Sum = Gradient<Tensor, Real, E, V>;
+  using has = Has<F>;
+  using Act = Gate<Real, E, has::kGelu>;
 
   Team<Real> team;
-  const Phase phase = Phase(option::phase());
+  const Phase phase = has::statistics() ? Phase(option::phase()) : Phase::whole;
   const int width = args.space.width;
-  const uint32_t tiles = phase == Phase::whole ? 1 : args.tiles;
+  const uint32_t tiles = has::statistics() && phase == Phase::whole ? 1 : args.tiles;
   const uint32_t groups = option::grouped() ? args.space.groups : 1;
   // Tiles vary fastest, then groups, so that neighbouring work-groups read neighbouring memory.
-  const int tile = group_id() % tiles, group = group_id() / tiles % groups,
-            block = group_id() / tiles / groups;
+  const int tile = id % tiles, group = id / tiles % groups, block = id / tiles / groups;
   const Columns<E> columns(tile * team.lanes * E * V, team.lane, team.lanes, width);
 
-  const Tensor weight{type::weight(), args.weight, group * width};
-  const Tensor bias{type::bias(), args.bias, group * width};
+  const Tensor weight{only_if(has::kWeight, type::weight()), args.weight, group * width};
+  const Tensor bias{only_if(has::kAll, type::bias()), args.bias, group * width};
+  const Tensor input_bias{type::input_bias(), args.input_bias, group * width};
   const Real inverse_width = 1 / Real(width);
-  const bool wants_weight = type::grad_weight() != Type::absent,
-             wants_bias = type::grad_bias() != Type::absent;
-  const bool wants_input_bias = type::grad_input_bias() != Type::absent;
-  Pack<Values, V> grad_weight = {}, grad_bias = {}, grad_input_bias = {};
+  const bool gate_first = has::kAll && option::gate_first();
+  Sum grad_weight(only_if(has::kWeight, type::grad_weight()), args.grad_weight);
+  Sum grad_bias(only_if(has::kAll, type::grad_bias()), args.grad_bias);
+  Sum grad_input_bias(only_if(has::kSum, type::grad_input_bias()), args.grad_input_bias);
+  Sum grad_input_scale(only_if(has::kSum, type::grad_input_scale()), args.grad_input_scale,
+                       Summing(option::summing_input_scale()));
+  Sum grad_scale(only_if(has::kAll, type::grad_modulation_scale()), args.grad_modulation_scale,
+                 Summing(option::summing_modulation_scale()));
+  Sum grad_shift(only_if(has::kAll, type::grad_modulation_shift()), args.grad_modulation_shift,
+                 Summing(option::summing_modulation_shift()));
 
   struct Inputs {
-    Tensor grad_out, grad_residual_out, source, gate;
+    Tensor grad_out, grad_residual_out, source, gate, input;
+    Broadcast<Real, E> input_scale, scale;
   };
   const auto inputs_at = [&](const Place& place) XPUNORM_LAMBDA {
     return Inputs{
         {type::grad_out(), args.grad_out, place.offset(args.grad_out_strides)},
-        {type::grad_residual_out(), args.grad_residual_out, place.offset(args.grad_residual_out_strides)},
+        {only_if(has::kAll, type::grad_residual_out()), args.grad_residual_out,
+         place.offset(args.grad_residual_out_strides)},
         {type::source(), args.source, place.offset(args.source_strides)},
-        {type::gate(), args.gate, place.offset(args.gate_strides)}};
+        {only_if(has::kGate, type::gate()), args.gate, place.offset(args.gate_strides)},
+        {only_if(bool(grad_input_scale), type::input()), args.input, place.offset(args.input_strides)},
+        {only_if(has::kSum, type::input_scale()), args.input_scale, place.offset(args.input_scale_strides),
+         bool(option::flat_input_scale())},
+        {only_if(has::kAll, type::modulation_scale()), args.modulation_scale,
+         place.offset(args.modulation_scale_strides), bool(option::flat_modulation_scale())}};
+  };
+  const auto read_if = [&](bool wanted, const auto& tensor) XPUNORM_LAMBDA {
+    return wanted && tensor ? generate<V>([&](int v) { return tensor[columns[v]]; }) : Pack<Values, V>{};
   };
 
-  const int64_t stride = int64_t(args.blocks) * option::slots();
+  const Steps steps(args, block);
   XPUNORM_NO_UNROLL
-  for (int64_t first = int64_t(block) * option::slots(); first < args.space.rows; first += stride) {
-    const Place place(args.space, first + team.slot, group);
+  for (int64_t first = steps.first; first < steps.count; first += steps.stride) {
+    const Place place = steps.place(first + team.slot, group);
     const Inputs in = inputs_at(place);
     const Tensor grad_input{type::grad_input(), args.grad_input, place.index * width};
-    const Tensor grad_residual{type::grad_residual(), args.grad_residual, place.index * width};
+    const Tensor grad_residual{only_if(has::kAll, type::grad_residual()), args.grad_residual,
+                               place.index * width};
     const Tensor grad_gate{type::grad_gate(), args.grad_gate, place.index * width};
-    const Moments<Real> moments = Moments<Real>::load(args.stats, place.index);
+    const auto moments = has::statistics() ? Moments<Real>::load(args.stats, place.index) : Moments<Real>{1};
 
-    // All loads come before any use, so that they are in flight together.
-    auto xhat = generate<V>([&](int v) { return in.source[columns[v]]; });
-    auto g = generate<V>([&](int v) { return in.grad_out[columns[v]]; });
-    Pack<Values, V> early = {};
-    if (in.grad_residual_out && option::early())
-      early = generate<V>([&](int v) { return in.grad_residual_out[columns[v]]; });
+    // All loads come before any use, so that they are in flight together. `early` adds those whose use is far
+    // off, and those that a store would hold back.
+    const bool early = option::early(), early_scale = early && grad_scale.stores_each_row();
+    auto xhat = read_if(has::statistics() || in.gate, in.source), g = read_if(true, in.grad_out);
+    const auto grad_sums = read_if(early, in.grad_residual_out), inputs = read_if(early, in.input);
+    const auto scales = read_if(early_scale, in.scale);
     if (option::prefetch()) {
       const Inputs next =
-          inputs_at(Place(args.space, first + team.slot + stride * option::prefetch(), group));
+          inputs_at(steps.place(first + team.slot + steps.stride * option::prefetch(), group));
       repeat<V>([&](int v) {
         next.source.fetch_soon(columns[v]);
         next.grad_out.fetch_soon(columns[v]);
         next.gate.fetch_soon(columns[v]);
+        next.input.fetch_soon(columns[v]);
         if (phase != Phase::measure) next.grad_residual_out.fetch_soon(columns[v]);
       });
     }
@@ -94,24 +96,31 @@ XPUNORM_INLINE void backward(const BackwardArgs& args) {
     repeat<V>([&](int v) {
       const int column = columns[v];
       const Values w = weight ? with_offset(weight[column], args.weight_offset) : filled<E>(Real(1));
-      if (option::from_output()) {
+      if (has::kAll && option::from_output()) {
         if (bias) xhat[v] = xhat[v] - bias[column];
         xhat[v] = xhat[v] * generate<E>([&](int e) { return reciprocal(w[e]); });
-      } else {
-        if (in.gate && option::gate_first()) xhat[v] = xhat[v] * Activation(in.gate[column]).value();
+      } else if (has::statistics()) {
+        if (in.gate && gate_first) xhat[v] = xhat[v] * Act(in.gate[column]).value();
         xhat[v] = moments.normalise(xhat[v]);
       }
-      if (in.gate && !option::gate_first()) {
-        const Activation activation(in.gate[column]);
+      const auto weighted = [&]() XPUNORM_LAMBDA {
+        return bias ? multiply_add(xhat[v], w, bias[column]) : xhat[v] * w;
+      };
+      if constexpr (has::kRotation) g[v] = Rotation<Real, E>(tables, place)[column].backward(g[v]);
+      if (grad_shift && place.live) grad_shift.add(place, columns, v, g[v]);
+      if (grad_scale && place.live) grad_scale.add(place, columns, v, g[v], weighted());
+      if (in.scale)
+        g[v] = g[v] * ((early_scale ? scales[v] : in.scale[column]) + real_of<Real>(args.modulation_offset));
+      if (in.gate && !gate_first) {
+        const Act activation(in.gate[column]);
         if (phase != Phase::measure && place.live && columns.inside(v)) {
-          const Values y = bias ? multiply_add(xhat[v], w, bias[column]) : xhat[v] * w;
-          grad_gate.put(column, g[v] * y * activation.slope());
+          grad_gate.put(column, g[v] * weighted() * activation.slope());
         }
         g[v] = g[v] * activation.value();
       }
       if (place.live) {
-        if (wants_weight) grad_weight[v] = multiply_add(g[v], xhat[v], grad_weight[v]);
-        if (wants_bias) grad_bias[v] = grad_bias[v] + g[v];
+        grad_weight.add(place, columns, v, g[v], xhat[v]);
+        grad_bias.add(place, columns, v, g[v]);
       }
       g[v] = g[v] * w;
       if (columns.inside(v)) sums = sums + Pack<Real, 2>{dot(g[v], xhat[v]), sum(g[v])};
@@ -125,7 +134,9 @@ XPUNORM_INLINE void backward(const BackwardArgs& args) {
         sums = sums + Pack<Real, 2>{row_sums[2 * i], row_sums[2 * i + 1]};
       }
     }
-    sums = option::center() ? team.reduce(sums) : Pack<Real, 2>{team.reduce(Pack<Real, 1>{sums[0]})[0], 0};
+    if (has::statistics()) {
+      sums = option::center() ? team.reduce(sums) : Pack<Real, 2>{team.reduce(Pack<Real, 1>{sums[0]})[0], 0};
+    }
     if (phase == Phase::measure) {
       if (place.live && team.lane == 0) repeat<2>([&](int i) { row_sums[2 * tile + i] = sums[i]; });
       continue;
@@ -133,33 +144,48 @@ XPUNORM_INLINE void backward(const BackwardArgs& args) {
 
     repeat<V>([&](int v) {
       const int column = columns[v];
-      Values dx = multiply_add(xhat[v], filled<E>(-sums[0] * inverse_width), g[v]);
-      if (option::center()) dx = dx - sums[1] * inverse_width;
-      dx = dx * moments.rstd;
-      if (in.grad_residual_out) dx = dx + (option::early() ? early[v] : in.grad_residual_out[column]);
+      Values dx = g[v];
+      if (has::statistics()) {
+        dx = multiply_add(xhat[v], filled<E>(-sums[0] * inverse_width), dx);
+        if (option::center()) dx = dx - sums[1] * inverse_width;
+        dx = dx * moments.rstd;
+      }
+      if (in.grad_residual_out) dx = dx + (early ? grad_sums[v] : in.grad_residual_out[column]);
       if (!place.live || !columns.inside(v)) return;
-      if (in.gate && option::gate_first()) {
-        const Activation activation(in.gate[column]);
+      if (in.gate && gate_first) {
+        const Act activation(in.gate[column]);
         grad_gate.put(column, dx * in.source[column] * activation.slope());
         dx = dx * activation.value();
       }
-      if (wants_input_bias) grad_input_bias[v] = grad_input_bias[v] + dx;
+      const Values grad_sum = dx;
+      if (in.input_scale) dx = dx * in.input_scale[column];
+      if (has::kSum && option::input_factor()) dx = dx * real_of<Real>(args.input_factor);
+      if (grad_input_scale) {
+        Values x = early ? inputs[v] : in.input[column];
+        if (input_bias) x = x + input_bias[column];
+        grad_input_scale.add(place, columns, v, grad_sum, x);
+      }
+      grad_input_bias.add(place, columns, v, dx);
       grad_input.put(column, dx);
-      if (grad_residual) grad_residual.put(column, dx);
+      if (grad_residual) grad_residual.put(column, grad_sum);
     });
+    grad_input_scale.end_row(team, place, tile, tiles);
+    grad_scale.end_row(team, place, tile, tiles);
+    grad_shift.end_row(team, place, tile, tiles);
   }
 
-  // `partials` is (gradient, block, column), and holds only the gradients that are wanted.
-  Local<Real>* exchange = local_array<Real, kMaxSharedGroup * E>();
   const int64_t row_width = int64_t(groups) * width;
-  int64_t start = block * row_width + group * width;
-  const auto finish = [&](const Pack<Values, V>& totals) XPUNORM_LAMBDA {
-    store_partial(team, columns, exchange, totals, args.partials, start);
-    start += args.blocks * row_width;
-  };
-  if (wants_weight) finish(grad_weight);
-  if (wants_bias) finish(grad_bias);
-  if (wants_input_bias) finish(grad_input_bias);
+  typename Sum::Ends ends{args, local_array<Real, kMaxSharedGroup * E>(), block * row_width + group * width,
+                          args.blocks * row_width};
+  const auto finish = [&](auto&... each) XPUNORM_LAMBDA { (each.finish(team, columns, ends), ...); };
+  finish(grad_weight, grad_bias, grad_input_bias, grad_input_scale, grad_scale, grad_shift);
+}
+
+template <class Real, int E, int V, Family F>
+XPUNORM_INLINE void backward(const BackwardSides& sides) {
+  on_own_side(sides, [](const BackwardArgs& args, const RotationArgs& tables, uint32_t id) {
+    backward<Real, E, V, F>(args, tables, id);
+  });
 }
 
 }  // namespace xpunorm

@@ -1,15 +1,16 @@
-// The forward of every norm: load (add, gate), reduce, scale (weight, bias, gate), store (quantise).
+// The forward of every norm: load (scale, add, gate), reduce, scale (weight, bias, gate, modulate, rotate),
+// store (quantise).
 #pragma once
 
 #include <limits>
 
-#include "norm/row.hpp"
+#include "norm/quantise.hpp"
 #include "norm/steps.hpp"
 
 namespace xpunorm {
 
 // The moments of row * scale, with the variance in place of rstd.
-template <class Real, class Values>
+template <bool kCanCenter, class Real, class Values>
 XPUNORM_INLINE Moments<Real> measure(Team<Real>& team, const Values& row, int width, Real scale) {
   const Real count = width, inverse = reciprocal(count);
   // One refinement makes the quotient exact where it can be, so a constant row centres to zero.
@@ -18,7 +19,7 @@ XPUNORM_INLINE Moments<Real> measure(Team<Real>& team, const Values& row, int wi
     return (total - rough * count) * inverse + rough;
   };
   using One = Pack<Real, 1>;
-  if (!option::center()) {
+  if (!kCanCenter || !option::center()) {
     return {
         average(team.reduce(row.total([&](const auto& x) { return One{dot(x * scale, x * scale)}; }))[0])};
   }
@@ -32,104 +33,115 @@ XPUNORM_INLINE Moments<Real> measure(Team<Real>& team, const Values& row, int wi
 }
 
 // `again` is the same row, read from memory, so that the rare branch costs the usual one no registers.
-template <class Real, class Values, class Again>
+template <bool kCanCenter, class Real, class Values, class Again>
 XPUNORM_INLINE Moments<Real> moments_of(Team<Real>& team, const Values& row, const Again& again, int width,
                                         Real eps) {
-  Moments<Real> moments = measure(team, row, width, Real(1));
+  Moments<Real> moments = measure<kCanCenter>(team, row, width, Real(1));
   const bool overflowed = !(moments.rstd <= std::numeric_limits<Real>::max());
   moments.rstd = inverse_root(moments.rstd + eps);
   // Rare. A team wider than a sub-group has its work-group to itself, so all take the branch or none.
   if (sycl::any_of_group(sub_group(), overflowed)) {
     constexpr Real kShrink = shrink_factor<Real>(), kGrow = 1 / kShrink;
-    const Moments<Real> small = measure(team, again, width, kShrink);
+    const Moments<Real> small = measure<kCanCenter>(team, again, width, kShrink);
     const Real rstd = small.rstd == 0 ? inverse_root(eps) : inverse_root(small.rstd) * kShrink;
     if (overflowed) moments = {rstd, small.mean * kGrow, small.mean_rest * kGrow};
   }
   return moments;
 }
 
-// Scales a row of results into 8 bits, and publishes its scale and its largest magnitude.
-template <class Real, int E, class Values>
-XPUNORM_INLINE void quantise(Team<Real>& team, const Values& row, const Operand<Real, E>& out,
-                             const ForwardArgs& args, const Place& place) {
-  uint32_t bits = 0;
-  row.each([&](const auto& y, int) { repeat<E>([&](int i) { bits = larger(bits, magnitude_bits(y[i])); }); });
-  const float largest = team.reduce(Pack<Real, 1>{float_of(bits)}, Max{})[0];
-  if (!place.live) return;
-
-  // A zero row gets a scale of one, and no scale is too small to invert.
-  const bool given = type::scale() != Type::absent;
-  const float own = largest == 0 ? 1 : Max{}(largest * (1 / largest_value(out.type)), 0x1p-126f);
-  const float scale = given ? *global<float>(args.scale) : own;
-  const Real factor = 1 / scale;
-  row.each([&](const auto& y, int column) {
-    store_quantised(out.type, out.base, out.start + column, y * factor);
-  });
-
-  if (team.lane != 0) return;
-  if (!given) global<float>(args.row_scale)[place.index] = scale;
-  sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device,
-                   sycl::access::address_space::global_space>
-      amax(*static_cast<uint32_t*>(args.amax));
-  // Reading first keeps most rows off the atomic unit.
-  if (magnitude_bits(largest) > amax.load()) amax.fetch_max(magnitude_bits(largest));
-}
-
-// E elements per access, and V accesses per work-item; with V = 0 a row of any width is streamed.
-template <class Real, int E, int V>
-XPUNORM_INLINE void forward(const ForwardArgs& args) {
+// E elements per vector, and V vectors per work-item; with V = 0 a row of any width is streamed.
+template <class Real, int E, int V, Family F>
+XPUNORM_INLINE void forward(const ForwardArgs& args, const RotationArgs& tables = {},
+                            uint32_t id = group_id()) {
   using Values = Pack<Real, E>;
-  using Tensor = Operand<Real, E>;
+  using Tensor = OperandOf<F, Real, E>;
+  using has = Has<F>;
+  using Act = Gate<Real, E, has::kGelu>;
   // The planner picks these for quantised outputs, and leaving it out keeps the other images small.
-  constexpr bool kCanQuantise = E == 16 || E == 1;
+  constexpr bool kCanQuantise = has::kAll && (E == 16 || E == 1);
 
   Team<Real> team;
   const int width = args.space.width;
+  // With no statistics to share, several work-groups each take a tile of a wide row.
+  const uint32_t tiles = F == Family::elementwise ? args.tiles : 1;
   const uint32_t groups = option::grouped() ? args.space.groups : 1;
-  const Place place(args.space, int64_t(group_id() / groups) * option::slots() + team.slot,
-                    group_id() % groups);
-  const Columns<E> columns(0, team.lane, team.lanes, width);
+  const Place place(args.space, int64_t(id / tiles / groups) * option::slots() + team.slot,
+                    id / tiles % groups);
+  const Columns<E> columns(id % tiles * team.lanes * E * V, team.lane, team.lanes, width);
 
   const Tensor input{type::input(), args.input, place.offset(args.input_strides)};
-  const Tensor residual{type::residual(), args.residual, place.offset(args.residual_strides)};
-  const Tensor gate{type::gate(), args.gate, place.offset(args.gate_strides)};
+  const Tensor residual{only_if(has::kSum, type::residual()), args.residual,
+                        place.offset(args.residual_strides)};
+  const Tensor gate{only_if(has::kGate, type::gate()), args.gate, place.offset(args.gate_strides)};
   const Tensor out{type::out(), args.out, place.offset(args.out_strides)};
-  const Tensor residual_out{type::residual_out(), args.residual_out, place.offset(args.residual_out_strides)};
+  const Tensor residual_out{only_if(has::kAll, type::residual_out()), args.residual_out,
+                            place.offset(args.residual_out_strides)};
   const int64_t group_start = option::grouped() ? place.group * width : 0;
-  const Tensor weight{type::weight(), args.weight, group_start};
-  const Tensor bias{type::bias(), args.bias, group_start};
-  const Tensor input_bias{type::input_bias(), args.input_bias, group_start};
+  const Tensor weight{only_if(has::kWeight, type::weight()), args.weight, group_start};
+  const Tensor bias{only_if(has::kAll, type::bias()), args.bias, group_start};
+  const Tensor input_bias{only_if(has::kSum, type::input_bias()), args.input_bias, group_start};
+  const Broadcast<Real, E> input_scale(only_if(has::kSum, type::input_scale()), args.input_scale,
+                                       place.offset(args.input_scale_strides), option::flat_input_scale());
+  const Broadcast<Real, E> scale(only_if(has::kAll, type::modulation_scale()), args.modulation_scale,
+                                 place.offset(args.modulation_scale_strides),
+                                 option::flat_modulation_scale());
+  const Broadcast<Real, E> shift(only_if(has::kAll, type::modulation_shift()), args.modulation_shift,
+                                 place.offset(args.modulation_shift_strides),
+                                 option::flat_modulation_shift());
+  const bool gate_first = has::kAll && option::gate_first();
 
   const auto read_source = [&](int, int column) {
     Values x = input[column];
     if (input_bias) x = x + input_bias[column];
+    if (input_scale) x = x * input_scale[column];
+    if (has::kSum && option::input_factor()) x = x * real_of<Real>(args.input_factor);
     if (residual) x = x + residual[column];
-    x = round_to(type::source(), x);
-    if (gate && option::gate_first()) x = x * Activation(gate[column]).value();
+    x = round_to(only_if(has::kAll, type::source()), x);
+    if (gate && gate_first) x = x * Act(gate[column]).value();
     return x;
   };
   const auto source = make_row<V>(columns, read_source);
+  const auto turn_at = [&](int, int column) XPUNORM_LAMBDA {
+    if constexpr (has::kRotation)
+      return Rotation<Real, E>(tables, place)[column];
+    else
+      return 0;
+  };
+  const auto early_turns = make_row<V>(columns, turn_at);
 
-  const Moments<Real> moments =
-      moments_of(team, source, make_row<0>(columns, read_source), width, real_of<Real>(args.eps));
-  if (type::stats() != Type::absent && place.live && team.lane == 0) moments.store(args.stats, place.index);
+  Moments<Real> moments{1};
+  if (has::statistics()) {
+    moments = moments_of<has::kAll>(team, source, make_row<0>(columns, read_source), width,
+                                    real_of<Real>(args.eps));
+    if (type::stats() != Type::absent && place.live && team.lane == 0) moments.store(args.stats, place.index);
+  }
 
   const auto result = make_row<V>(columns, [&](int v, int column) {
-    const Values x = source.at(v, column);
+    Values y = source.at(v, column);
     // Not earlier: a streamed row is read again, and in place this overwrites the residual.
-    if (residual_out && place.live && (V == 0 || columns.inside(v))) residual_out.put(column, x);
-    Values y = round_to(type::normalised(), moments.normalise(x));
+    if (residual_out && place.live && (V == 0 || columns.inside(v))) residual_out.put(column, y);
+    if (has::statistics()) y = round_to(type::normalised(), moments.normalise(y));
     if (weight) y = round_to(type::product(), y * with_offset(weight[column], args.weight_offset));
     if (bias) y = y + bias[column];
-    if (gate && !option::gate_first()) y = y * Activation(gate[column]).value();
+    if (gate && !gate_first) y = y * Act(gate[column]).value();
+    if (scale) y = y * (scale[column] + real_of<Real>(args.modulation_offset));
+    if (shift) y = y + shift[column];
+    if constexpr (has::kRotation)
+      y = (option::early() ? early_turns.at(v, column) : turn_at(v, column)).forward(y);
     return y;
   });
 
-  if (kCanQuantise && is_quantised(out.type)) {
-    quantise(team, result, out, args, place);
-  } else if (place.live) {
-    result.each([&](const Values& y, int column) { out.put(column, y); });
+  if constexpr (kCanQuantise) {
+    if (is_quantised(out.type)) return quantise<V>(team, result, columns, out, args, place);
   }
+  if (place.live) result.each([&](const Values& y, int column) { out.put(column, y); });
+}
+
+template <class Real, int E, int V, Family F>
+XPUNORM_INLINE void forward(const ForwardSides& sides) {
+  on_own_side(sides, [](const ForwardArgs& args, const RotationArgs& tables, uint32_t id) {
+    forward<Real, E, V, F>(args, tables, id);
+  });
 }
 
 }  // namespace xpunorm

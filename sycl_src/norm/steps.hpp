@@ -1,10 +1,41 @@
 // The elementwise steps that the forward and the backward share.
 #pragma once
 
-#include "abi.hpp"
-#include "common/convert.hpp"
+#include "norm/activation.hpp"
+#include "norm/rotation.hpp"
 
 namespace xpunorm {
+
+// Each family of kernels is the same two bodies, without the code of the steps that it never takes.
+enum class Family { norm, elementwise, rotary };
+
+template <Family F>
+struct Has {
+  static constexpr bool kSum = F != Family::rotary, kGate = kSum, kWeight = F != Family::elementwise;
+  static constexpr bool kAll = F == Family::norm, kGelu = F == Family::elementwise;
+  static constexpr bool kRotation = F == Family::rotary;
+  static XPUNORM_INLINE bool statistics() { return kAll || (kRotation && !option::bare()); }
+};
+
+template <Family F, class Real, int E>
+using OperandOf = std::conditional_t<F == Family::rotary, PairedOperand<Real, E>, Operand<Real, E>>;
+
+XPUNORM_INLINE Type only_if(bool has, Type type) { return has ? type : Type::absent; }
+
+// An operand whose strides may be zero. A flat one has one value for the whole row.
+template <class Real, int E>
+struct Broadcast {
+  Operand<Real, E> values;
+  bool flat;
+
+  XPUNORM_INLINE Broadcast(Type type, void* base, int64_t start, bool flat)
+      : values{type, base, start}, flat(flat) {}
+  XPUNORM_INLINE explicit operator bool() const { return bool(values); }
+  XPUNORM_INLINE Pack<Real, E> operator[](int column) const {
+    if constexpr (E == 1) return values[flat ? 0 : column];
+    return flat ? filled<E>(load<Real, 1>(values.type, values.base, values.start)[0]) : values[column];
+  }
+};
 
 // What turns x into the normalised value. The mean is a sum of two, because one number cannot hold
 // it closely enough when it dwarfs the spread. These are also the saved statistics, in this order.
@@ -35,20 +66,5 @@ template <class Real, int E>
 XPUNORM_INLINE Pack<Real, E> with_offset(const Pack<Real, E>& weight, uint64_t offset_bits) {
   return option::offset() ? weight + real_of<Real>(offset_bits) : weight;
 }
-
-template <class Real, int E>
-struct Activation {
-  Pack<Real, E> gate, sigmoid;
-
-  XPUNORM_INLINE explicit Activation(const Pack<Real, E>& gate)
-      : gate(gate), sigmoid(generate<E>([&](int i) { return reciprocal(1 + exponential(-gate[i])); })) {}
-
-  XPUNORM_INLINE Pack<Real, E> value() const { return option::silu() ? gate * sigmoid : sigmoid; }
-
-  XPUNORM_INLINE Pack<Real, E> slope() const {
-    const auto rest = filled<E>(Real(1)) - sigmoid;
-    return option::silu() ? sigmoid * (gate * rest + 1) : sigmoid * rest;
-  }
-};
 
 }  // namespace xpunorm

@@ -1,19 +1,20 @@
-// Adds the rows of the backward's `partials`, in a fixed order, into the parameter gradients.
+// Adds the rows of the backward's `partials`, in a fixed order, into the summed gradients.
 #pragma once
 
 #include "common/memory.hpp"
 
 namespace xpunorm {
 
-// A work-group is option::slots() slices of option::lanes() columns of one gradient.
+// A work-group is option::slots() slices of option::lanes() columns of one segment of one gradient.
 template <class Real>
 XPUNORM_INLINE void sum_partials(const SumArgs& args) {
   constexpr int kInFlight = 8;
   const int lanes = option::lanes(), slices = option::slots();
   const int lane = uint32_t(local_id()) % lanes, slice = uint32_t(local_id()) / lanes;
   const uint32_t tiles = divide_up(args.columns, lanes);
-  const int gradient = group_id() / tiles, column = group_id() % tiles * lanes + lane;
-  Global<Real>* partials = global<Real>(args.partials) + int64_t(gradient) * args.blocks * args.columns +
+  const uint32_t plane = group_id() / tiles, segments = option::segmented() ? args.segments : 1;
+  const int gradient = plane / segments, column = group_id() % tiles * lanes + lane;
+  Global<Real>* partials = global<Real>(args.partials) + int64_t(plane) * args.blocks * args.columns +
                            smaller(column, args.columns - 1);
 
   Real total = 0;
@@ -32,13 +33,17 @@ XPUNORM_INLINE void sum_partials(const SumArgs& args) {
   if (slice != 0 || column >= args.columns) return;
   for (int other = 1; other < slices; ++other) total += exchange[other * lanes + lane];
 
+  const int64_t index = int64_t(plane % segments) * args.columns + column;
   int position = 0;  // of the next wanted gradient in `partials`
   const auto offer = [&](Type type, void* base) XPUNORM_LAMBDA {
-    if (type != Type::absent && position++ == gradient) store(type, base, column, Pack<Real, 1>{total});
+    if (type != Type::absent && position++ == gradient) store(type, base, index, Pack<Real, 1>{total});
   };
   offer(type::grad_weight(), args.grad_weight);
   offer(type::grad_bias(), args.grad_bias);
   offer(type::grad_input_bias(), args.grad_input_bias);
+  offer(type::grad_input_scale(), args.grad_input_scale);
+  offer(type::grad_modulation_scale(), args.grad_modulation_scale);
+  offer(type::grad_modulation_shift(), args.grad_modulation_shift);
 }
 
 }  // namespace xpunorm

@@ -7,11 +7,11 @@ from typing import Generic
 import torch
 
 from .._core.errors import Unsupported
-from .._core.layout import Layouts
+from .._core.layout import Layouts, Tensors
 from .._core.matrices import GemmTask
 from .._core.problem import Problem
-from .._core.program import Action, Allocate, Copy, Explanation, Fill, Launch, Program, Ref, renamed
-from .._core.rows import NormTask
+from .._core.program import Action, Allocate, Compute, Copy, Explanation, Fill, Launch, Program, Ref, renamed
+from .._core.rows import NormTask, terms_name
 from .._schema.operands import DESTINATIONS
 from .plan import Call, Limits, Plan, Planner, Settings
 from .tuned import Task, TunedBackend, arrange
@@ -62,7 +62,7 @@ class KernelBackend(TunedBackend, Generic[Limits, Call]):
 
 
 def _with_no_elements(problem: Problem) -> Iterator[Action]:
-    """Parameter gradients and amax are zero, and scales are one."""
+    """Summed gradients and amax are zero, and scales are one."""
     for name, layout in problem.results.items():
         yield Allocate(Ref(name), layout)
         yield Fill(Ref(name), 1 if name == "row_scale" else 0)
@@ -78,3 +78,11 @@ def _actions(problem: Problem, seen: Layouts, scratch: Layouts, launches: list[L
         yield Fill(Ref("amax"), 0)
     yield from (renamed(launch, copies) for launch in launches)
     yield from (Copy(Ref(name), Ref(copy)) for name, copy in copies.items() if name in DESTINATIONS)
+    for name in problem.results:
+        if terms_name(name) in scratch:
+            yield Compute(_sum_terms, (), {"terms": Ref(terms_name(name)), "total": Ref(name)}, {})
+
+
+def _sum_terms(tensors: Tensors) -> Tensors:
+    tensors["total"].copy_(tensors["terms"].sum_to_size(tensors["total"].shape))
+    return {}

@@ -6,8 +6,6 @@ from typing import Generic, TypeVar
 
 from .._core.errors import require
 from .._core.layout import Layout
-from .._core.rows import NormTask
-from .._core.sizes import clamp, divide_up
 
 Settings = Mapping[str, int]  # some or all of a configuration's fields, as tuning files give them
 
@@ -69,17 +67,3 @@ def next_power_of_two(n: int) -> int:
 
 def is_power_of_two(n: int) -> bool:
     return n == next_power_of_two(n)
-
-
-def backward_blocks(task: NormTask, rows_at_once: int, tiles: int, resident: int) -> int:
-    """How many work-groups share the rows, so that about `resident` run in all."""
-    return clamp(divide_up(task.rows, rows_at_once), 1, resident // (tiles * task.groups))
-
-
-def backward_scratch(task: NormTask, blocks: int, tiles: int) -> dict[str, Layout]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    if task.parameter_grads:
-        shapes["partials"] = (len(task.parameter_grads), blocks, task.groups * task.width)
-    if tiles > 1:
-        shapes["row_sums"] = (task.rows * task.groups, tiles, 2)
-    return {name: Layout.dense(shape, task.real, task.layouts["source"].device) for name, shape in shapes.items()}

@@ -37,26 +37,52 @@ class Kernel:
 
 STREAMED = 0  # as a vector count: the row is read again for each pass, not kept in registers
 
-# Elements per access -> the vector counts per work-item that are built.
-FORWARD_VECTORS = {1: (STREAMED, 8), 4: (STREAMED, 1, 2, 3, 4, 8), 8: (STREAMED, 1, 2, 3, 4), 16: (STREAMED, 1, 2)}
-BACKWARD_VECTORS = {1: (4, 8), 4: (1, 2, 3, 4), 8: (1, 2, 3, 4)}
-FLOAT64_BACKWARD_VECTORS = 2
-# Only NVIDIA's work-items have the registers for these: (stage, elements per access) -> more counts.
-PTX_VECTORS = {("forward", 1): (16,), ("backward", 4): (6, 8)}
+# Each family is the same two bodies, with the steps that it never takes left out.
+NORM, ELEMENTWISE, ROTARY = FAMILIES = ("norm", "elementwise", "rotary")
+_ARGS = {
+    "forward": (abi.ForwardArgs, abi.ForwardSides),
+    "backward": (abi.BackwardArgs, abi.BackwardSides),
+}
+
+# Elements per vector -> the vector counts per work-item that are built. A vector is one access, and in the rotary
+# family two, so that a work-item holds both members of each pair.
+VECTORS: dict[tuple[str, str], dict[int, tuple[int, ...]]] = {
+    (NORM, "forward"): {1: (STREAMED, 8), 4: (STREAMED, 1, 2, 3, 4, 8), 8: (STREAMED, 1, 2, 3, 4), 16: (STREAMED, 1, 2)},
+    (NORM, "backward"): {1: (4, 8), 4: (1, 2, 3, 4), 8: (1, 2, 3, 4)},
+    (ELEMENTWISE, "forward"): {1: (4,), 4: (2,), 8: (1, 2)},
+    (ELEMENTWISE, "backward"): {1: (4,), 4: (2,), 8: (1, 2)},
+    (ROTARY, "forward"): {2: (STREAMED,), 8: (STREAMED, 1), 16: (STREAMED, 1)},
+    (ROTARY, "backward"): {2: (2,), 8: (1,), 16: (1,)},
+}
+FLOAT64_VECTORS = {
+    (NORM, "forward"): STREAMED,
+    (NORM, "backward"): 2,
+    (ELEMENTWISE, "forward"): 1,
+    (ELEMENTWISE, "backward"): 1,
+    (ROTARY, "forward"): STREAMED,
+    (ROTARY, "backward"): 1,
+}
+# Only NVIDIA's work-items have the registers for these: (family, stage, elements per vector) -> more counts.
+PTX_VECTORS = {(NORM, "forward", 1): (16,), (NORM, "backward", 4): (6, 8), (ROTARY, "forward", 16): (2,)}
+
+
+def accesses(family: str) -> int:
+    """In a vector."""
+    return 2 if family == ROTARY else 1
 
 
 def _real(float64: bool) -> tuple[str, str]:
     return ("f64", "double") if float64 else ("f32", "float")
 
 
-def norm(stage: str, float64: bool, elements: int, vectors: int) -> Kernel:
+def norm(family: str, stage: str, float64: bool, elements: int, vectors: int) -> Kernel:
     tag, real = _real(float64)
     return Kernel(
-        f"{stage}_{tag}_{elements}x{vectors or 'n'}",
+        f"{'' if family == NORM else f'{family}_'}{stage}_{tag}_{elements}x{vectors or 'n'}",
         f"norm/{stage}.hpp",
-        f"{stage}<{real}, {elements}, {vectors}>",
-        abi.ForwardArgs if stage == "forward" else abi.BackwardArgs,
-        (PTX,) if vectors in PTX_VECTORS.get((stage, elements), ()) else TARGETS,
+        f"{stage}<{real}, {elements}, {vectors}, xpunorm::Family::{family}>",
+        _ARGS[stage][family == ROTARY],
+        (PTX,) if vectors in PTX_VECTORS.get((family, stage, elements), ()) else TARGETS,
     )
 
 
@@ -146,11 +172,9 @@ KERNELS = (
         for shape in shapes
         for element in (MATRIX_TYPES if shape.matrix else ("any",))
     ),
-    *(norm("forward", False, e, v) for e, counts in FORWARD_VECTORS.items() for v in counts),
-    *(norm("backward", False, e, v) for e, counts in BACKWARD_VECTORS.items() for v in counts),
-    *(norm(stage, False, e, v) for (stage, e), counts in PTX_VECTORS.items() for v in counts),
-    norm("forward", True, 1, STREAMED),
-    norm("backward", True, 1, FLOAT64_BACKWARD_VECTORS),
+    *(norm(*kind, False, e, v) for kind, built in VECTORS.items() for e, counts in built.items() for v in counts),
+    *(norm(family, stage, False, e, v) for (family, stage, e), counts in PTX_VECTORS.items() for v in counts),
+    *(norm(family, stage, True, accesses(family), v) for (family, stage), v in FLOAT64_VECTORS.items()),
     sum_partials(False),
     sum_partials(True),
 )

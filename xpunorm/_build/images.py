@@ -40,7 +40,8 @@ def _unit(kernels: list[Kernel]) -> str:
 
 def _tidy_ptx(text: str) -> str:
     # DPC++ adds a copy of each kernel for launches with a global offset, which the driver would compile too.
-    text = re.sub(r"^\.visible \.entry \w+_with_offset\(.*?^}$", "", text, flags=re.MULTILINE | re.DOTALL)
+    text = re.sub(r"^\.weak \.entry \w+_with_offset\(.*?^}$", "", text, flags=re.MULTILINE | re.DOTALL)
+    text = text.replace(".weak .entry", ".visible .entry")
     # It also forgets that joint_matrix's pointers are local, as all of ours are, and loads word by word.
     matrix_access = r"(wmma\.(?:load|store)\S*m16n16k16)(\.\w+\s[^;\[]*)\[(%rd\d+)([^\]]*\][^;]*;)"
     return re.sub(matrix_access, r"{ .reg .u64 local; cvta.to.shared.u64 local, \3; \1.shared\2[local\4 }", text)

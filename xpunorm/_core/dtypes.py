@@ -8,6 +8,7 @@ from .._schema import formats
 
 BY_NAME: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*formats.FLOATS, *formats.QUANTISED_MAX)}
 FLOATS = tuple(BY_NAME[name] for name in formats.FLOATS)
+INDICES = tuple(getattr(torch, name) for name in formats.INDICES)
 QUANTISED_MAX = {BY_NAME[name]: largest for name, largest in formats.QUANTISED_MAX.items()}
 
 

@@ -1,23 +1,24 @@
 """Reduces a norm's tensors, of any shape and strides, to what a kernel can address."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from .._schema import operands
 from .._schema.operands import Extent
-from .._schema.ops import NORM_OP_NAMES, NormOp
+from .._schema.ops import NORM_OP_NAMES, STEPS, NormOp
 from .dtypes import QUANTISED_MAX, statistics_dtype
 from .errors import Unsupported
-from .layout import ACCESS_BYTES, Layout, Layouts, merge_dims
+from .layout import ACCESS_BYTES, Layout, merge_dims
 from .problem import NormProblem
+from .rotation import Rotation, rotation_of
 from .spec import NormSpec, row_split
 
 MAX_WIDTH = 2**20
 _MAX_COLUMNS = 2**30  # of a row with all its groups: columns are 32-bit in the kernels
-_MAX_STRIDED_ROWS = 2**31  # a view's row number is split with 32-bit division
+MAX_STRIDED_ROWS = 2**31  # a view's row number is split with 32-bit division
 _LEADING_DIMS = 3
 
 
@@ -36,7 +37,9 @@ class NormTask:
     spec: NormSpec
     from_output: bool
     layouts: dict[str, Layout]  # of every tensor that is present, as the kernel sees it
+    shape: tuple[int, ...]  # the input's
     strides: dict[str, Strides]
+    flat: tuple[str, ...]  # the broadcast operands that have one value for a whole row
     rows: int
     groups: int
     width: int
@@ -44,6 +47,25 @@ class NormTask:
     inner: int
     strided: bool
     vector: int  # elements in a 16-byte access to the narrowest tensor; 1 if alignment forbids that
+    rotation: Rotation | None = None
+    k: "NormTask | None" = None  # the second side, with its tensors under the usual names; `layouts` has both's
+
+    @property
+    def sides(self) -> "list[NormTask]":
+        return [self, self.k] if self.k else [self]
+
+    @property
+    def widest(self) -> int:
+        return max(side.width for side in self.sides)
+
+    @property
+    def elementwise(self) -> bool:
+        return not (self.spec.normalise or self.rotation)
+
+    @property
+    def block_size(self) -> int:
+        """0 where a row has one scale."""
+        return self.spec.block_size if self.spec.block_size < self.width else 0
 
     @property
     def real(self) -> torch.dtype:
@@ -58,19 +80,41 @@ class NormTask:
         return self.spec.out_dtype in QUANTISED_MAX
 
     @property
-    def parameter_grads(self) -> list[str]:
-        return [name for name in operands.PARAMETER_GRADIENTS if name in self.layouts]
+    def summed_grads(self) -> list[str]:
+        """Those that may need registers to add up in. Whether they do depends on the row count, so it is not asked."""
+        names = {name for side in self.sides for name in side.layouts}
+        names |= {"grad_modulation_shift"} if "grad_modulation_scale" in names else set()
+        return [name for name in operands.SUMMED_GRADIENTS if name in names]
 
     @property
     def bytes_read(self) -> int:
-        """For each element of a row."""
-        return sum(self.layouts[name].dtype.itemsize for name in self.strides if name not in operands.DESTINATIONS)
+        """For each element of a row, at most."""
+        read = (name for name in self.strides if name not in (*operands.DESTINATIONS, *operands.ROTATION))
+        return sum(self.layouts[name].dtype.itemsize for name in read)
 
     @property
     def op(self) -> str:
         """The public function that this comes from, as tuning files name it."""
-        adds = self.spec.sum_dtype is not None and not self.quantised
-        return NORM_OP_NAMES[NormOp(self.spec.center, adds, "gate" in self.layouts, self.quantised)]
+        gated = "gate" in self.layouts
+        adds = not gated if self.elementwise else self.spec.sum_dtype is not None and not self.quantised
+        kind = NormOp(self.spec.center, adds, gated, self.quantised, self.elementwise, self.rotation is not None)
+        return NORM_OP_NAMES[kind]
+
+    @property
+    def steps(self) -> str:
+        """Those that call for a launch configuration of their own, as tuning files name them."""
+        taken = {
+            "input_scale": "input_scale" in self.layouts and not self.elementwise,
+            "modulation": "modulation_scale" in self.layouts or "modulation_shift" in self.layouts,
+            "blocks": self.block_size > 0,
+            "no_norm": self.rotation is not None and not self.spec.normalise,
+        }
+        return "+".join(name for name in STEPS if taken[name])
+
+
+def terms_name(result: str) -> str:
+    """A planner may have its kernels write this temporary instead, which is then summed to the result's shape."""
+    return f"{result}_terms"
 
 
 def _group_stride(layout: Layout, dims: int, groups: int, width: int) -> int | None:
@@ -95,60 +139,134 @@ def _leading_dims(layouts: list[Layout], leading: tuple[int, ...], pitch: int) -
     return merge_dims(leading, [layout.strides[: len(leading)] for layout in layouts]) or dense
 
 
-def _vector(moved: Layouts, steps: list[int]) -> int:
-    vector = ACCESS_BYTES // min(layout.dtype.itemsize for layout in moved.values())
-    unaligned = any(step % vector for step in steps) or any(layout.address % ACCESS_BYTES for layout in moved.values())
-    return 1 if unaligned else vector
+class _Side:
+    """One side's layouts. One that a kernel cannot address is replaced by a dense one, which asks for a copy."""
+
+    def __init__(self, problem: NormProblem, layouts: dict[str, Layout]) -> None:
+        self.problem, self.layouts, self.table = problem, layouts, operands.STAGES[problem.stage]
+        self.names = [name for name in (*operands.STRIDED[problem.stage], *operands.ROTATION) if name in layouts]
+        spec = problem.spec
+        self.shape = layouts[self.names[0]].shape
+        self.leading, self.groups, self.width = row_split(spec, self.shape)
+        if (self.width > MAX_WIDTH and spec.normalise) or self.groups * self.width > _MAX_COLUMNS:
+            most = MAX_WIDTH if spec.normalise else _MAX_COLUMNS
+            raise Unsupported(f"its kernels take rows of up to {most} elements, got {self.groups} x {self.width}")
+
+    def _is(self, name: str, *extents: Extent) -> bool:
+        return self.table[name].extent in extents
+
+    def _own_dims(self, name: str) -> range:
+        ranks = {each: len(layout.shape) for each, layout in self.layouts.items()}
+        return operands.leading_dims(self.table[name], ranks, len(self.shape))
+
+    def spread(self, name: str) -> Layout:
+        """With the input's shape, and a stride of 0 wherever it is broadcast."""
+        layout = self.layouts[name]
+        if self._is(name, Extent.ELEMENT):
+            return layout
+        own = zip(self._own_dims(name), layout.shape, layout.strides, strict=False)
+        steps = {dim: step for dim, size, step in own if size != 1}
+        return layout._replace(shape=self.shape, strides=tuple(steps.get(dim, 0) for dim in range(len(self.shape))))
+
+    def is_flat(self, name: str) -> bool:
+        return self._is(name, Extent.BROADCAST) and not any(self.spread(name).strides[len(self.leading) :])
+
+    def group_stride(self, name: str) -> int | None:
+        if self._is(name, Extent.TABLE, Extent.TOKEN):
+            return self.spread(name).strides[-2] if self.problem.spec.dims == 2 else 0
+        dims = self.problem.spec.dims
+        return 0 if self.is_flat(name) else _group_stride(self.spread(name), dims, self.groups, self.width)
+
+    def _dense(self, name: str, *shape: int) -> None:
+        self.layouts[name] = Layout.dense(shape, self.layouts[name].dtype, self.layouts[name].device)
+
+    def copy_broken_rows(self) -> None:
+        for name, layout in self.layouts.items():
+            if name in self.names and self.group_stride(name) is None:
+                self._dense(name, *layout.shape[: -self.problem.spec.dims], *self.shape[len(self.leading) :])
+            # These are small; copying a misaligned weight keeps the rows on the 16-byte path.
+            elif self._is(name, Extent.COLUMN, Extent.GROUP, Extent.SCALAR) and not (
+                layout.is_dense and (self._is(name, Extent.SCALAR) or layout.address % ACCESS_BYTES == 0)
+            ):
+                self._dense(name, *layout.shape)
+
+    def copy_views(self) -> None:
+        for name in self.names:
+            if not self.layouts[name].is_dense:
+                self._dense(name, *self.layouts[name].shape)
+
+    def expand(self) -> None:
+        """The last resort, for operands that are broadcast along every other one of many dimensions."""
+        for name in self.names:
+            dims, shape = self._own_dims(name), self.layouts[name].shape
+            if self._is(name, Extent.BROADCAST):
+                self._dense(name, *self.shape)
+            elif self._is(name, Extent.TABLE) and dims:
+                self._dense(name, *self.shape[:-2], *shape[len(dims) - 1 :])
+
+    def leading_dims(self) -> list[tuple[int, tuple[int, ...]]]:
+        return _leading_dims([self.spread(name) for name in self.names], self.leading, self.groups * self.width)
+
+    def fits(self) -> bool:
+        count = len(self.leading_dims())
+        return count == 1 or (count <= _LEADING_DIMS and math.prod(self.leading) < MAX_STRIDED_ROWS)
+
+    def _vector(self, strides: dict[str, Strides]) -> int:
+        spec, rows = self.problem.spec, [name for name in self.layouts if self._is(name, Extent.ELEMENT)]
+        vector = ACCESS_BYTES // min(self.layouts[name].dtype.itemsize for name in rows)
+        moved = [*rows, *(name for name in self.names if self._is(name, Extent.BROADCAST) and not self.is_flat(name))]
+        steps = [self.width, *(step for name in moved for step in strides.get(name, ()))]
+        steps += [spec.rotary_dim // 2, self.shape[-1] // 2] if spec.rotary_dim else []
+        steps += [spec.block_size] if spec.block_size < self.width else []
+        misaligned = any(step % vector for step in steps) or any(
+            self.layouts[name].address % ACCESS_BYTES for name in moved
+        )
+        return 1 if misaligned else vector
+
+    def task(self) -> NormTask:
+        dims, rows = self.leading_dims(), math.prod(self.leading)
+        strided = len(dims) > 1 or not all(_evenly_spaced(self.spread(name), len(self.leading)) for name in self.names)
+        padding: list[tuple[int, tuple[int, ...]]] = [(1, (0,) * len(self.names))] * (_LEADING_DIMS - len(dims))
+        (_, outer_steps), (middle, middle_steps), (inner, inner_steps) = padding + dims
+        strides = {
+            name: Strides(outer_steps[at], middle_steps[at], inner_steps[at], self.group_stride(name) or 0)
+            for at, name in enumerate(self.names)
+        }
+        if "cos" in strides:
+            strides.setdefault("sin", strides["cos"])
+        return NormTask(
+            stage=self.problem.stage,
+            spec=self.problem.spec,
+            from_output=self.problem.from_output,
+            layouts=self.layouts,
+            shape=self.shape,
+            strides=strides,
+            flat=tuple(name for name in self.names if self.is_flat(name)),
+            rows=rows,
+            groups=self.groups,
+            width=self.width,
+            middle=middle,
+            inner=inner,
+            strided=strided and rows < MAX_STRIDED_ROWS,
+            vector=self._vector(strides),
+        )
 
 
 def arrange(problem: NormProblem) -> NormTask:
-    """A tensor that a kernel cannot address gets a new, dense layout, which tells the caller to copy it."""
-    spec, table = problem.spec, operands.STAGES[problem.stage]
-    layouts = problem.given | problem.results
-    strided_names = [name for name in operands.STRIDED[problem.stage] if name in layouts]
-    leading, groups, width = row_split(spec, layouts[strided_names[0]].shape)
-    if width > MAX_WIDTH or groups * width > _MAX_COLUMNS:
-        raise Unsupported(f"its kernels take rows of up to {MAX_WIDTH} elements, got {groups} x {width}")
-    rows = math.prod(leading)
-
-    for name, layout in problem.given.items():
-        if table[name].extent is Extent.ELEMENT:
-            usable = _group_stride(layout, spec.dims, groups, width) is not None
-        else:  # small; copying a misaligned weight keeps the rows on the 16-byte path
-            usable = layout.is_dense and (table[name].extent is Extent.SCALAR or layout.address % ACCESS_BYTES == 0)
-        if not usable:
-            layouts[name] = layout.copied()
-
-    def leading_dims() -> list[tuple[int, tuple[int, ...]]]:
-        return _leading_dims([layouts[name] for name in strided_names], leading, groups * width)
-
-    if len(dims := leading_dims()) > _LEADING_DIMS or (len(dims) > 1 and rows >= _MAX_STRIDED_ROWS):
-        layouts |= {name: layouts[name].copied() for name in strided_names if not layouts[name].is_dense}
-        dims = leading_dims()
-    strided = len(dims) > 1 or not all(_evenly_spaced(layouts[name], len(leading)) for name in strided_names)
-    padding: list[tuple[int, tuple[int, ...]]] = [(1, (0,) * len(strided_names))] * (_LEADING_DIMS - len(dims))
-    (_, outer_steps), (middle, middle_steps), (inner, inner_steps) = padding + dims
-    strides = {
-        name: Strides(
-            outer_steps[at],
-            middle_steps[at],
-            inner_steps[at],
-            _group_stride(layouts[name], spec.dims, groups, width) or 0,
-        )
-        for at, name in enumerate(strided_names)
-    }
-    moved = {name: layout for name, layout in layouts.items() if table[name].extent is Extent.ELEMENT}
-    return NormTask(
-        stage=problem.stage,
-        spec=spec,
-        from_output=problem.from_output,
-        layouts=layouts,
-        strides=strides,
-        rows=rows,
-        groups=groups,
-        width=width,
-        middle=middle,
-        inner=inner,
-        strided=strided and rows < _MAX_STRIDED_ROWS,
-        vector=_vector(moved, [width, *(step for each in strides.values() for step in each)]),
-    )
+    """A tensor whose layout here is not the problem's is to be copied."""
+    sides = [_Side(problem, layouts) for layouts in operands.sides(problem.given | problem.results)]
+    for remedy in (_Side.copy_broken_rows, _Side.copy_views, _Side.expand):
+        for side in sides:
+            remedy(side)
+        if all(side.fits() for side in sides):
+            break
+    else:
+        raise Unsupported(f"its kernels rotate at most {MAX_STRIDED_ROWS} heads in one call")
+    tasks = [side.task() for side in sides]
+    if not problem.spec.rotary_dim:
+        return tasks[0]
+    # One launch has one vector size, and one way to find a row.
+    vector, strided = min(task.vector for task in tasks), any(task.strided for task in tasks)
+    rotation = rotation_of(problem.spec, tasks[0].layouts, tasks[0].shape[-1], vector)
+    q, *k = (replace(task, vector=vector, strided=strided, rotation=rotation) for task in tasks)
+    return replace(q, layouts=operands.joined([task.layouts for task in tasks]), k=k[0] if k else None)

@@ -122,6 +122,9 @@ class Size:
     def __floordiv__(self, other: int) -> int:
         return self.combine("//", other)
 
+    def __rfloordiv__(self, other: int) -> int:
+        return Size(other, other, self._guards).combine("//", cast(int, self))
+
     def __mod__(self, other: int) -> int:
         return self.combine("%", other)
 
@@ -157,6 +160,8 @@ def value_of(number: object) -> int:
 
 
 def _extreme(name: str, number: object, bound: int) -> int:
+    if isinstance(bound, Size) and not isinstance(number, Size):
+        number, bound = bound, cast(int, number)
     return number.combine(name, bound) if isinstance(number, Size) else _ARITHMETIC[name](cast(int, number), bound)
 
 

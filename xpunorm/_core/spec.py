@@ -14,6 +14,8 @@ from .._schema import ops
 
 Rounding = Literal["once", "llama"]
 Activation = Literal["silu", "sigmoid"]
+GluActivation = Literal["silu", "sigmoid", "gelu", "gelu_tanh"]
+HeadNorm = Literal["head", "all_heads"] | None
 InPlace = bool | Literal["residual"]
 
 
@@ -24,11 +26,25 @@ class NormSpec(NamedTuple):
     dims: int = 1  # how many trailing dimensions make a row
     group_size: int = 0  # 0: the whole row
     weight_offset: float = 0.0
-    sum_dtype: torch.dtype | None = None  # what input + input_bias + residual is rounded to
+    sum_dtype: torch.dtype | None = None  # what the sum before the statistics is rounded to
     normalised_dtype: torch.dtype | None = None  # the two roundings of "llama"
     product_dtype: torch.dtype | None = None
     gate_first: bool = False
     silu: bool = False
+    gelu: str | None = None  # as `approximate` in F.gelu
+    normalise: bool = True  # False: no statistics are taken
+    input_factor: float = 1.0  # input_scale, where that is a number
+    modulation_offset: float = 1.0
+    block_size: int = 0  # 0: one scale for the whole row
+    scale_dtype: torch.dtype | None = None  # None: float32
+    rotary_dim: int = 0  # 0: no rotation
+    interleaved: bool = False
+
+    @property
+    def activation(self) -> GluActivation:
+        if self.gelu is not None:
+            return "gelu_tanh" if self.gelu == "tanh" else "gelu"
+        return "silu" if self.silu else "sigmoid"
 
 
 class GemmSpec(NamedTuple):
@@ -54,3 +70,9 @@ def row_split(spec: NormSpec, shape: Sequence[int]) -> tuple[tuple[int, ...], in
     """The leading dimensions, the groups in a row, and the elements in a group."""
     leading, size = tuple(shape[: len(shape) - spec.dims]), math.prod(shape[len(shape) - spec.dims :])
     return (leading, size // spec.group_size, spec.group_size) if spec.group_size else (leading, 1, size)
+
+
+def column_shape(spec: NormSpec, shape: Sequence[int]) -> tuple[int, ...]:
+    """Of a weight: a row's, but flat where a rotation's norm spans all heads."""
+    row = tuple(shape[len(shape) - spec.dims :])
+    return (math.prod(row),) if spec.rotary_dim and not spec.group_size else row

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import cast
 
-from .._schema.operands import Table
+from .._schema.operands import Extent, Table, leading_dims
 from .layout import Layout, Tensors, dense_strides
 from .program import Program
 from .sizes import Guards, Size, Symbol, formula_of, replace_all
@@ -19,14 +19,18 @@ class Trace:
 
     def layouts(self, table: Table, row_dims: range) -> dict[str, Layout]:
         """Of tensors that have been checked against the table. `row_dims` count the rows."""
-        first, lead = next((name, tensor) for name, tensor in self.tensors.items() if table[name].has_rows)
+        first, lead = next((name, tensor) for name, tensor in self.tensors.items() if table[name].extent is Extent.ELEMENT)
         counts = {dim: self._size(Symbol(first, "size", dim), lead.shape[dim]) for dim in row_dims}
-        layouts = {}
-        for name, tensor in self.tensors.items():
+        ranks, layouts = {name: tensor.ndim for name, tensor in self.tensors.items()}, {}
+        for name, tensor in ({first: lead} | self.tensors).items():  # it comes first, as the others use its sizes
             shape, strides = tuple(tensor.shape), tensor.stride()
-            if table[name].has_rows:
+            if dims := leading_dims(table[name], ranks, lead.ndim):
                 is_dense = strides == dense_strides(shape)
-                shape = tuple(counts.get(dim, size) for dim, size in enumerate(shape))
+                shared = {at: dim for at, dim in enumerate(dims[: len(shape)]) if dim in counts}
+                shape = tuple(
+                    counts[shared[at]] if at in shared and (size != 1 or table[name].has_rows) else size
+                    for at, size in enumerate(shape)
+                )
                 own = tuple(self._size(Symbol(name, "stride", dim), step) for dim, step in enumerate(strides))
                 strides = dense_strides(shape) if is_dense else own
             address = self._size(Symbol(name, "address"), tensor.data_ptr())

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .._core.dtypes import FLOATS
+from .._core.dtypes import FLOATS, INDICES
 from .._core.layout import Tensors
 from .._runtime import selection
 from .route import Arguments
@@ -20,7 +20,7 @@ _Call = TypeVar("_Call", bound=tuple[object, ...])
 
 
 def tensors(op: str, arguments: Arguments, required: Collection[str]) -> Tensors:
-    """The arguments that are present, once they are floating-point tensors on the first one's device."""
+    """The arguments that are present, once they are tensors of a dtype that we take, on the first one's device."""
     given: Tensors = {}
     for name, value in arguments.items():
         if value is None and name not in required:
@@ -31,8 +31,9 @@ def tensors(op: str, arguments: Arguments, required: Collection[str]) -> Tensors
             raise NotImplementedError(
                 f"{op}: {name} must be a dense tensor, got a {'nested' if value.is_nested else 'sparse'} one"
             )
-        if value.dtype not in FLOATS:
-            raise NotImplementedError(f"{op}: {name} must be float16, bfloat16, float32 or float64, got {value.dtype}")
+        if value.dtype not in (INDICES if name == "positions" else FLOATS):
+            taken = "int32 or int64" if name == "positions" else "float16, bfloat16, float32 or float64"
+            raise NotImplementedError(f"{op}: {name} must be {taken}, got {value.dtype}")
         given[name] = value
         same_device(op, name, value, next(iter(given.values())))
     return given
@@ -49,9 +50,16 @@ def shape(op: str, name: str, tensor: Tensor | None, *allowed: Sequence[int]) ->
         raise RuntimeError(f"{op}: {name} must have shape {needed}, got {list(tensor.shape)}")
 
 
+def broadcasts(op: str, name: str, own: Sequence[int], target: Sequence[int], of: str) -> None:
+    missing = len(target) - len(own)
+    if missing < 0 or not all(size == 1 or size == target[missing + dim] for dim, size in enumerate(own)):
+        raise RuntimeError(f"{op}: {name} must broadcast to {of}, {list(target)}, got {list(own)}")
+
+
 def _item(value: object) -> object:
     if isinstance(value, tuple):
-        return tuple([_item(each) for each in value])
+        items = [_item(each) for each in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     return value.item() if _is_mutable_number(value) else value  # type: ignore[attr-defined]
 
 
@@ -65,11 +73,18 @@ def _is_mutable_number(value: object) -> bool:
 
 def with_numbers(call: _Call) -> _Call:
     """torch takes a tensor of no dimensions for a number. It can change, so only its value may be in a key."""
-    return type(call)(*_item(call)) if _is_mutable_number(call) else call  # type: ignore[misc]
+    return _item(call) if _is_mutable_number(call) else call  # type: ignore[return-value]
 
 
 def is_integer(value: object) -> bool:
     return isinstance(value, (int, torch.SymInt, Integral)) and not isinstance(value, bool)
+
+
+def count(op: str, name: str, value: object) -> int:
+    """Any integer, as an int unless it is symbolic."""
+    if not is_integer(value):
+        raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")
+    return value if isinstance(value, torch.SymInt) else int(value)  # type: ignore[call-overload, return-value]
 
 
 def _real(op: str, name: str, value: object) -> float:

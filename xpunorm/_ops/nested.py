@@ -1,16 +1,19 @@
 """Nested tensors: the op runs on all their rows at once."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _compat
 from .._core.layout import Tensors
-from .._schema.operands import Table
+from .._schema.operands import NORM_INPUTS, Extent, Table, leading_dims, names
 from .route import Arguments
 
 Run = Callable[[Arguments], Tensors]
+_Jagged = Any  # torch has no public name for its type
+_MAY_BROADCAST = names(NORM_INPUTS, Extent.BROADCAST, Extent.TABLE)
 
 
 def is_nested(arguments: Arguments) -> bool:
@@ -27,7 +30,7 @@ def _with_rows(op: str, table: Table, arguments: Arguments, shape_of: Callable[[
     """The arguments that have the input's rows, once they are nested as it is."""
     found: Tensors = {}
     for name, tensor in arguments.items():
-        if isinstance(tensor, Tensor) and table[name].has_rows:
+        if isinstance(tensor, Tensor) and (table[name].has_rows or (tensor.is_nested and name in _MAY_BROADCAST)):
             input = found.setdefault("input", tensor)
             if not tensor.is_nested or tensor.layout != input.layout or shape_of(tensor) != shape_of(input):
                 raise RuntimeError(f"{op}: {name} must be nested as the input is, with the same lengths and offsets")
@@ -35,10 +38,48 @@ def _with_rows(op: str, table: Table, arguments: Arguments, shape_of: Callable[[
     return found
 
 
-def _run_jagged(op: str, table: Table, arguments: Arguments, run: Run) -> Tensors:
-    jagged = _with_rows(op, table, arguments, lambda tensor: tensor.shape[:-1])
+def _broadcast_operands(
+    op: str, table: Table, arguments: Arguments, ragged: int, batch_of_rows: Callable[[], Tensor] | None
+) -> Tensors:
+    """The dense operands that broadcast, without the batch and for rows that are joined along `ragged`.
+
+    One that differs from batch to batch is copied for each row.
+    """
+    tensors = {name: each for name, each in arguments.items() if isinstance(each, Tensor)}
+    ranks, input, found = {name: tensor.ndim for name, tensor in tensors.items()}, tensors["input"], {}
+    for name, tensor in tensors.items():
+        dims = leading_dims(table[name], ranks, input.ndim)
+        if name not in _MAY_BROADCAST or tensor.is_nested or not dims or dims.start > ragged:
+            continue
+        tensor = tensor[(None,) * dims.start]
+        batches = (1, input.size(0)) if batch_of_rows else (1,)
+        if (
+            dims.start < 0
+            or tensor.shape[0] not in batches
+            or any(size != 1 for size in tensor.shape[ragged : ragged + 1])
+        ):
+            raise RuntimeError(
+                f"{op}: {name} must be nested as the input is, or broadcast to it, got {list(tensors[name].shape)}"
+            )
+        found[name] = tensor[batch_of_rows(), 0] if batch_of_rows and tensor.shape[0] != 1 else tensor[0]
+    return found
+
+
+def _kept(results: Tensors) -> Tensors:
+    return {name: result for name, result in results.items() if not name.startswith("stats")}
+
+
+def _run_jagged(op: str, table: Table, arguments: Arguments, input: _Jagged, run: Run) -> Tensors:
+    ragged = _compat.ragged_dim(input)
+    jagged = _with_rows(op, table, arguments, lambda tensor: tensor.shape[: ragged + 1])
     values = {name: tensor.values() for name, tensor in jagged.items()}
-    results = run({**arguments, **values})
+
+    def batch_of_rows() -> Tensor:
+        rows = torch.arange(values["input"].shape[0], device=input.device)
+        return torch.searchsorted(input.offsets()[1:-1].contiguous(), rows, right=True)
+
+    shared = _broadcast_operands(op, table, arguments, ragged, batch_of_rows if ragged == 1 else None)
+    results = run({**arguments, **values, **shared})
 
     def nest(name: str, result: Tensor) -> Tensor:
         for given, each in values.items():
@@ -46,28 +87,34 @@ def _run_jagged(op: str, table: Table, arguments: Arguments, run: Run) -> Tensor
                 return jagged[given]
         return _compat.jagged_like(jagged["input"], result) if table[name].has_rows else result
 
-    return {name: nest(name, result) for name, result in results.items() if name != "stats"}
+    return {name: nest(name, result) for name, result in _kept(results).items()}
 
 
-def _run_strided(op: str, table: Table, arguments: Arguments, dims: int, run: Run) -> Tensors:
+def _run_strided(op: str, table: Table, arguments: Arguments, input: Tensor, dims: int, run: Run) -> Tensors:
     """On a copy of the rows, joined."""
-    nested = _with_rows(op, table, arguments, lambda tensor: [part.shape[:-1] for part in tensor.unbind()])
-    parts = nested["input"].unbind()
-    if not parts or parts[0].ndim < dims or len({part.shape[-dims:] for part in parts}) > 1:
+    parts, rank = input.unbind(), input.ndim - 1 - dims
+    if not parts or rank < 0 or len({part.shape[rank:] for part in parts}) > 1:
         raise RuntimeError(f"{op}: a nested input's tensors must all end in the shape that is normalised")
-    leading = [part.shape[:-dims] for part in parts]
+    nested = _with_rows(op, table, arguments, lambda tensor: [part.shape[:rank] for part in tensor.unbind()])
+    leading = [part.shape[:rank] for part in parts]
 
     def joined(tensor: Tensor) -> Tensor:
-        return torch.cat([part.reshape(part.shape[:-dims].numel(), *part.shape[-dims:]) for part in tensor.unbind()])
+        return torch.cat([part.reshape(part.shape[:rank].numel(), *part.shape[rank:]) for part in tensor.unbind()])
+
+    def batch_of_rows() -> Tensor:
+        return torch.repeat_interleave(torch.tensor([shape.numel() for shape in leading], device=input.device))
 
     def nest(result: Tensor) -> Tensor:
         pieces = zip(result.split([shape.numel() for shape in leading]), leading, strict=True)
         return torch.nested.as_nested_tensor([piece.view(*shape, *piece.shape[1:]) for piece, shape in pieces])
 
-    results = run({**arguments, **{name: joined(tensor) for name, tensor in nested.items()}})
-    return {
-        name: nest(result) if table[name].has_rows else result for name, result in results.items() if name != "stats"
-    }
+    if rank != 1 and any(isinstance(arguments.get(name), Tensor) and name not in nested for name in _MAY_BROADCAST):
+        raise NotImplementedError(
+            f"{op}: beside a strided nested input, only (batch, tokens, ...) takes an operand that broadcasts"
+        )
+    shared = _broadcast_operands(op, table, arguments, 1, batch_of_rows)
+    results = run({**arguments, **{name: joined(tensor) for name, tensor in nested.items()}, **shared})
+    return {name: nest(result) if table[name].has_rows else result for name, result in _kept(results).items()}
 
 
 def run_on_rows(op: str, table: Table, arguments: Arguments, dims: int, run: Run) -> Tensors:
@@ -75,9 +122,9 @@ def run_on_rows(op: str, table: Table, arguments: Arguments, dims: int, run: Run
     input = arguments["input"]
     assert input is not None
     if input.layout != torch.jagged:
-        return _run_strided(op, table, arguments, dims, run)
+        return _run_strided(op, table, arguments, input, dims, run)
     if is_ragged_within(input, dims):
         raise NotImplementedError(
             f"{op}: a jagged input's rows must be of one length, and these include its ragged dimension"
         )
-    return _run_jagged(op, table, arguments, run)
+    return _run_jagged(op, table, arguments, input, run)

@@ -1,13 +1,13 @@
 """DTensor arguments: each rank runs the op on its own rows."""
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from .._core.layout import Tensors, dense_strides
-from .._schema.operands import Table
+from .._schema.operands import OF_K, Table, leading_dims
 
 # `torch.distributed.tensor` is slow to import, so its types cannot be named here.
 _DTensor = Any
@@ -25,6 +25,9 @@ class _Rows:
         self.api = sys.modules["torch.distributed.tensor"]  # loaded, since there is a DTensor
         self.mesh, self.shape = input.device_mesh, input.shape
         self._kept = [hasattr(each, "dim") and each.dim % input.ndim in dims for each in input.placements]
+        self._dims = [
+            each.dim % input.ndim if keep else -1 for each, keep in zip(input.placements, self._kept, strict=True)
+        ]
         pairs = zip(input.placements, self._kept, strict=True)
         self.placements = [each if keep else self.api.Replicate() for each, keep in pairs]
 
@@ -32,19 +35,24 @@ class _Rows:
         """The placements of something that each rank takes over its own rows."""
         return [self.api.Partial(op) if keep else self.api.Replicate() for keep in self._kept]
 
-    def local(self, tensor: _DTensor) -> Tensor:
-        return tensor.redistribute(self.mesh, self.placements).to_local()
+    def local(self, tensor: _DTensor, dims: range, every_row: bool) -> Tensor:
+        """Of a tensor that has those of the input's dimensions. Unless it has `every_row`, it broadcasts along them.
 
-    def whole(self, tensor: _DTensor) -> Tensor:
-        """Its gradient comes back as partial sums, with no communication."""
-        replicated = [self.api.Replicate()] * self.mesh.ndim
-        if list(tensor.placements) != replicated:
-            tensor = tensor.redistribute(self.mesh, replicated)
-        return tensor.to_local(grad_placements=self._reduced("sum"))
+        Wherever the ranks get the same values, its gradient comes back as partial sums, with no communication.
+        """
+        tensor = tensor[(None,) * dims.start] if dims.start else tensor
+        own = [dim in dims and (every_row or tensor.shape[dim] != 1) for dim in self._dims]
 
-    def distributed(self, local: Tensor, row_dims: int) -> Tensor:
+        def where_own(others: list[_Placement]) -> list[_Placement]:
+            return [each if mine else other for mine, each, other in zip(own, self.placements, others, strict=True)]
+
+        if list(tensor.placements) != (placements := where_own([self.api.Replicate()] * self.mesh.ndim)):
+            tensor = tensor.redistribute(self.mesh, placements)
+        return tensor.to_local(grad_placements=where_own(self._reduced("sum")))
+
+    def distributed(self, local: Tensor, leading: Sequence[int]) -> Tensor:
         """The shape is stated, because the shards may be uneven."""
-        shape = type(self.shape)((*self.shape[:row_dims], *local.shape[row_dims:]))
+        shape = type(self.shape)((*leading, *local.shape[len(leading) :]))
         return self.api.DTensor.from_local(local, self.mesh, self.placements, shape=shape, stride=dense_strides(shape))
 
     def largest(self, local: Tensor) -> Tensor:
@@ -62,9 +70,16 @@ def run_on_own_rows(
     for name in written:
         if list(placements := tensors[name].placements) != rows.placements:  # type: ignore[attr-defined]
             raise RuntimeError(f"{op}: to be written to, {name} must be placed {rows.placements}, got {placements}")
-    results = run({name: rows.local(t) if table[name].has_rows else rows.whole(t) for name, t in tensors.items()})
+    ranks, rank = {name: tensor.ndim for name, tensor in tensors.items()}, tensors["input"].ndim
+    results = run(
+        {
+            name: rows.local(tensor, leading_dims(table[name], ranks, rank), table[name].has_rows)
+            for name, tensor in tensors.items()
+        }
+    )
+    leading = {name: tensors["input" + OF_K * name.endswith(OF_K)].shape[: dims.stop] for name in results}
     # The only result that has no rows is amax.
     return {
-        name: rows.distributed(local, dims.stop) if table[name].has_rows else rows.largest(local)
+        name: rows.distributed(local, leading[name]) if table[name].has_rows else rows.largest(local)
         for name, local in results.items()
     }

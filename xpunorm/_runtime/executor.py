@@ -51,6 +51,13 @@ def symbols(tree: object) -> list[Symbol]:
     return list(found)
 
 
+def _varies(tree: object) -> bool:
+    """From call to call."""
+    found: list[object] = []
+    replace_all(tree, (Symbol, Term, Ref, CurrentStream), found.append)
+    return bool(found)
+
+
 class _Writer:
     def __init__(self, program: Program, allocate: Allocator | None) -> None:
         self.program, device = program, program.problem.device
@@ -69,7 +76,7 @@ class _Writer:
         if isinstance(value, CurrentStream):
             device = self.program.problem.device
             return f"{self.constant(_compat.raw_stream_getter(device.type))}({device.index:d})"
-        if isinstance(value, tuple):
+        if isinstance(value, tuple) and (type(value) is tuple or _varies(value)):
             items = f"({''.join(f'{self.value(item)}, ' for item in value)})"
             return items if type(value) is tuple else self.constant(type(value)) + items
         return self.constant(value)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from . import formats, operands
 
 # A kernel learns an operand's type from a constant. "absent" also says that a step is skipped.
-TYPES = ("absent", *formats.FLOATS, *formats.QUANTISED_MAX)
+TYPES = ("absent", *formats.FLOATS, *formats.QUANTISED_MAX, formats.POWER_OF_TWO, *formats.INDICES)
 
 MAX_GROUP = 1024  # work-items in a work-group
 MAX_SHARED_GROUP = 256  # the same, in a work-group of the backward that holds several teams
@@ -27,6 +27,25 @@ class Phase(IntEnum):
     measure = 1
     apply = 2
 
+
+class Activation(IntEnum):
+    sigmoid = 0
+    silu = 1
+    gelu = 2
+    gelu_tanh = 3
+
+
+class Summing(IntEnum):
+    """How the backward gives a gradient that may be summed. _core/walks.py says what a segment is."""
+
+    none = 0  # each element has its own
+    along_row = 1  # it stores a sum for each tile of each row
+    all_rows = 2  # each work-group stores its sums in `partials`
+    segment = 3  # likewise, in `segment_partials`
+    whole_segment = 4  # a segment has one work-group, whose sums are the gradient
+
+
+_ENUMS = (Phase, Activation, Summing)
 
 # The name in C++, and the code in Python's `struct`.
 _SCALARS: dict[type, tuple[str, str]] = {
@@ -53,26 +72,64 @@ Strides = _struct("Strides", (c_int64, ["outer", "middle", "inner", "group"]))
 # `rows` rows of `groups` groups of `width` elements; `middle` and `inner` are sizes.
 Space = _struct("Space", (c_int64, ["rows"]), (c_int32, ["width", "groups"]), (c_uint32, ["middle", "inner"]))
 
-# `eps` and `weight_offset` hold the bits of a float, or of a double in a float64 kernel.
+# Step s of segment g is row  s / run * segments * run + (g / after * run + s % run) * after + g % after.
+# `pieces` work-groups share a segment.
+Walk = _struct("Walk", (c_uint32, ["segments", "steps", "run", "after", "pieces", "unused"]))
+
+
+def _pointers(stage: str) -> tuple[type, Iterable[str]]:
+    return c_void_p, [name for name in operands.sides(operands.STAGES[stage])[0] if name not in operands.ROTATION]
+
+
+# These hold the bits of a float, or of a double in a float64 kernel.
+NUMBERS = ("weight_offset", "input_factor", "modulation_offset")
+
 ForwardArgs = _struct(
     "ForwardArgs",
-    (c_void_p, operands.STAGES["forward"]),
+    _pointers("forward"),
     _strides("forward"),
     (Space, ["space"]),
-    (c_uint64, ["eps", "weight_offset"]),
+    (c_uint64, ["eps", *NUMBERS]),
+    (c_int32, ["tiles", "block_size"]),
 )
 
 BackwardArgs = _struct(
     "BackwardArgs",
-    (c_void_p, [name for name in operands.STAGES["backward"] if name not in operands.PARAMETER_GRADIENTS]),
-    (c_void_p, ["row_sums", "partials"]),
+    _pointers("backward"),
+    (c_void_p, ["row_sums", "partials", "segment_partials"]),
     _strides("backward"),
     (Space, ["space"]),
-    (c_uint64, ["weight_offset"]),
+    (Walk, ["walk"]),
+    (c_uint64, NUMBERS),
     (c_int32, ["tiles", "blocks"]),
 )
 
-SumArgs = _struct("SumArgs", (c_void_p, ["partials", *operands.PARAMETER_GRADIENTS]), (c_int32, ["blocks", "columns"]))
+# In elements. Pair j's first value lies at `start + j * step`, and its second `apart` from that.
+# A position moves on by `pitch`.
+Table = _struct("Table", (c_int64, ["start", "step", "apart", "pitch"]))
+
+# A table's `group` stride leads from one head to the next.
+RotationArgs = _struct(
+    "RotationArgs",
+    (c_void_p, operands.ROTATION),
+    (Strides, [f"{name}_strides" for name in operands.ROTATION]),
+    (Table, ["cos_table", "sin_table"]),
+    (c_int64, ["max_position"]),
+)
+
+
+def _sides(name: str, args: type[Structure]) -> type[Structure]:
+    """Work-groups are dealt out in turns: `q_share` to q, and then `k_share` to k."""
+    rotations = (RotationArgs, ["q_rotation", "k_rotation"])
+    return _struct(name, (args, ["q", "k"]), rotations, (c_uint32, ["q_share", "k_share"]))
+
+
+ForwardSides, BackwardSides = _sides("ForwardSides", ForwardArgs), _sides("BackwardSides", BackwardArgs)
+
+# `partials` is (gradient, segment, block, column).
+SumArgs = _struct(
+    "SumArgs", (c_void_p, ["partials", *operands.SUMMED_GRADIENTS]), (c_int32, ["segments", "blocks", "columns"])
+)
 
 GemmArgs = _struct(
     "GemmArgs",
@@ -83,7 +140,8 @@ GemmArgs = _struct(
     (c_float, ["eps", "weight_offset", "alpha", "beta"]),
 )
 
-STRUCTS = (Strides, Space, ForwardArgs, BackwardArgs, SumArgs, GemmArgs)
+_OF_A_SIDE = (Strides, Space, Walk, Table, ForwardArgs, BackwardArgs, RotationArgs)
+STRUCTS = (*_OF_A_SIDE, ForwardSides, BackwardSides, SumArgs, GemmArgs)
 
 
 class Field(NamedTuple):
@@ -107,7 +165,14 @@ def fields(struct: type[Structure], prefix: str = "", start: int = 0) -> Iterato
 
 
 def pointers(struct: type[Structure]) -> tuple[str, ...]:
-    return tuple(name for name, kind in _members(struct) if kind is c_void_p)
+    """Those of nested structs too, named as in `fields`."""
+    found: list[str] = []
+    for name, kind in _members(struct):
+        if issubclass(kind, Structure):
+            found += [f"{name}.{inner}" for inner in pointers(kind)]
+        elif kind is c_void_p:
+            found.append(name)
+    return tuple(found)
 
 
 # Constants are fixed when an image is loaded (see specialise.py), so that the driver's compiler
@@ -116,9 +181,23 @@ OPTIONS = (
     "center",  # LayerNorm: subtract the mean
     "offset",  # weight_offset is not zero
     "native_fp8",  # PTX: the GPU converts to float8 itself
-    "early",  # backward: read grad_residual_out before the reduction, at a cost in registers
+    "early",  # read what comes after the reduction before it, at a cost in registers
     "gate_first",  # the gate multiplies the input, not the result
-    "silu",  # the activation is silu, not sigmoid
+    "activation",  # see `Activation`
+    "input_factor",  # the input is scaled by a number
+    *(f"flat_{name}" for name in operands.BROADCAST),  # it has one value for the whole row
+    *(f"summing_{name}" for name in operands.BROADCAST),  # backward: see `Summing`
+    "segmented",  # backward: the rows are taken in the order of `walk`
+    "block_lanes",  # a held row is quantised in blocks, each in this many lanes
+    "in_blocks",  # a streamed row is quantised in blocks of `block_size`
+    "head_dim",
+    "rotary_dim",
+    "interleaved",
+    "matrices",  # the tables are one, of matrices, so the first sine has its sign already
+    "per_pair",  # the tables have one value for both members of a pair
+    "dense_tables",  # they can be read a vector at a time
+    "bare",  # the rotation has no norm before it
+    "with_k",  # the launch has two sides
     "from_output",  # backward: `source` is the forward's output
     "strided",  # rows do not follow each other at one stride
     "grouped",  # a row holds more than one group
@@ -132,7 +211,7 @@ OPTIONS = (
     "aligned",  # GEMM: operand rows can be read 16 bytes at a time
 )
 # Beside each pointer's type: what "llama" rounds the normalised value and its product to.
-TYPED = ("normalised", "product", *dict.fromkeys(name for s in STRUCTS for name in pointers(s)))
+TYPED = ("normalised", "product", *dict.fromkeys(name for s in STRUCTS for name in pointers(s) if "." not in name))
 CONSTANTS = (*OPTIONS, *(f"{name}_type" for name in TYPED))
 
 
@@ -144,8 +223,9 @@ def header() -> str:
         "#include <cstdint>",
         '#include "common/target.hpp"',
         "namespace xpunorm {",
+        "template <class T> XPUNORM_INLINE T pick(bool second, T a, T b) { return second ? b : a; }",
         f"enum class Type : int {{ {', '.join(TYPES)} }};",
-        f"enum class Phase : int {{ {', '.join(f'{phase.name} = {phase.value}' for phase in Phase)} }};",
+        *(f"enum class {kind.__name__} : int {{ {', '.join(kind.__members__)} }};" for kind in _ENUMS),
         *(f"inline constexpr int {name} = {value};" for name, value in _LIMITS.items()),
         *(f"inline constexpr float kLargest_{name} = {value}f;" for name, value in formats.QUANTISED_MAX.items()),
     ]
@@ -157,6 +237,10 @@ def header() -> str:
         lines.append(f"struct {name} {{ {' '.join(f'{kind} {field};' for field, kind in members)} }};")
         lines.append(f"static_assert(sizeof({name}) == {sizeof(struct)});")
         lines += [f"static_assert(offsetof({name}, {f}) == {getattr(struct, f).offset});" for f, _ in members]
+        if struct in _OF_A_SIDE:  # field by field, since a choice between two addresses would put both in memory
+            chosen = ", ".join(f"pick(second, a.{field}, b.{field})" for field, _ in members)
+            parameters = f"bool second, const {name}& a, const {name}& b"
+            lines.append(f"XPUNORM_INLINE {name} pick({parameters}) {{ return {{{chosen}}}; }}")
     for name in OPTIONS:
         value = f"constant<{CONSTANTS.index(name)}>()"
         lines.append(f"namespace option {{ XPUNORM_INLINE int {name}() {{ return {value}; }} }}")

@@ -2,3 +2,5 @@
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 QUANTISED_MAX = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
+POWER_OF_TWO = "float8_e8m0fnu"  # a scale that is only a float32's exponent
+INDICES = ("int32", "int64")

@@ -4,10 +4,15 @@ Validation, layouts, the kernels' argument structs, fakes, what autograd saves a
 are all derived from it. Tensors travel in dicts, under these names.
 """
 
+from collections.abc import Mapping, Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 MAX_WEIGHTS = 4  # in one launch of a fused GEMM
+# `qk_norm_rope` is a norm with two sides. q's tensors have the usual names, and k's have this after them.
+OF_K = "_k"
+
+_Value = TypeVar("_Value")
 
 
 class Extent(Enum):
@@ -15,7 +20,10 @@ class Extent(Enum):
 
     ELEMENT = "each element of each row"
     COLUMN = "each element of a row, shared by all rows"
-    ROW = "each row: (..., 1)"
+    BROADCAST = "each element, apart from the dimensions along which it is broadcast"
+    TABLE = "each rotated element or pair of a head, and either each position or, broadcast, each head"
+    TOKEN = "each token: the input's shape without its heads and their elements"
+    BLOCK = "each block of a row, which is the whole row unless there is a block_size: (..., blocks)"
     GROUP = "each statistic of each group of each row: (..., groups, statistics)"
     SCALAR = "the whole call"
     MATRIX = "each output and input feature of a GEMM"
@@ -24,6 +32,8 @@ class Extent(Enum):
 class Dtype(Enum):
     FLOAT = "any floating-point dtype"
     FLOAT32 = "float32"
+    INDEX = "int32 or int64"
+    SCALE = "the spec's scale_dtype"
     OUT = "the spec's out_dtype"
     SUM = "the spec's sum_dtype"
     STATISTICS = "float64 if any tensor is, else float32"
@@ -33,7 +43,8 @@ class Gradient(Enum):
     NONE = "it has none"
     ALWAYS = "the kernels write it whenever the operand is present"
     ON_DEMAND = "written only if the operand needs it"
-    AS_INPUT = "equal to the input's, and written again only if its dtype differs"
+    AS_INPUT = "equal to the input's unless that is scaled, and written again only if it or its dtype differs"
+    IN_TORCH = "no kernel writes it; it comes from torch's ops"
 
 
 class Saved(Enum):
@@ -41,7 +52,9 @@ class Saved(Enum):
 
     NEVER = "never"
     ALWAYS = "always"
-    WITH_OUTPUT = "where it undoes the output or makes it again: from_output, or with a gate"
+    WITH_OUTPUT = "where it undoes the output or makes it again: from_output, with a gate, or for modulation_scale"
+    WITH_SCALE = "where input_scale needs a gradient"
+    FOR_SHAPE = "never, but the shape of its gradient is taken from it"
 
 
 class Operand(NamedTuple):
@@ -53,65 +66,127 @@ class Operand(NamedTuple):
     required: bool = False
     # For a result that the caller may supply: the operands that it may be the very same memory as.
     may_replace: tuple[str, ...] = ()
+    sided: bool = False  # k has one of its own
 
     @property
     def has_rows(self) -> bool:
         """Whether its leading dimensions are the input's."""
-        return self.extent in (Extent.ELEMENT, Extent.ROW, Extent.GROUP)
+        return self.extent in (Extent.ELEMENT, Extent.TOKEN, Extent.BLOCK, Extent.GROUP)
 
 
 Table = dict[str, Operand]
 
 
 def _table(*operands: Operand) -> Table:
-    return {operand.name: operand for operand in operands}
+    table = {}
+    for each in operands:
+        table[each.name] = each
+        if each.sided:
+            replaced = tuple(name + OF_K for name in each.may_replace)
+            table[each.name + OF_K] = each._replace(
+                name=each.name + OF_K, required=False, may_replace=replaced, sided=False
+            )
+    return table
 
 
 def gradient_name(name: str) -> str:
     return f"grad_{name}"
 
 
-def names(table: Table, extent: Extent) -> tuple[str, ...]:
-    return tuple(name for name, operand in table.items() if operand.extent is extent)
+def names(table: Table, *extents: Extent) -> tuple[str, ...]:
+    """As a kernel has them, which sees one side at a time."""
+    return tuple(name for name, each in table.items() if each.extent in extents and not name.endswith(OF_K))
 
 
 def _gradients(table: Table) -> Table:
-    differentiable = (each for each in table.values() if each.gradient is not Gradient.NONE)
+    differentiable = (each for each in table.values() if each.gradient not in (Gradient.NONE, Gradient.IN_TORCH))
     return _table(*(Operand(gradient_name(each.name), each.extent, required=each.required) for each in differentiable))
 
 
 NORM_INPUTS = _table(
-    Operand("input", Extent.ELEMENT, gradient=Gradient.ALWAYS, required=True),
+    Operand("input", Extent.ELEMENT, gradient=Gradient.ALWAYS, saved=Saved.WITH_SCALE, required=True, sided=True),
     Operand("residual", Extent.ELEMENT, gradient=Gradient.AS_INPUT),
     Operand("gate", Extent.ELEMENT, gradient=Gradient.ALWAYS, saved=Saved.ALWAYS),
-    Operand("weight", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS),
+    Operand("weight", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS, sided=True),
     Operand("bias", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.WITH_OUTPUT),
-    Operand("input_bias", Extent.COLUMN, gradient=Gradient.ON_DEMAND),
+    Operand("input_bias", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.WITH_SCALE),
     Operand("scale", Extent.SCALAR, Dtype.FLOAT32),
+    Operand("input_scale", Extent.BROADCAST, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS),
+    Operand("modulation_scale", Extent.BROADCAST, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS),
+    Operand("modulation_shift", Extent.BROADCAST, gradient=Gradient.ON_DEMAND, saved=Saved.FOR_SHAPE),
+    Operand("cos", Extent.TABLE, gradient=Gradient.IN_TORCH, saved=Saved.ALWAYS),  # without sin: (..., pairs, 2, 2)
+    Operand("sin", Extent.TABLE, gradient=Gradient.IN_TORCH, saved=Saved.ALWAYS),
+    Operand("positions", Extent.TOKEN, Dtype.INDEX, saved=Saved.ALWAYS),
 )
 NORM_RESULTS = _table(
     # Each element is read before it is written, so these two may replace what they are made from.
-    Operand("out", Extent.ELEMENT, Dtype.OUT, Gradient.ALWAYS, required=True, may_replace=("input", "gate")),
+    Operand(
+        "out",
+        Extent.ELEMENT,
+        Dtype.OUT,
+        Gradient.ALWAYS,
+        required=True,
+        may_replace=("input", "gate", "modulation_scale", "modulation_shift"),
+        sided=True,
+    ),
     Operand("residual_out", Extent.ELEMENT, Dtype.SUM, Gradient.ALWAYS, may_replace=("residual",)),
-    Operand("stats", Extent.GROUP, Dtype.STATISTICS),
-    Operand("row_scale", Extent.ROW, Dtype.FLOAT32),
+    Operand("stats", Extent.GROUP, Dtype.STATISTICS, sided=True),
+    Operand("row_scale", Extent.BLOCK, Dtype.SCALE),
     Operand("amax", Extent.SCALAR, Dtype.FLOAT32),
 )
 DESTINATIONS = tuple(name for name, operand in NORM_RESULTS.items() if operand.may_replace)
+BROADCAST = names(NORM_INPUTS, Extent.BROADCAST)
+ROTATION = names(NORM_INPUTS, Extent.TABLE, Extent.TOKEN)  # the two sides share these
 
 BACKWARD_INPUTS = _table(
     *_gradients(NORM_RESULTS).values(),
-    Operand("source", Extent.ELEMENT, required=True),  # what was normalised, or with from_output the output
-    *(operand for operand in NORM_INPUTS.values() if operand.saved is not Saved.NEVER),
-    NORM_RESULTS["stats"]._replace(required=True),
+    Operand("source", Extent.ELEMENT, sided=True),  # what was normalised, or with from_output the output
+    *(each._replace(required=False) for each in NORM_INPUTS.values() if each.saved is not Saved.NEVER),
+    NORM_RESULTS["stats"],
 )
 BACKWARD_RESULTS = _gradients(NORM_INPUTS)
 # A work-group sums these over its own rows, and a second kernel adds those partial sums.
 PARAMETER_GRADIENTS = names(BACKWARD_RESULTS, Extent.COLUMN)
+BROADCAST_GRADIENTS = names(BACKWARD_RESULTS, Extent.BROADCAST)
+SUMMED_GRADIENTS = (*PARAMETER_GRADIENTS, *BROADCAST_GRADIENTS)
 
 STAGES = {"forward": NORM_INPUTS | NORM_RESULTS, "backward": BACKWARD_INPUTS | BACKWARD_RESULTS}
-# The tensors that a kernel takes strides for. The gradients that it writes are always dense.
-STRIDED = {"forward": names(STAGES["forward"], Extent.ELEMENT), "backward": names(BACKWARD_INPUTS, Extent.ELEMENT)}
+# The tensors that a kernel takes strides for, apart from ROTATION. The gradients that it writes are always dense.
+STRIDED = {
+    "forward": names(STAGES["forward"], Extent.ELEMENT, Extent.BROADCAST),
+    "backward": tuple(
+        name
+        for name in names(BACKWARD_INPUTS, Extent.ELEMENT, Extent.BROADCAST)
+        if BACKWARD_INPUTS[name].saved is not Saved.FOR_SHAPE
+    ),
+}
+
+
+def sides(named: Mapping[str, _Value]) -> list[dict[str, _Value]]:
+    """q's, and k's if there are any, both under the usual names."""
+    q = {name: value for name, value in named.items() if not name.endswith(OF_K)}
+    k = {name[: -len(OF_K)]: value for name, value in named.items() if name.endswith(OF_K)}
+    return [q, {**k, **{name: q[name] for name in ROTATION if name in q}}] if k else [q]
+
+
+def name_on(side: int, name: str) -> str:
+    return name + OF_K if side and name not in ROTATION else name
+
+
+def joined(each_side: Sequence[Mapping[str, _Value]]) -> dict[str, _Value]:
+    """Undoes `sides`."""
+    return {name_on(side, name): value for side, named in enumerate(each_side) for name, value in named.items()}
+
+
+def leading_dims(operand: Operand, ranks: Mapping[str, int], rank: int) -> range:
+    """The dimensions of an input of that rank which an operand has, in order, before any of its own."""
+    if operand.has_rows:
+        return range(rank - 2 if operand.extent is Extent.TOKEN else rank)
+    if operand.extent is Extent.BROADCAST:
+        return range(rank - ranks[operand.name], rank)
+    if operand.extent is Extent.TABLE and "positions" not in ranks:
+        return range(rank - ranks[operand.name] + (0 if "sin" in ranks else 2), rank - 1)
+    return range(0)
 
 
 class Product(NamedTuple):

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from .._core.dtypes import dtype_name
 from .._schema.operands import NORM_INPUTS, Extent
-from .._schema.ops import GEMM_OPS, NORM_OPS
+from .._schema.ops import GEMM_OPS, LABELS, NORM_OPS, NormOp
 
 Allocate = Callable[..., Tensor]
+_MAX_POSITION = 11
 _GIVEN_SCALES = {torch.int8: 0.02, torch.float8_e4m3fn: 0.008, torch.float8_e5m2: 6e-5}
 
 
@@ -40,6 +41,13 @@ class Options(TypedDict, total=False):
     fuse: bool
     alpha: float
     beta: float
+    modulation_offset: float
+    input_scale: float
+    block_size: int
+    scale_dtype: torch.dtype
+    norm: str | None
+    interleaved: bool
+    rotary_dim: int
 
 
 @dataclass(frozen=True)
@@ -53,10 +61,16 @@ class Case:
     options: Options = field(default_factory=Options)
     layout: str = "dense"
     values: str = "normal"
-    grads: str = "all"  # or none, input (no parameter's), out or residual_out (only that is used), sum
+    # Or none, input (no parameter's), tables (theirs too), sum, or the name of the only result that is used.
+    grads: str = "all"
     dims: int = 1
     outputs: tuple[int, ...] = ()  # a GEMM's out_features, one for each weight
     batched: tuple[str, ...] = ()  # a GEMM's tensors that differ from batch to batch
+    # The shape of an operand that broadcasts, aligned at the right: "x" for each of the input's sizes, or "1".
+    # A table's leaves out its width, and a weight with "xx" has a row for each head.
+    masks: dict[str, str] = field(default_factory=dict)
+    k_heads: int = 0  # 0: as many as q has
+    tables: str = "elements"  # or pairs, spaced_pairs; without sin they are matrices
 
     @property
     def name(self) -> str:
@@ -66,8 +80,9 @@ class Case:
         words = [self.op, "x".join(map(str, self.shape)), *(f"n{n}" for n in self.outputs), short(self.dtype)]
         words += [slot if dtype is None else f"{slot}:{short(dtype)}" for slot, dtype in self.operands.items()]
         words += [f"{option}={short(value)}" for option, value in self.options.items()]
-        usual = {"layout": "dense", "values": "normal", "grads": "all", "dims": 1}
+        usual = {"layout": "dense", "values": "normal", "grads": "all", "dims": 1, "k_heads": 0, "tables": "elements"}
         words += [f"{name}={getattr(self, name)}" for name, value in usual.items() if getattr(self, name) != value]
+        words += [f"{slot}@{mask}" for slot, mask in self.masks.items()]
         return "-".join(words + [f"batched:{slot}" for slot in self.batched])
 
     @property
@@ -77,11 +92,11 @@ class Case:
 
     @property
     def quantised(self) -> bool:
-        return self.op in NORM_OPS and NORM_OPS[self.op].quantised
+        return self.kind.quantised
 
     @property
-    def adds(self) -> bool:
-        return self.op in NORM_OPS and NORM_OPS[self.op].adds
+    def kind(self) -> NormOp:
+        return NORM_OPS.get(self.op, NormOp())
 
 
 def _strides(shape: tuple[int, ...], layout: str) -> tuple[list[int], int]:
@@ -121,7 +136,7 @@ def lay_out(values: Tensor, layout: str, device: torch.device, allocate: Allocat
             raise
         raise SkipCase(f"{device} cannot allocate {size} elements") from error
     tensor = storage.as_strided(values.shape, strides, storage.storage_offset() + offset)
-    rows = slice(0, 1) if layout == "expanded" and values.ndim > 1 else slice(None)
+    rows = slice(0, 1) if layout == "expanded" and values.ndim > 1 else ...
     tensor[rows] = values[rows].to(device)
     return tensor.detach()
 
@@ -141,10 +156,35 @@ def _input_values(case: Case, normal: Callable[..., Tensor]) -> Tensor:
     return x * (1 + rows % 3)
 
 
+def _masked(shape: tuple[int, ...], mask: str) -> tuple[int, ...]:
+    return tuple(
+        size if letter == "x" else 1 for size, letter in zip(shape[len(shape) - len(mask) :], mask, strict=True)
+    )
+
+
+def _rotary_shapes(case: Case) -> dict[str, tuple[int, ...]]:
+    *tokens, heads, size = case.shape
+    rotated = case.options.get("rotary_dim", size)
+    width = (
+        (rotated // 2, 2, 2) if "sin" not in case.operands else (rotated // (1 if case.tables == "elements" else 2),)
+    )
+    leading = (
+        (_MAX_POSITION,) if "positions" in case.operands else _masked(case.shape[:-1], case.masks.get("cos", "x1"))
+    )
+    shapes = {"k": (*tokens, case.k_heads or heads, size), "positions": tuple(tokens)}
+    for slot, count in (("q_weight", heads), ("k_weight", case.k_heads or heads)):
+        of_head = (count, size) if case.masks.get(slot) == "xx" else (size,)
+        shapes[slot] = (count * size,) if case.options.get("norm") == "all_heads" else of_head
+    return shapes | dict.fromkeys(("cos", "sin"), (*leading, *width))
+
+
 def _shapes(case: Case) -> dict[str, tuple[int, ...]]:
+    if case.kind.rotary:
+        return _rotary_shapes(case)
     if case.op not in GEMM_OPS:
         row = case.shape[len(case.shape) - case.dims :]
-        return {name: case.shape if each.extent is Extent.ELEMENT else row for name, each in NORM_INPUTS.items()}
+        shapes = {name: row if each.extent is Extent.COLUMN else case.shape for name, each in NORM_INPUTS.items()}
+        return shapes | {name: _masked(case.shape, mask) for name, mask in case.masks.items()}
     n, k = case.outputs[0], case.shape[-1]
     shapes = {"norm_weight": (k if case.op == "rms_norm_linear" else n,), "residual": (*case.shape[:-1], n)}
     for index, n in enumerate(case.outputs):
@@ -163,7 +203,9 @@ def make_tensors(case: Case, device: torch.device, allocate: Allocate) -> dict[s
     for slot, dtype in ({f"weight{index}": None for index in range(len(case.outputs))} | case.operands).items():
         if slot == "scale":  # small enough that the largest values saturate
             value = torch.tensor([_GIVEN_SCALES[case.options["dtype"]]])
-        elif slot in ("weight", "norm_weight"):
+        elif slot == "positions":
+            value = torch.randint(_MAX_POSITION, shapes[slot], generator=generator)
+        elif slot.endswith("weight"):
             magnitude = (0.5 + normal(*shapes[slot]).abs()) * (8 if case.values == "outliers" else 1)
             value = magnitude * (normal(*shapes[slot]) + 1).sign() - case.options.get("weight_offset", 0)
             if case.values == "dead_weights":
@@ -178,8 +220,11 @@ def make_tensors(case: Case, device: torch.device, allocate: Allocate) -> dict[s
     for slot, value in values.items():
         strided = value.ndim > 1 or case.layout in ("spaced", "offset")
         layout = case.layout if strided and (slot == "input" or case.layout not in ("far", "expanded")) else "dense"
+        if is_table := slot in ("cos", "sin"):
+            layout = "spaced" if case.tables == "spaced_pairs" else layout
         tensors[slot] = lay_out(value, layout, device, allocate)
-        if case.differentiable and (case.grads != "input" or slot == "input"):
+        trained = case.grads == "tables" if is_table else case.grads != "input" or slot == "input"
+        if case.differentiable and trained and value.is_floating_point():
             tensors[slot].requires_grad_()
     return tensors
 
@@ -190,7 +235,10 @@ def arguments(case: Case, tensors: dict[str, Tensor]) -> dict[str, object]:
     made |= {option: value for option, value in case.options.items() if option != "out"}
     if case.op in NORM_OPS and NORM_OPS[case.op].takes_shape:
         made["normalized_shape"] = case.shape[len(case.shape) - case.dims :]
-    if case.adds:
+    if case.kind.rotary:
+        made = {"k": None, "sin": None} | made
+    made[LABELS.get(case.op, {}).get("input", "input")] = made.pop("input")
+    if case.kind.adds:
         made.setdefault("residual", None)
     if case.op in GEMM_OPS:
         made.setdefault("norm_weight", None)

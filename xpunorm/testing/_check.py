@@ -34,6 +34,8 @@ class Run:
 def name_results(case: Case, returned: _routes.Returned) -> dict[str, Tensor]:
     values = (returned,) if isinstance(returned, Tensor) else returned
     names = ["out", "scale", "amax", "residual_out"] if case.quantised else ["out", "residual_out"]
+    if case.kind.rotary:
+        names = ["out", "out_k"]
     if case.op == NORM_FIRST:
         names = [f"out{index}" for index in range(len(values))]
     return {name: value for name, value in zip(names, values, strict=False) if value is not None}
@@ -49,7 +51,7 @@ def _incoming(case: Case, outputs: dict[str, Tensor], allocate: Allocate) -> dic
     for name, out in outputs.items():
         if case.grads == "sum":  # what y.sum().backward() sends
             made[name] = out.new_ones(()).expand(out.shape)
-        elif case.grads not in ("out", "residual_out") or case.grads == name:
+        elif case.grads not in ("out", "residual_out", "out_k") or case.grads == name:
             values = torch.randn(out.shape, generator=generator).to(out.dtype)
             made[name] = lay_out(values, "dense" if case.layout == "far" else case.layout, out.device, allocate)
     return made
@@ -64,13 +66,26 @@ class Way:
     registered: bool = False
 
 
+def _has_unlike_sides(case: Case) -> bool:
+    weights = [(case.operands.get(slot, "absent"), case.masks.get(slot)) for slot in ("q_weight", "k_weight")]
+    return weights[0] != weights[1] or case.operands.get("k") is not None or 0 in case.shape
+
+
+def _passes_gradients_on(case: Case) -> bool:
+    """Whether its backward is that of a plain sum, which needs no kernel."""
+    if "input_scale" in case.operands or "input_scale" in case.options:
+        return False
+    return case.grads == "residual_out" or (case.op == "scaled_add" and "input_bias" not in case.operands)
+
+
 def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype, way: Way) -> Run:
     allocate = way.memory or torch.empty
     tensors = make_tensors(case, device, allocate)
     before = {slot: tensor.detach().clone() for slot, tensor in tensors.items()}
     given = arguments(case, tensors)
     inplace = case.options.get("inplace")
-    targets = {"residual_out": tensors["residual"]} if inplace else {}
+    replaced = {"residual_out": "residual", "out_k": "k"} if inplace else {}
+    targets = {name: tensors[slot] for name, slot in replaced.items() if slot in tensors}
     if inplace is True:
         targets["out"] = tensors["input"]
     if case.options.get("out"):
@@ -95,9 +110,10 @@ def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype,
                 [outputs[n] for n in incoming], list(leaves.values()), list(incoming.values()), allow_unused=True
             )
             grads = {slot: grad for slot, grad in zip(leaves, found, strict=True) if grad is not None}
-            assert len(calls) > forwards or case.grads == "residual_out", "the backward ran on no backend"
+            assert len(calls) > forwards or _passes_gradients_on(case), "the backward ran on no backend"
 
     seen = [each.explanation for each in calls]
+    assert forwards == 1 or not case.kind.rotary or _has_unlike_sides(case), f"q and k took {forwards} launches"
     assert not way.registered or len(ops) == len(calls), f"{len(calls)} programs ran, from the registered ops {ops}"
     assert forwards and {each.backend for each in seen} == {backend}, f"{backend} was asked for, and {seen} ran"
     if case.options.get("fuse") and 0 not in (*case.shape, *case.outputs):
@@ -122,15 +138,13 @@ def compare(case: Case, exact: Evaluation, usual: Evaluation, run: Run, real: to
         got = run.outputs[name]
         assert got.dtype == exact.dtypes[name], f"{name} is {got.dtype}, not {exact.dtypes[name]}"
         if got.itemsize == 1:
-            _tolerance.assert_quantised(
-                got, run.outputs["scale"], run.outputs["amax"], wanted, "scale" not in case.operands
-            )
+            _tolerance.assert_quantised(got, run.outputs["scale"], run.outputs["amax"], wanted, case)
             continue
         _tolerance.assert_accurate(name, got, wanted, usual.outputs[name], real, wanted)
         if (
             case.op == "rms_norm"
             and got.itemsize == 2
-            and "bias" not in case.operands
+            and not {"bias", "modulation_shift"} & case.operands.keys()
             and case.options.get("rounding") != "llama"
         ):
             _tolerance.assert_within_last_place(name, got, wanted)
@@ -138,7 +152,8 @@ def compare(case: Case, exact: Evaluation, usual: Evaluation, run: Run, real: to
         return
     wanted_grads, usual_grads = exact.gradients(run.incoming), usual.gradients(run.incoming)
     # From the output, the normalised value has only the output's precision.
-    from_output = case.options.get("memory_efficient") and "gate" not in case.operands and case.values != "dead_weights"
+    kept_anyway = {"gate", "modulation_scale", "modulation_shift"} & case.operands.keys()
+    from_output = case.options.get("memory_efficient") and not kept_anyway and case.values != "dead_weights"
     extra = torch.finfo(exact.dtypes["out"]).eps if from_output else 0.0
     for slot, wanted in wanted_grads.items():
         got = run.grads[slot]

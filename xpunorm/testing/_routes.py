@@ -17,6 +17,14 @@ def by_function(case: Case, given: Mapping[str, object]) -> Returned:
     return getattr(functional, case.op)(**given)
 
 
+def _rotated(packet: Callable[..., object], given: dict[str, object]) -> Returned:
+    overload = "single" if given["k"] is None else "default"
+    if not given.pop("inplace", False):
+        return getattr(packet, overload)(**given)
+    getattr(torch.ops.xpunorm.qk_norm_rope_, overload)(**given)
+    return [_tensor(given[name]) for name in ("q", "k") if given[name] is not None]
+
+
 def by_op(case: Case, given: Mapping[str, object]) -> Returned:
     """What the function would return, from `torch.ops.xpunorm`. Call it inside `tracing`."""
     given, packet = dict(given), getattr(torch.ops.xpunorm, case.op)
@@ -28,13 +36,16 @@ def by_op(case: Case, given: Mapping[str, object]) -> Returned:
         data, scale, amax, residual_out = packet(**given)
         assert "scale" not in case.operands or torch.equal(scale, _tensor(given["scale"])), "scale is not the one given"
         return data, _tensor(given.get("scale", scale)), amax, residual_out if "residual" in case.operands else None
+    if case.kind.rotary:
+        return _rotated(packet, given)
+    overload = "scalar" if isinstance(given.get("input_scale"), float) else "default"
     if NORM_OPS[case.op].adds and ("out" in given or given.get("return_residual") is False):
         return by_function(case, given)  # no public op has these forms, but the function still takes the traced one
     if "out" in given:
         packet.out(**given)
         return _tensor(given["out"])
     if not (inplace := given.pop("inplace", False)):
-        return packet.default(**given)
+        return getattr(packet, overload)(**given)
     if inplace == "residual":
         return getattr(torch.ops.xpunorm, f"{case.op}_residual_")(**given), _tensor(given["residual"])
     getattr(torch.ops.xpunorm, f"{case.op}_")(**given)

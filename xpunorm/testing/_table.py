@@ -1,130 +1,95 @@
 """The table of cases. An op added here is checked on every backend and device, and audited."""
 
 import itertools
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
-from typing import cast
 
 import torch
 from torch import bfloat16, float16, float32, float64
 
-from .._schema.operands import NORM_INPUTS
+from . import _step_table
 from ._case import Case, Options
+from ._pairwise import ABSENT, case_of, pairwise
 
-_ABSENT = "absent"
 _W: dict[str, torch.dtype | None] = {"weight": None}
 _WB: dict[str, torch.dtype | None] = {"weight": None, "bias": None}
-# Their order is part of a case's name, which seeds its values.
-_OPERANDS = (*dict.fromkeys(("weight", "bias", "residual", "input_bias", *NORM_INPUTS)), "norm_weight", "bias0")
-_FIELDS = ("op", "shape", "dtype", "layout", "grads", "outputs")
 
 # Every width is a multiple of 8 or of 5, so that `group_size` has a divisor to take.
 _COMMON: dict[str, list[object]] = {
     "shape": [(5, 3, 64), (3, 2, 1040), (2, 3, 35)],
     "dtype": [bfloat16, float16, float32],
     "layout": ["dense", "padded", "heads"],
-    "weight": [None, float32, _ABSENT],
-    "weight_offset": [_ABSENT, 1.0],
+    "weight": [None, float32, ABSENT],
+    "weight_offset": [ABSENT, 1.0],
 }
 _OPTIONS: dict[str, list[object]] = _COMMON | {
-    "rounding": [_ABSENT, "llama"],
-    "group_size": [_ABSENT, "fifth or eighth"],
-    "out_dtype": [_ABSENT, float32, bfloat16],
+    "rounding": [ABSENT, "llama"],
+    "group_size": [ABSENT, "fifth or eighth"],
+    "out_dtype": [ABSENT, float32, bfloat16],
     "mode": ["train", "memory_efficient", "infer", "out"],
 }
 _ADD: dict[str, list[object]] = {
-    "residual": [None, float32, _ABSENT],
-    "input_bias": [_ABSENT, None],
-    "residual_dtype": [_ABSENT, float32],
-    "return_residual": [_ABSENT, False],
+    "residual": [None, float32, ABSENT],
+    "input_bias": [ABSENT, None],
+    "residual_dtype": [ABSENT, float32],
+    "return_residual": [ABSENT, False],
     "mode": ["train", "memory_efficient", "infer", "out", "inplace", "inplace_residual"],
 }
 _GEMM: dict[str, list[object]] = {
     "shape": [(1, 96), (2, 5, 100), (70, 160)],
     "dtype": [bfloat16, float16, float32],
     "layout": ["dense", "padded", "offset", "transposed"],
-    "norm_weight": [None, float32, _ABSENT],
-    "bias0": [_ABSENT, None],
-    "weight_offset": [_ABSENT, 1.0],
-    "out_dtype": [_ABSENT, float32],
+    "norm_weight": [None, float32, ABSENT],
+    "bias0": [ABSENT, None],
+    "weight_offset": [ABSENT, 1.0],
+    "out_dtype": [ABSENT, float32],
     "fuse": [True, False],
     "mode": ["train", "infer"],
 }
 _FACTORS: list[dict[str, list[object]]] = [
-    _OPTIONS | {"op": ["rms_norm", "layer_norm"], "bias": [_ABSENT, None, float32], "eps": [_ABSENT, 0.1]},
-    _OPTIONS | _ADD | {"op": ["add_rms_norm", "add_layer_norm"], "bias": [_ABSENT, None]},
+    _OPTIONS | {"op": ["rms_norm", "layer_norm"], "bias": [ABSENT, None, float32], "eps": [ABSENT, 0.1]},
+    _OPTIONS | _ADD | {"op": ["add_rms_norm", "add_layer_norm"], "bias": [ABSENT, None]},
     _OPTIONS
     | {
         "op": ["gated_rms_norm"],
         "gate": [None, float32],
-        "gate_first": [_ABSENT, True],
-        "activation": [_ABSENT, "sigmoid"],
+        "gate_first": [ABSENT, True],
+        "activation": [ABSENT, "sigmoid"],
     },
     _COMMON
     | {
         "op": ["rms_norm_quant", "layer_norm_quant"],
         "quantised": [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8],
-        "scale": [_ABSENT, float32],
-        "residual": [_ABSENT, None],
-        "bias": [_ABSENT, None],
+        "scale": [ABSENT, float32],
+        "residual": [ABSENT, None],
+        "bias": [ABSENT, None],
     },
     _GEMM | {"op": ["rms_norm_linear"], "outputs": [(48,), (64, 32, 32), (17, 100)]},
     _GEMM
     | {
         "op": ["linear_rms_norm"],
         "outputs": [(48,), (513,), (1104,)],
-        "residual": [_ABSENT, None, float32],
-        "alpha": [_ABSENT, 0.5],
-        "beta": [_ABSENT, -1.5],
-        "return_residual": [_ABSENT, True],
-        "residual_dtype": [_ABSENT, float32],
+        "residual": [ABSENT, None, float32],
+        "alpha": [ABSENT, 0.5],
+        "beta": [ABSENT, -1.5],
+        "return_residual": [ABSENT, True],
+        "residual_dtype": [ABSENT, float32],
     },
 ]
 
 
 def _is_allowed(choice: dict[str, object]) -> bool:
     if choice["op"] == "rms_norm_quant":
-        return bool(choice["bias"] == _ABSENT)
+        return bool(choice["bias"] == ABSENT)
     if choice.get("mode") not in ("inplace", "inplace_residual"):
         return True
-    if choice["residual"] == _ABSENT:
+    if choice["residual"] == ABSENT:
         return False
     # In place, no dtype may change.
     residual = choice["residual"] or choice["dtype"]
-    out = residual if choice["rounding"] == _ABSENT or choice["weight"] != float32 else float32
-    out = out if choice["out_dtype"] == _ABSENT else choice["out_dtype"]
-    return choice["residual_dtype"] in (_ABSENT, residual) and (choice["mode"] != "inplace" or out == choice["dtype"])
-
-
-def _pairwise(
-    factors: dict[str, list[object]], is_allowed: Callable[[dict[str, object]], bool]
-) -> Iterator[dict[str, object]]:
-    """A few choices in which every two values that can go together do. Greedy, from a seeded sample."""
-    generator = random.Random(0)
-    sample = [{name: generator.choice(values) for name, values in factors.items()} for _ in range(2500)]
-    pool = [(choice, set(itertools.combinations(choice.items(), 2))) for choice in sample if is_allowed(choice)]
-    missing = set().union(*(pairs for _, pairs in pool))
-    while missing:
-        choice, pairs = max(pool, key=lambda each: len(missing & each[1]))
-        missing -= pairs
-        yield choice
-
-
-def _case_of(choice: dict[str, object]) -> Case:
-    options = {name: value for name, value in choice.items() if value != _ABSENT}
-    fields = {name: options.pop(name) for name in _FIELDS if name in options}
-    operands = {name: options.pop(name) for name in _OPERANDS if name in options}
-    if "group_size" in options:
-        width = cast(tuple[int, ...], fields["shape"])[-1]
-        options["group_size"] = width // (8 if width == 64 else 5)
-    if "quantised" in options:
-        options["dtype"] = options.pop("quantised")
-    mode = str(options.pop("mode", "train"))
-    if mode not in ("train", "infer"):
-        options |= {"inplace": "residual"} if mode == "inplace_residual" else {mode: True}
-    make: Callable[..., Case] = Case
-    return make(**fields, operands=operands, options=options, grads="none" if mode == "infer" else "all")
+    out = residual if choice["rounding"] == ABSENT or choice["weight"] != float32 else float32
+    out = out if choice["out_dtype"] == ABSENT else choice["out_dtype"]
+    return choice["residual_dtype"] in (ABSENT, residual) and (choice["mode"] != "inplace" or out == choice["dtype"])
 
 
 def _widths() -> Iterator[Case]:
@@ -245,5 +210,5 @@ def _gemms() -> Iterator[Case]:
 @cache
 def cases() -> tuple[Case, ...]:
     """Every op with its options in pairs, then the shapes, layouts and values that break kernels."""
-    paired = (_case_of(choice) for factors in _FACTORS for choice in _pairwise(factors, _is_allowed))
-    return (*paired, *_widths(), *_layouts(), *_values(), *_gemms())
+    paired = (case_of(choice) for factors in _FACTORS for choice in pairwise(factors, _is_allowed))
+    return (*paired, *_widths(), *_layouts(), *_values(), *_gemms(), *_step_table.cases())

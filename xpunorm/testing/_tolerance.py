@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._core.dtypes import QUANTISED_MAX
+from ._case import Case
 
 _EPSILONS = 8
 
@@ -44,17 +45,25 @@ def assert_within_last_place(name: str, got: Tensor, exact: Tensor) -> None:
     assert places <= 1, f"{name} is off by {places:.2f} units in the last place"
 
 
-def assert_quantised(data: Tensor, scale: Tensor, amax: Tensor, exact: Tensor, per_row: bool) -> None:
-    exact, limit = _wide(exact), QUANTISED_MAX[data.dtype]
-    assert scale.dtype == amax.dtype == torch.float32 and amax.shape == () and data.is_contiguous()
+def _assert_own_scales(scale: Tensor, exact: Tensor, limit: float, size: int | None, slack: float) -> None:
+    blocks = exact.abs().split(size or exact.shape[-1], -1)
+    largest, step = torch.stack([block.amax(-1) for block in blocks], -1), _wide(scale)
+    assert scale.shape == largest.shape and scale.is_contiguous(), f"scale has shape {list(scale.shape)}"
+    # A power of two is right from half of what it holds up to all of it.
+    held = largest.clamp(step * limit / 2, step * limit) if scale.itemsize == 1 else step * limit
+    error = torch.where(largest == 0, step - 1, held - largest)
+    assert _largest(error) <= 2 * slack, f"a scale misses its largest magnitude by {_largest(error):.3g}"
+
+
+def assert_quantised(data: Tensor, scale: Tensor, amax: Tensor, exact: Tensor, case: Case) -> None:
+    exact, limit, size = _wide(exact), QUANTISED_MAX[data.dtype], case.options.get("block_size")
+    assert scale.dtype == case.options.get("scale_dtype", torch.float32), f"scale is {scale.dtype}"
+    assert amax.dtype == torch.float32 and amax.shape == () and data.is_contiguous()
     slack = _EPSILONS * torch.finfo(torch.float32).eps * _largest(exact)
     assert abs(float(amax) - _largest(exact)) <= slack, f"amax is {float(amax)}, not {_largest(exact)}"
-    step = _wide(scale)
-    if per_row:
-        assert scale.shape == (*data.shape[:-1], 1), f"scale has shape {list(scale.shape)}"
-        largest = exact.abs().amax(-1, keepdim=True)
-        error = torch.where(largest == 0, step - 1, step * limit - largest)
-        assert _largest(error) <= 2 * slack, f"a row's scale misses its largest magnitude by {_largest(error):.3g}"
+    if "scale" not in case.operands:
+        _assert_own_scales(scale, exact, limit, size, slack)
+    step = _wide(scale)[..., torch.arange(exact.shape[-1]) // size] if size else _wide(scale)
     wanted = (exact / step).clamp(-128 if data.dtype == torch.int8 else -limit, limit)
     spacing = 1 if data.dtype == torch.int8 else _last_place(wanted, data.dtype)
     excess = ((_wide(data) - wanted).abs() - spacing / 2).clamp(min=0) * step

@@ -6,18 +6,19 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..._build import catalog
-from ..._build.catalog import STREAMED
+from ..._build.catalog import ELEMENTWISE, NORM, ROTARY, STREAMED
 from ..._core.errors import require
 from ..._core.layout import ACCESS_BYTES
 from ..._core.rows import NormTask
 from ..._core.sizes import divide_up
-from ..._schema.abi import MAX_GROUP, MAX_SHARED_GROUP, Phase
-from ..plan import Config, Plan, Planner, backward_blocks, backward_scratch, is_power_of_two, next_power_of_two
-from .kernel_call import KernelCall, real_bits, type_constants
+from ..._schema.abi import MAX_GROUP, MAX_SHARED_GROUP
+from ..plan import Config, Plan, Planner, is_power_of_two, next_power_of_two
+from . import norm_calls
+from .kernel_call import KernelCall
 from .limits import Limits
 
 _NARROW_GROUP = 128  # work-items in a group that narrow rows share
-_SUM_COLUMNS = 16  # in a work-group of sum_partials: 64 bytes of each row
+_ELEMENTWISE_GROUP = 256  # at most, where no statistics tie a row to one work-group
 _INTEL_THREADS_PER_ENGINE = 8
 _NVIDIA_REGISTERS = 65536
 _NVIDIA_SPARE_REGISTERS = 32  # per work-item, beside the arrays that the backward holds
@@ -28,20 +29,32 @@ class NormConfig(Config):
     vectors: int  # accesses per work-item; 0 streams the row (forward only)
     lanes: int  # work-items per row
     rows: int  # rows per work-group
-    resident: int = 0  # work-groups per compute unit (per 8 vector engines on Intel GPUs)
-    prefetch: int = 0  # rows ahead; backward
+    resident: int = 0  # work-groups per compute unit (per 8 vector engines on Intel GPUs); 0 sets no number
+    prefetch: int = 0  # rows ahead in the backward; in the forward, 1 reads RoPE's tables before the reduction
+
+
+def _family(task: NormTask) -> str:
+    return ROTARY if task.rotation else ELEMENTWISE if task.elementwise else NORM
 
 
 def _elements(task: NormTask, limits: Limits) -> int:
-    """Per access. The CPU's compiler makes vectors across work-items, and only of scalar accesses."""
-    return 1 if task.real == torch.float64 or limits.kind == "cpu" else task.vector
+    """Per vector. The CPU's compiler makes vectors across work-items, and only of scalar accesses."""
+    per_access = 1 if task.real == torch.float64 or limits.kind == "cpu" else task.vector
+    return per_access * catalog.accesses(_family(task))
 
 
 def _built_vectors(task: NormTask, limits: Limits, elements: int) -> tuple[int, ...]:
+    kind = (_family(task), task.stage)
     if task.real == torch.float64:
-        return (STREAMED if task.stage == "forward" else catalog.FLOAT64_BACKWARD_VECTORS,)
-    more = catalog.PTX_VECTORS.get((task.stage, elements), ()) if limits.kind == "nvidia" else ()
-    return (catalog.FORWARD_VECTORS if task.stage == "forward" else catalog.BACKWARD_VECTORS)[elements] + more
+        return (catalog.FLOAT64_VECTORS[kind],)
+    more = catalog.PTX_VECTORS.get((*kind, elements), ()) if limits.kind == "nvidia" else ()
+    return catalog.VECTORS[kind][elements] + more
+
+
+def _read_early(task: NormTask, limits: Limits) -> int:
+    """How many tensors the backward reads before its reduction, that it needs only later."""
+    names = ("grad_residual_out", "input")
+    return sum(name in task.layouts for name in names) if limits.kind == "nvidia" and task.stage == "backward" else 0
 
 
 def _live_words(task: NormTask, limits: Limits) -> int:
@@ -49,8 +62,13 @@ def _live_words(task: NormTask, limits: Limits) -> int:
     if task.stage == "forward":
         more_operands = limits.kind == "intel" and ("bias" in task.layouts or task.quantised)
         return 1 + (task.bytes_read > task.dtype.itemsize or more_operands)
-    early = limits.kind == "nvidia" and "grad_residual_out" in task.layouts
-    return 2 + len(task.parameter_grads) + early + 2 * (("gate" in task.layouts) + task.from_output)
+    return 2 + len(task.summed_grads) + _read_early(task, limits) + 2 * (("gate" in task.layouts) + task.from_output)
+
+
+def _holds_blocks(task: NormTask, limits: Limits, elements: int, lanes: int) -> bool:
+    """Whether each block that has a scale would lie in one vector of a few lanes of one sub-group."""
+    sharing, rest = divmod(task.block_size, elements)
+    return not task.block_size or (not rest and is_power_of_two(sharing) and sharing <= min(lanes, limits.sub_group))
 
 
 def _fits_registers(task: NormTask, limits: Limits, elements: int, vectors: int, lanes: int) -> bool:
@@ -89,6 +107,8 @@ def _resident(task: NormTask, limits: Limits, held: int, group: int) -> int:
 def _config(task: NormTask, limits: Limits, vectors: int, lanes: int) -> NormConfig:
     rows = _rows_for(task, lanes, limits)
     resident = _resident(task, limits, vectors * _elements(task, limits), lanes * rows)
+    if _family(task) != NORM and not task.summed_grads:  # nothing is gained by keeping a work-group for more rows
+        return NormConfig(vectors, lanes, rows)
     if task.stage == "forward":  # a cap on registers pays only where it lets a second large group in
         return NormConfig(vectors, lanes, rows, resident if limits.kind == "nvidia" and lanes > 256 else 0)
     # With several groups in flight, a third tensor or a wide row, prefetching cost more than it hid on an H100.
@@ -100,7 +120,7 @@ def _whole_row_configs(task: NormTask, limits: Limits) -> list[NormConfig]:
     """Each way to hold a row in one team's registers."""
     elements = _elements(task, limits)
     pairs = [
-        (v, _lanes_for(divide_up(task.width, elements * v), limits))
+        (v, _lanes_for(divide_up(task.widest, elements * v), limits))
         for v in _built_vectors(task, limits, elements)
         if v
     ]
@@ -108,13 +128,24 @@ def _whole_row_configs(task: NormTask, limits: Limits) -> list[NormConfig]:
     return [
         _config(task, limits, vectors, lanes)
         for vectors, lanes in pairs
-        if lanes <= most and _fits_registers(task, limits, elements, vectors, lanes)
+        if lanes <= most
+        and _fits_registers(task, limits, elements, vectors, lanes)
+        and _holds_blocks(task, limits, elements, lanes)
     ]
+
+
+def _elementwise_config(task: NormTask, limits: Limits, vectors: int, most_lanes: int) -> NormConfig:
+    """Cuts a row into tiles that leave few lanes idle."""
+    count = divide_up(task.width, vectors * _elements(task, limits))
+    tiles = divide_up(count, min(most_lanes, limits.max_group))
+    return _config(task, limits, vectors, _lanes_for(divide_up(count, tiles), limits))
 
 
 def default_config(task: NormTask, limits: Limits) -> NormConfig:
     """Never depends on the row count, so neither do the bits of a row's result."""
     elements, forward = _elements(task, limits), task.stage == "forward"
+    if task.elementwise:
+        return _elementwise_config(task, limits, _built_vectors(task, limits, elements)[0], _ELEMENTWISE_GROUP)
     if limits.kind == "cpu" and forward:
         return _config(task, limits, STREAMED, limits.sub_group)
     if whole := _whole_row_configs(task, limits):
@@ -131,7 +162,7 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
             task,
             limits,
             STREAMED,
-            min(_lanes_for(divide_up(task.width, elements), limits), limits.max_group, MAX_GROUP),
+            min(_lanes_for(divide_up(task.widest, elements), limits), limits.max_group, MAX_GROUP),
         )
     lanes = min(256, limits.max_group)
     built = _built_vectors(task, limits, elements)
@@ -141,6 +172,9 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
 
 def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
     found = [default_config(task, limits), *_whole_row_configs(task, limits)]
+    if task.elementwise:
+        shapes = itertools.product(_built_vectors(task, limits, _elements(task, limits)), (128, 256, 512))
+        return [_elementwise_config(task, limits, *shape) for shape in shapes]
     if task.stage == "forward":
         held = [config for config in found if config.vectors and limits.kind == "nvidia"]
         for config in held:
@@ -148,10 +182,11 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
             found += [replace(config, resident=0), replace(config, resident=cap)]
             if config.lanes == limits.sub_group:
                 found += [replace(config, rows=rows, resident=0) for rows in (1, 2)]
+        found += [replace(config, prefetch=1) for config in found if task.rotation and config.vectors]
         return list(dict.fromkeys(found))
     varied = [
         NormConfig(c.vectors, c.lanes, c.rows, max(1, c.resident + more), prefetch)
-        for c, more, prefetch in itertools.product(found, (0, -1, -2), (0, 1))
+        for c, more, prefetch in itertools.product(found, (0, -1, -2, 1) if task.steps else (0, -1, -2), (0, 1))
     ]
     return list(dict.fromkeys(found + varied))
 
@@ -179,7 +214,12 @@ def _check(task: NormTask, config: NormConfig, limits: Limits, elements: int) ->
     if task.stage == "forward":
         covered = config.vectors * config.lanes * elements
         require(
-            not config.vectors or covered >= task.width, f"vectors * lanes covers {covered} of {task.width} elements"
+            not config.vectors or covered >= task.widest or task.elementwise,
+            f"vectors * lanes covers {covered} of {task.widest} elements",
+        )
+        require(
+            not config.vectors or _holds_blocks(task, limits, elements, config.lanes),
+            f"blocks of {task.block_size} do not lie in {config.lanes} lanes; vectors must be 0",
         )
         require(config.rows == 1 or config.lanes <= sub_group, f"rows must be 1 with more than {sub_group} lanes")
     else:
@@ -187,79 +227,37 @@ def _check(task: NormTask, config: NormConfig, limits: Limits, elements: int) ->
             config.rows == 1 or group <= MAX_SHARED_GROUP,
             f"with several rows, lanes * rows must be at most {MAX_SHARED_GROUP}",
         )
-        require(0 < config.resident <= 64, f"resident must be from 1 to 64, got {config.resident}")
-
-
-def _sum_call(task: NormTask, limits: Limits, blocks: int) -> KernelCall:
-    columns, wanted = task.groups * task.width, task.parameter_grads
-    slices = 1 if limits.kind == "cpu" else min(limits.max_group, 512) // _SUM_COLUMNS
-    return KernelCall(
-        catalog.sum_partials(task.real == torch.float64),
-        limits.target,
-        {"lanes": _SUM_COLUMNS, "slots": slices} | type_constants({name: task.layouts[name].dtype for name in wanted}),
-        {"blocks": blocks, "columns": columns},
-        groups=divide_up(columns, _SUM_COLUMNS) * len(wanted),
-        group_size=_SUM_COLUMNS * slices,
-    )
+        least = int(_family(task) == NORM or bool(task.summed_grads))
+        require(least <= config.resident <= 64, f"resident must be from {least} to 64, got {config.resident}")
 
 
 def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]:
-    spec, elements = task.spec, _elements(task, limits)
+    elements = _elements(task, limits)
     _check(task, config, limits, elements)
-    tile = config.vectors * config.lanes * elements
-    constants = type_constants({name: layout.dtype for name, layout in task.layouts.items()})
-    constants |= {
-        "center": spec.center,
-        "offset": spec.weight_offset != 0,
-        "native_fp8": task.quantised and limits.native_fp8,
-        "early": limits.kind == "nvidia" and "grad_residual_out" in task.layouts,
-        "gate_first": spec.gate_first,
-        "silu": spec.silu,
-        "from_output": task.from_output,
-        "strided": task.strided,
-        "grouped": task.groups > 1,
-        "exact": tile > 0 and task.width % tile == 0,
-        "lanes": config.lanes,
-        "slots": config.rows,
-        "prefetch": config.prefetch,
-    }
-    fields: dict[str, float] = {
-        f"{name}_strides.{dim}": step
-        for name, strides in task.strides.items()
-        for dim, step in strides._asdict().items()
-    }
-    space = {"rows": task.rows, "width": task.width, "groups": task.groups}
-    space |= {"middle": task.middle, "inner": task.inner} if task.strided else {}
-    fields |= {f"space.{name}": size for name, size in space.items()}
-    fields["weight_offset"] = real_bits(spec.weight_offset, task.real)
-    kernel = catalog.norm(task.stage, task.real == torch.float64, elements, config.vectors)
-
-    def call(more_constants: dict[str, int], more_fields: dict[str, float], groups: int) -> KernelCall:
-        return KernelCall(
-            kernel,
-            limits.target,
-            constants | more_constants,
-            fields | more_fields,
-            groups=groups,
-            group_size=config.lanes * config.rows,
-            resident=config.resident,
-            access_bytes=ACCESS_BYTES if elements > 1 else 0,
-        )
-
-    if task.stage == "forward":
-        roundings = {"source": spec.sum_dtype, "normalised": spec.normalised_dtype, "product": spec.product_dtype}
-        groups = divide_up(task.rows, config.rows) * task.groups
-        return Plan([call(type_constants(roundings), {"eps": real_bits(spec.eps, task.real)}, groups)])
-
-    tiles = divide_up(task.width, tile)
     units = max(1, limits.compute_units // 8) if limits.kind == "intel" else limits.compute_units
-    blocks = backward_blocks(task, config.rows, tiles, units * config.resident)
-    no_sums = {f"{name}_type": 0 for name in task.parameter_grads}  # measuring sums no parameter gradient
-    phases: list[dict[str, int]] = [{"phase": Phase.measure, **no_sums}, {"phase": Phase.apply}] if tiles > 1 else [{}]
-    calls = [call(phase, {"tiles": tiles, "blocks": blocks}, blocks * tiles * task.groups) for phase in phases]
-    if task.parameter_grads:
-        calls.append(_sum_call(task, limits, blocks))
-    return Plan(calls, backward_scratch(task, blocks, tiles))
+    forward, early_scale = task.stage == "forward", limits.kind == "nvidia" and "grad_modulation_scale" in task.layouts
+    template = KernelCall(
+        catalog.norm(_family(task), task.stage, task.real == torch.float64, elements, config.vectors),
+        limits.target,
+        {
+            "native_fp8": task.quantised and limits.native_fp8,
+            "early": config.prefetch > 0 if forward else _read_early(task, limits) > 0 or early_scale,
+            "lanes": config.lanes,
+            "slots": config.rows,
+            "prefetch": 0 if forward else config.prefetch,
+            "block_lanes": task.block_size // elements if config.vectors else 0,
+            "in_blocks": task.block_size > 0 and not config.vectors,
+        },
+        {},
+        groups=0,
+        group_size=config.lanes * config.rows,
+        resident=config.resident,
+        access_bytes=ACCESS_BYTES if elements > catalog.accesses(_family(task)) else 0,
+    )
+    tile = config.vectors * config.lanes * elements
+    if forward:
+        return norm_calls.forward(task, template, tile)
+    return norm_calls.backward(task, template, tile, units * config.resident, limits)
 
 
 PLANNER = Planner(default_config, candidates, plan)

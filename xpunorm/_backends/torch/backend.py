@@ -27,11 +27,11 @@ def _forward(tensors: Tensors, spec: NormSpec, dtypes: dict[str, torch.dtype]) -
 
 
 def _backward(tensors: Tensors, spec: NormSpec, dtypes: dict[str, torch.dtype], from_output: bool) -> Tensors:
-    with torch.no_grad(), without_autocast(tensors["source"].device):
+    with torch.no_grad(), without_autocast(tensors["grad_out"].device):
         values = formulas.backward(spec, tensors, from_output=from_output)
         # A sum over one row is a view of its terms, and results must not alias.
         return {
-            name: values[name].to(dtype, copy=name != "grad_input").contiguous().detach()
+            name: values[name].to(dtype, copy=name != "grad_input" or not spec.normalise).contiguous().detach()
             for name, dtype in dtypes.items()
         }
 

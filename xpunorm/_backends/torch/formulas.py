@@ -1,12 +1,21 @@
 """The norms in differentiable torch ops. Double backward and `torch.func` use these too."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.dtypes import QUANTISED_MAX, statistics_dtype
 from ..._core.layout import Tensors
-from ..._core.spec import NormSpec, row_split
+from ..._core.spec import NormSpec, column_shape, row_split
+from ..._schema.operands import BROADCAST, NORM_INPUTS, Extent, gradient_name, joined, sides
+from . import rotation
+from .quantise import quantise
+
+_PEAK, _CUBIC = (2 * math.pi) ** -0.5, 0.044715  # the normal distribution's density at 0, and gelu_tanh's constant
+_AFTER_THE_NORM = ("gate", "modulation_scale", "modulation_shift", "cos")
+_SATURATED = 39  # beyond this, either GELU's distribution is 0 or 1
 
 
 def _grouped(spec: NormSpec, tensor: Tensor, real: torch.dtype) -> Tensor:
@@ -20,10 +29,18 @@ def _rounded(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def _activation(spec: NormSpec, gate: Tensor) -> Tensor:
+    if spec.gelu is not None:
+        return F.gelu(gate, approximate=spec.gelu)
     return F.silu(gate) if spec.silu else torch.sigmoid(gate)
 
 
 def _activation_slope(spec: NormSpec, gate: Tensor) -> Tensor:
+    if spec.gelu == "none":
+        return torch.special.ndtr(gate) + gate * _PEAK * torch.exp(gate.square() / -2)
+    if spec.gelu == "tanh":
+        square = gate.clamp(-_SATURATED, _SATURATED).square()
+        level = torch.sigmoid(4 * _PEAK * gate * (1 + _CUBIC * square))
+        return level + level * (1 - level) * gate * (4 * _PEAK) * (1 + 3 * _CUBIC * square)
     sigmoid = torch.sigmoid(gate)
     return sigmoid * (1 + gate * (1 - sigmoid)) if spec.silu else sigmoid * (1 - sigmoid)
 
@@ -56,51 +73,133 @@ def _native(spec: NormSpec, source: Tensor, weight: Tensor | None, bias: Tensor 
     return F.layer_norm(source, row, weight, bias, spec.eps) if dtypes <= {source.dtype} or mixed_on_cpu else None
 
 
-def _quantise(spec: NormSpec, y: Tensor, scale: Tensor | None) -> Tensors:
-    y, limit = y.float(), QUANTISED_MAX[spec.out_dtype]
-    largest = y.abs().amax(-1, keepdim=True) if y.shape[-1] else y.new_zeros(*y.shape[:-1], 1)
-    results = {"amax": largest.amax() if largest.numel() else y.new_zeros(())}
-    if scale is None:
-        smallest = torch.finfo(torch.float32).tiny
-        scale = results["row_scale"] = torch.where(largest == 0, 1.0, (largest / limit).clamp(min=smallest))
-    else:
-        scale = scale.reshape(())
-    y = y / scale
-    y = y.nan_to_num(0.0).round().clamp(-128, limit) if spec.out_dtype == torch.int8 else y.clamp(-limit, limit)
-    return results | {"out": y.to(spec.out_dtype)}
+def _scaled(spec: NormSpec, x: Tensor, tensors: Tensors) -> Tensor:
+    """Times input_scale."""
+    if "input_scale" in tensors:
+        return x * tensors["input_scale"].to(x.dtype)
+    return x if spec.input_factor == 1 else x * spec.input_factor
 
 
-def forward(spec: NormSpec, tensors: Tensors, *, with_stats: bool) -> Tensors:
-    """From NORM_INPUTS."""
+def _plus(x: Tensor, term: Tensor | None) -> Tensor:
+    return x if term is None else x + term.to(x.dtype)
+
+
+def _modulated(spec: NormSpec, x: Tensor, tensors: Tensors) -> Tensor:
+    """Without the shift."""
+    scale = tensors.get("modulation_scale")
+    return x if scale is None else x * (scale.to(x.dtype) + spec.modulation_offset)
+
+
+def _weight(spec: NormSpec, weight: Tensor, like: Tensor) -> Tensor:
+    return weight.to(like.dtype).reshape(like.shape[-spec.dims :]) + spec.weight_offset
+
+
+def _forward(spec: NormSpec, tensors: Tensors, with_stats: bool) -> Tensors:
     input, gate, weight, bias = tensors["input"], tensors.get("gate"), tensors.get("weight"), tensors.get("bias")
     real = statistics_dtype([spec.out_dtype, spec.sum_dtype, *(tensor.dtype for tensor in tensors.values())])
     results: Tensors = {}
     source = input
+    if spec.sum_dtype is not None or not spec.normalise:
+        source = _plus(
+            _scaled(spec, _plus(input.to(real), tensors.get("input_bias")), tensors), tensors.get("residual")
+        )
     if spec.sum_dtype is not None:
-        total = input.to(real)
-        for term in (tensors.get("input_bias"), tensors.get("residual")):
-            total = total if term is None else total + term.to(real)
-        source = results["residual_out"] = total.to(spec.sum_dtype, copy=total is input)
+        source = results["residual_out"] = source.to(spec.sum_dtype, copy=source is input)
 
-    if gate is None and (out := _native(spec, source, weight, bias)) is not None:
+    ends_with_norm = spec.normalise and not any(name in tensors for name in _AFTER_THE_NORM)
+    if ends_with_norm and (out := _native(spec, source, weight, bias)) is not None:
         if with_stats:
             results["stats"] = _statistics(spec, _grouped(spec, source, real))
         return results | {"out": out}
 
-    x = _grouped(spec, source, real)
-    if gate is not None and spec.gate_first:
-        x = x * _activation(spec, _grouped(spec, gate, real))
-    results["stats"] = _statistics(spec, x)
-    y = _rounded(_normalise(spec, x, results["stats"]), spec.normalised_dtype).reshape(input.shape)
+    y = source.to(real)
+    if spec.normalise:
+        x = _grouped(spec, y, real)
+        if gate is not None and spec.gate_first:
+            x = x * _activation(spec, _grouped(spec, gate, real))
+        results["stats"] = _statistics(spec, x)
+        y = _rounded(_normalise(spec, x, results["stats"]), spec.normalised_dtype).reshape(input.shape)
     if weight is not None:
-        y = _rounded(y * (weight.to(real) + spec.weight_offset), spec.product_dtype)
-    if bias is not None:
-        y = y + bias.to(real)
+        y = _rounded(y * _weight(spec, weight, y), spec.product_dtype)
+    y = _plus(y, bias)
     if gate is not None and not spec.gate_first:
         y = y * _activation(spec, gate.to(real))
+    y = _plus(_modulated(spec, y, tensors), tensors.get("modulation_shift"))
+    if spec.rotary_dim:
+        y = rotation.rotate(spec, y, tensors)
     if spec.out_dtype in QUANTISED_MAX:
-        return results | _quantise(spec, y, tensors.get("scale"))
-    return results | {"out": y.to(spec.out_dtype)}
+        return results | quantise(spec, y, tensors.get("scale"))
+    return results | {"out": y.to(spec.out_dtype, copy=y is input)}
+
+
+def forward(spec: NormSpec, tensors: Tensors, *, with_stats: bool) -> Tensors:
+    """From NORM_INPUTS."""
+    return joined([_forward(spec, side, with_stats) for side in sides(tensors)])
+
+
+def _through_norm(
+    spec: NormSpec, g: Tensor, tensors: Tensors, from_output: bool, differentiable: bool, grad_stats: Tensor | None
+) -> tuple[Tensor, Tensors]:
+    """The gradient of the source, and those of the operands between it and the result, as terms to be summed."""
+    real, shape = g.dtype, g.shape
+    grouped = {name: _grouped(spec, tensors[name], real) for name in ("source", "gate", "bias") if name in tensors}
+    x, gate, b = grouped["source"], grouped.get("gate"), grouped.get("bias", 0.0)
+    w = _grouped(spec, _weight(spec, tensors["weight"], g), real) if "weight" in tensors else 1.0
+    stats, terms = tensors["stats"], {}
+
+    if from_output:
+        xhat = (x - b) / w
+    else:
+        gated = x * _activation(spec, gate) if gate is not None and spec.gate_first else x
+        stats = _statistics(spec, gated) if differentiable else stats
+        xhat = _normalise(spec, gated, stats)
+    if "modulation_shift" in tensors:
+        terms["modulation_shift"] = g
+    if "modulation_scale" in tensors:
+        terms["modulation_scale"] = g * (xhat * w + b).reshape(shape)
+    g = _grouped(spec, _modulated(spec, g, tensors), real)
+    if gate is not None and not spec.gate_first:
+        terms["gate"] = g * (xhat * w + b) * _activation_slope(spec, gate)
+        g = g * _activation(spec, gate)
+    terms |= {"weight": g * xhat, "bias": g}
+
+    g, rstd = g * w, stats[..., :1]
+    dx = g - xhat * (g * xhat).mean(-1, keepdim=True)
+    dx = (dx - g.mean(-1, keepdim=True) if spec.center else dx) * rstd
+    if grad_stats is not None:
+        dx = dx - grad_stats[..., :1] * rstd.square() * xhat / xhat.shape[-1]
+    if "grad_residual_out" in tensors:
+        dx = dx + _grouped(spec, tensors["grad_residual_out"], real)
+    if gate is not None and spec.gate_first:
+        terms["gate"] = dx * x * _activation_slope(spec, gate)
+        dx = dx * _activation(spec, gate)
+    return dx.reshape(shape), {name: each.reshape(shape) for name, each in terms.items()}
+
+
+def _backward(
+    spec: NormSpec, tensors: Tensors, from_output: bool, differentiable: bool, grad_stats: Tensor | None
+) -> Tensors:
+    g = tensors["grad_out"].to(statistics_dtype([tensor.dtype for tensor in tensors.values()]))
+    terms: Tensors = {}
+    if spec.rotary_dim:
+        g = rotation.rotate(spec, g, tensors, transposed=True)
+    if spec.normalise:
+        g, terms = _through_norm(spec, g, tensors, from_output, differentiable, grad_stats)
+    elif (gate := tensors.get("gate")) is not None:
+        terms["gate"] = g * tensors["source"].to(g.dtype) * _activation_slope(spec, gate.to(g.dtype))
+        g = g * _activation(spec, gate.to(g.dtype))
+    if "input" in tensors:
+        terms["input_scale"] = g * _plus(tensors["input"].to(g.dtype), tensors.get("input_bias"))
+    dx = _scaled(spec, g, tensors)
+
+    def summed(name: str, each: Tensor) -> Tensor:
+        if NORM_INPUTS[name].extent is not Extent.COLUMN:
+            return each.sum_to_size(tensors[name].shape) if name in BROADCAST else each
+        each = _grouped(spec, each, each.dtype)
+        return each.sum_to_size(each.shape[-2:]).reshape(column_shape(spec, g.shape))
+
+    terms |= {"input": dx, "residual": g} | ({} if spec.rotary_dim else {"input_bias": dx})
+    return {gradient_name(name): summed(name, each) for name, each in terms.items()}
 
 
 def backward(
@@ -111,44 +210,24 @@ def backward(
     differentiable: bool = False,
     grad_stats: Tensor | None = None,
 ) -> Tensors:
-    """Every gradient, in the statistics dtype, from BACKWARD_INPUTS.
+    """Every gradient but the tables', in the statistics dtype, from BACKWARD_INPUTS.
 
     To be differentiable, the statistics are taken again from `source`. From the output that cannot
     be done, so there rstd is an output of the forward, and `grad_stats` is its gradient.
     """
-    source, stats = tensors["source"], tensors["stats"]
-    grouped = {name: _grouped(spec, tensor, stats.dtype) for name, tensor in tensors.items() if name != "stats"}
-    x, g, gate = grouped["source"], grouped["grad_out"], grouped.get("gate")
-    w = grouped["weight"] + spec.weight_offset if "weight" in grouped else 1.0
-    b = grouped.get("bias", 0.0)
-    grads: Tensors = {}
+    return joined([_backward(spec, side, from_output, differentiable, grad_stats) for side in sides(tensors)])
 
-    if from_output:
-        xhat = (x - b) / w
-    else:
-        gated = x * _activation(spec, gate) if gate is not None and spec.gate_first else x
-        stats = _statistics(spec, gated) if differentiable else stats
-        xhat = _normalise(spec, gated, stats)
-    if gate is not None and not spec.gate_first:
-        grads["grad_gate"] = g * (xhat * w + b) * _activation_slope(spec, gate)
-        g = g * _activation(spec, gate)
-    per_row = {"grad_weight": g * xhat, "grad_bias": g}
 
-    g, rstd = g * w, stats[..., :1]
-    dx = g - xhat * (g * xhat).mean(-1, keepdim=True)
-    dx = (dx - g.mean(-1, keepdim=True) if spec.center else dx) * rstd
-    if grad_stats is not None:
-        dx = dx - grad_stats[..., :1] * rstd.square() * xhat / xhat.shape[-1]
-    if "grad_residual_out" in grouped:
-        dx = dx + grouped["grad_residual_out"]
-    if gate is not None and spec.gate_first:
-        grads["grad_gate"] = dx * x * _activation_slope(spec, gate)
-        dx = dx * _activation(spec, gate)
-
-    grads = {
-        name: grad.reshape(source.shape) for name, grad in (grads | {"grad_input": dx, "grad_residual": dx}).items()
-    }
-    row = source.shape[-spec.dims :]
-    for name, terms in (per_row | {"grad_input_bias": dx}).items():
-        grads[name] = terms.sum_to_size(terms.shape[-2:]).reshape(row)
-    return grads
+def table_gradients(spec: NormSpec, tensors: Tensors) -> Tensors:
+    """Of cos and sin, in the statistics dtype, from BACKWARD_INPUTS."""
+    real, totals = statistics_dtype([tensor.dtype for tensor in tensors.values()]), dict[str, Tensor]()
+    for side in sides(tensors):
+        rotated = side["source"].to(real)
+        if spec.normalise:
+            x = _grouped(spec, rotated, real)
+            rotated = _normalise(spec, x, _statistics(spec, x)).reshape(rotated.shape)
+        if "weight" in side:
+            rotated = rotated * _weight(spec, side["weight"], rotated)
+        for name, grad in rotation.table_gradients(spec, rotated, side["grad_out"].to(real), side).items():
+            totals[gradient_name(name)] = _plus(grad, totals.get(gradient_name(name)))
+    return totals

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from ..._core.errors import require
 from ..plan import Config, DeviceLimits, is_power_of_two
+from .form import Form
 
 MAX_TILE = 2**17  # elements; beyond it a compile takes minutes and the result spills
 
@@ -79,8 +80,15 @@ class KernelCall:
     stages: int = 1
     descriptors: dict[str, Descriptor] = field(default_factory=dict)  # the parameters of `tensors` that take one
 
+    @property
+    def flat_values(self) -> dict[str, object]:
+        """With those of a norm's `Form` among them."""
+        form = self.values.get("F")
+        return self.values | (form._asdict() if isinstance(form, Form) else {})
+
     def __str__(self) -> str:
-        tile = "x".join(str(self.values[name]) for name in ("ROWS", "BLOCK", "COLUMNS", "DEPTH") if name in self.values)
+        values = self.flat_values
+        tile = "x".join(str(values[name]) for name in ("ROWS", "BLOCK", "COLUMNS", "DEPTH") if name in values)
         name = self.kernel if self.kernel == "sum_partials" else f"{self.kernel}_{tile}"
         return f"{name}_descriptors" if self.descriptors else name
 

@@ -2,27 +2,30 @@
 
 import importlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
 from ... import _compat
-from ..._core.dtypes import QUANTISED_MAX, dtype_name
+from ..._core.dtypes import dtype_name
 from ..._core.errors import Unsupported
 from ..._core.layout import ACCESS_BYTES, Layout, Layouts
 from ..._core.program import Address, CurrentStream, Kernel, Launch, Ref
 from ..._core.sizes import Size, concrete, replace_all
+from .form import Form
 from .kernel_call import INTEL_LANES, Descriptor, KernelCall, Limits, intel_limits
+from .kernels.steps import INTERPRETED
 
 _JitFunction = Any  # Triton has no annotations that can be checked
 
 
 class _Pointer:
-    """All that Triton asks of a tensor in order to compile. Quantised data goes in as bytes."""
+    """All that Triton asks of a tensor in order to compile. Quantised data and its powers of two go in as bytes."""
 
     def __init__(self, layout: Layout, unaligned: bool) -> None:
-        self.dtype = torch.uint8 if layout.dtype in QUANTISED_MAX else layout.dtype
+        self.dtype = torch.uint8 if layout.dtype.itemsize == 1 else layout.dtype
         self._address = ACCESS_BYTES // 2 if unaligned or layout.address % ACCESS_BYTES else 0
 
     def data_ptr(self) -> int:
@@ -63,13 +66,20 @@ def _function(call: KernelCall) -> _JitFunction:
     return getattr(importlib.import_module(f".kernels.{call.module}", __package__), call.kernel)
 
 
+def _for_triton(value: object) -> object:
+    if isinstance(value, Form) and INTERPRETED:  # which would make tensors of a tuple's numbers
+        return SimpleNamespace(**{name: _for_triton(each) for name, each in value._asdict().items()})
+    if isinstance(value, Form):
+        return Form._make(tl.constexpr(_for_triton(each)) for each in value)
+    return getattr(tl, dtype_name(value)) if isinstance(value, torch.dtype) else value
+
+
 def _arguments(call: KernelCall, layouts: Layouts, pointer: Callable[[str], object]) -> dict[str, object]:
     """For each of the kernel's parameters. `pointer` gives what stands for a tensor that has no descriptor."""
 
     def argument(parameter: str) -> object:
         if parameter in call.values:
-            value = call.values[parameter]
-            return getattr(tl, dtype_name(value)) if isinstance(value, torch.dtype) else value
+            return _for_triton(call.values[parameter])
         name = call.tensors.get(parameter, "")
         if parameter in call.descriptors:
             return _Described(Ref(name), call.descriptors[parameter])
@@ -95,7 +105,7 @@ def compile_call(call: KernelCall, layouts: Layouts) -> Any:  # noqa: ANN401
     function = _function(call)
     specialised = _compat.triton_specialised_parameters(function)
     # Slices of odd-width rows start anywhere. All must get one kernel, or their sums differ in order.
-    unaligned = call.values.get("ALIGN") == 1
+    unaligned = call.flat_values.get("ALIGN") == 1
 
     def stand_in(parameter: str, value: object) -> object:
         if isinstance(value, _Described):

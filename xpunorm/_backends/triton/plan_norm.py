@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from ..._core.dtypes import QUANTISED_MAX
 from ..._core.errors import require
-from ..._core.rows import NormTask, Strides
+from ..._core.rows import NormTask
 from ..._core.sizes import divide_up
-from ..._schema.operands import PARAMETER_GRADIENTS, STRIDED
-from ..plan import Plan, Planner, backward_blocks, backward_scratch, next_power_of_two
+from ..plan import Plan, Planner, next_power_of_two
+from . import norm_calls
+from .form import Form
 from .kernel_call import INTEL_LANES, IntelCore, KernelCall, Limits, TileConfig, check_config
 
 _MAX_TILES = 2**31 - 1
@@ -20,7 +20,7 @@ _MAX_TILES = 2**31 - 1
 class NormConfig(TileConfig):
     warps: int
     stages: int = 1  # backward: loads run this many steps ahead, less one
-    resident: int = 1  # backward: programs per compute unit
+    resident: int = 1  # backward: programs per compute unit; with 0, each takes one step
     reload: int = 0  # backward: 1 reads the weight again for each row, to save registers
 
 
@@ -52,7 +52,7 @@ def _per_intel_lane(task: NormTask, core: IntelCore) -> int:
 
 
 def _intel_config(task: NormTask, limits: Limits, core: IntelCore, per_lane: int, fewest_warps: int = 4) -> NormConfig:
-    per_warp, padded = INTEL_LANES * per_lane, next_power_of_two(task.width)
+    per_warp, padded = INTEL_LANES * per_lane, next_power_of_two(task.widest)
     widest = per_warp * limits.max_warps
     # The forward streams a wider row, and keeps sums and squares beside each piece.
     streamed = task.stage == "forward" and padded > widest
@@ -64,11 +64,19 @@ def _intel_config(task: NormTask, limits: Limits, core: IntelCore, per_lane: int
     return NormConfig(rows, columns, warps, resident=1 if task.stage == "forward" else core.threads // warps)
 
 
+def _elementwise_config(task: NormTask, limits: Limits, tile: int, per_thread: int) -> NormConfig:
+    columns = min(next_power_of_two(task.width), tile)
+    rows = _rows(tile, columns)
+    return NormConfig(rows, columns, _warps(rows * columns, per_thread, limits), resident=8 * bool(task.summed_grads))
+
+
 def default_config(task: NormTask, limits: Limits) -> NormConfig:
     """Never depends on the row count, so neither do the bits of a row's result."""
     if limits.intel:
         return _intel_config(task, limits, limits.intel, _per_intel_lane(task, limits.intel))
-    padded = next_power_of_two(task.width)
+    if task.elementwise:
+        return _elementwise_config(task, limits, 1024, 8)
+    padded = next_power_of_two(task.widest)
     slim = task.real == torch.float32 and limits.kind == "cuda"
     if task.stage == "forward":
         columns = padded if padded <= (32768 if slim and task.vector > 1 else 8192) else 16384 if slim else 4096
@@ -80,7 +88,7 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
             return NormConfig(rows, columns, 1 if rows == 1 else 2)
         per_thread = 16 if columns <= 8192 or task.bytes_read > 2 or columns < padded else 32
         return NormConfig(rows, columns, max(4, _warps(rows * columns, per_thread, limits)))
-    light = len(task.parameter_grads) <= 1 and "gate" not in task.layouts
+    light = len(task.summed_grads) <= 1 and "gate" not in task.layouts
     columns = padded if padded <= ((16384 if light and task.vector > 1 else 8192) if slim else 4096) else 4096
     rows, reload = _rows(4096, columns), int(columns > 8192)
     warps = _warps(rows * columns, 32 if slim and columns != 4096 else 16, limits)
@@ -96,7 +104,9 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
         most = _per_intel_lane(task, core)  # a call with few steps may have room for twice that
         shapes = itertools.product((most, max(1, most // 2), most * 2), (2, 4, 8))
         return [_intel_config(task, limits, core, *shape) for shape in shapes]
-    found, padded = [default_config(task, limits)], next_power_of_two(task.width)
+    if task.elementwise:
+        return [_elementwise_config(task, limits, *shape) for shape in itertools.product((1024, 2048, 4096), (8, 16))]
+    found, padded = [default_config(task, limits)], next_power_of_two(task.widest)
     if task.stage == "forward":
         for tile, per_thread in itertools.product((1024, 2048, 4096), (16, 32, 64)):
             columns = padded if padded <= 32768 else tile * 4
@@ -113,58 +123,18 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
     return list(dict.fromkeys(found))
 
 
-def _sum_call(task: NormTask, limits: Limits, tensors: dict[str, str], blocks: int) -> KernelCall:
-    columns = task.groups * task.width
-    block = 4096 if limits.kind == "cpu" else 8 if columns <= 1024 else 16 if columns <= 4096 else 32
-    tile = 512 if limits.intel else 8192 if limits.kind == "cuda" and block > 16 else 4096
-    rows = 2 if limits.kind == "cpu" else tile // block
-    values: dict[str, object] = {"blocks": blocks, "COLUMNS": columns, "ROWS": rows, "BLOCK": block}
-    programs = divide_up(columns, block) * len(task.parameter_grads)
-    return KernelCall("backward", "sum_partials", tensors, values, programs, warps=8)
-
-
 def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]:
     check_config(config, limits, config.stages, warps=config.warps)
-    require(1 <= config.resident <= 64, f"resident must be from 1 to 64, got {config.resident}")
-    spec, row_tiles = task.spec, divide_up(task.rows, config.rows) * task.groups
-    require(row_tiles <= _MAX_TILES, f"it takes at most {_MAX_TILES} tiles of rows")
-    values: dict[str, object] = {
-        f"{name}_strides": tuple(task.strides.get(name, Strides())) for name in STRIDED[task.stage]
-    }
-    values |= {"rows": task.rows, "middle": task.middle, "inner": task.inner if task.strided else 1}
-    values |= {
-        "WIDTH": task.width,
-        "GROUPS": task.groups,
-        "STRIDED": task.strided,
-        "ALIGN": task.vector,
-        "REAL": task.real,
-        "CENTER": spec.center,
-        "WEIGHT_OFFSET": spec.weight_offset,
-        "GATE_FIRST": spec.gate_first,
-        "SILU": spec.silu,
-        "ROWS": config.rows,
-        "BLOCK": config.columns,
-    }
+    least = int(task.op not in ("glu", "scaled_add", "qk_norm_rope") or bool(task.summed_grads))
+    require(least <= config.resident <= 64, f"resident must be from {least} to 64, got {config.resident}")
+    require(config.columns > 1 or not task.rotation, "columns must be at least 2, to hold a pair")
+    require(
+        divide_up(task.rows, config.rows) * task.groups <= _MAX_TILES, f"it takes at most {_MAX_TILES} tiles of rows"
+    )
     if task.stage == "forward":
-        values |= {"EPS": spec.eps, "LIMIT": QUANTISED_MAX.get(spec.out_dtype, 0), "NATIVE_FP8": limits.native_fp8}
-        values |= {"SUM": spec.sum_dtype, "NORMALISED": spec.normalised_dtype, "PRODUCT": spec.product_dtype}
-        tensors = {name: name for name in task.layouts}
-        return Plan([KernelCall("forward", "forward", tensors, values, row_tiles, config.warps)])
-
-    tiles = divide_up(task.width, config.columns)
-    blocks = backward_blocks(task, config.rows, tiles, limits.compute_units * config.resident)
-    scratch = backward_scratch(task, blocks, tiles)
-    tensors = {name: name for name in (*task.layouts, *scratch)}
-    values |= {"blocks": blocks, "FROM_OUTPUT": task.from_output, "TILE_SLOTS": next_power_of_two(tiles)}
-    values |= {"STAGES": config.stages, "RELOAD": bool(config.reload)}
-    calls = []
-    for measure in (True, False) if tiles > 1 else (False,):
-        sums = {name.upper(): name in tensors and not measure for name in PARAMETER_GRADIENTS}
-        own = {**values, **sums, "MEASURE": measure}
-        calls.append(KernelCall("backward", "backward", tensors, own, blocks * tiles * task.groups, config.warps))
-    if task.parameter_grads:
-        calls.append(_sum_call(task, limits, tensors, blocks))
-    return Plan(calls, scratch)
+        return norm_calls.forward(task, Form(config.rows, config.columns, NATIVE_FP8=limits.native_fp8), config.warps)
+    form = Form(config.rows, config.columns, config.stages, bool(config.reload))
+    return norm_calls.backward(task, form, config.warps, limits.compute_units * config.resident, limits)
 
 
 PLANNER = Planner(default_config, candidates, plan)

@@ -12,7 +12,11 @@ from ..._ops.norm import entry
 from ..._ops.norm.call import NormCall
 from ..._schema.ops import NORM_OPS
 
-_OPS = {(op.center, op.adds, op.gated): name for name, op in NORM_OPS.items() if not op.quantised}
+_OPS = {
+    (op.center, op.adds, op.gated): name
+    for name, op in NORM_OPS.items()
+    if not (op.quantised or op.elementwise or op.rotary)
+}
 
 # All that a norm's output dtype depends on: the input's dtype, the weight's, and the autocast in force.
 Situation = tuple[torch.dtype, torch.dtype | None, tuple[str, torch.dtype] | None]

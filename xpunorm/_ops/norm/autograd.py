@@ -11,7 +11,7 @@ from ..._backends.torch import formulas
 from ..._core.layout import Tensors
 from ..._core.spec import NormSpec, row_split
 from ..._runtime import cache, memory, selection
-from ..._schema.operands import NORM_INPUTS, NORM_RESULTS, Gradient, Saved, gradient_name
+from ..._schema.operands import NORM_INPUTS, NORM_RESULTS, Gradient, Saved, gradient_name, joined, sides
 from .. import registry, route
 from . import programs, traced, validate
 from .shapes import Backward, result_names
@@ -24,16 +24,18 @@ _GRADIENT_NAMES = {name: gradient_name(name) for name in NORM_INPUTS | NORM_RESU
 # As sets of names, which are quicker to ask than the table.
 _SAVED = {kind: {name for name, each in NORM_INPUTS.items() if each.saved is kind} for kind in Saved}
 _ALWAYS_SAVED, _SAVED_WITH_OUTPUT = _SAVED[Saved.ALWAYS], _SAVED[Saved.ALWAYS] | _SAVED[Saved.WITH_OUTPUT]
-_ALWAYS_WRITTEN, _AS_INPUT = (
+_ALWAYS_WRITTEN, _AS_INPUT, _IN_TORCH = (
     {name for name, each in NORM_INPUTS.items() if each.gradient is kind}
-    for kind in (Gradient.ALWAYS, Gradient.AS_INPUT)
+    for kind in (Gradient.ALWAYS, Gradient.AS_INPUT, Gradient.IN_TORCH)
 )
+_OF_THE_SUM = ("input", "input_bias", "input_scale")
+_NOT_FROM_OUTPUT = {"gate", "modulation_scale", "modulation_shift"}
 
 
 def can_rebuild_from_output(spec: NormSpec, tensors: Tensors) -> bool:
     """Whether the normalised value can be had from the output. This waits for the device."""
     input, weight, bias = tensors["input"], tensors.get("weight"), tensors.get("bias")
-    if "gate" in tensors or input.numel() == 0:
+    if not _NOT_FROM_OUTPUT.isdisjoint(tensors) or input.numel() == 0:
         return False
     if weight is None and bias is None:
         return True
@@ -57,30 +59,58 @@ class _Kept(NamedTuple):
     backend: str | None
     saved: tuple[str, ...]  # the names of those tensors
     inputs: dict[str, bool]  # in order, with whether each needs a gradient
-    outputs: tuple[str, ...]  # stats, which is the last, need not have been returned
+    outputs: tuple[str, ...]  # the statistics, which are the last, need not have been returned
 
 
 class _Context(registry.Context, Protocol):
     kept: _Kept
 
 
+def _passes_through(spec: NormSpec, name: str, tensor: Tensor, tensors: Tensors) -> bool:
+    """Whether the operand's gradient is one that there is anyway: the input's, or the result's."""
+    input = tensors["input"]
+    if name in _AS_INPUT:
+        return not spec.normalise or (tensor.dtype == input.dtype and not _is_scaled(spec, tensors))
+    return name == "modulation_shift" and tensor.shape == input.shape
+
+
+def _is_scaled(spec: NormSpec, tensors: Tensors) -> bool:
+    return spec.input_factor != 1 or "input_scale" in tensors
+
+
 def _save(
     ctx: _Context, spec: NormSpec, backend: str | None, tensors: Tensors, results: Tensors, from_output: bool
 ) -> None:
     """What is saved does not depend on the backend: checkpointing may recompute it on another."""
-    input, to_save = tensors["input"], _SAVED_WITH_OUTPUT if from_output or "gate" in tensors else _ALWAYS_SAVED
-    saved = {"source": results["out"] if from_output else input if spec.sum_dtype is None else results["residual_out"]}
-    wanted, inputs = [], {}
+    wanted, inputs = {}, {}
+    for name, tensor in tensors.items():
+        inputs[name] = needed = tensor.requires_grad
+        if name in _ALWAYS_WRITTEN or (
+            needed and name not in _IN_TORCH and not _passes_through(spec, name, tensor, tensors)
+        ):
+            wanted[_GRADIENT_NAMES[name]] = tensor.dtype
+    remade = from_output or "gate" in tensors or "grad_modulation_scale" in wanted
+    to_save = _SAVED_WITH_OUTPUT if remade else _ALWAYS_SAVED
+    if "grad_input_scale" in wanted:
+        to_save = to_save | _SAVED[Saved.WITH_SCALE]
+    if "grad_modulation_shift" in wanted:
+        to_save = to_save | _SAVED[Saved.FOR_SHAPE]
+
+    saved = {}
+    if spec.normalise or "gate" in tensors or inputs.get("cos") or inputs.get("sin"):
+        made = "out" if from_output else None if spec.sum_dtype is None else "residual_out"
+        saved["source"] = results[made] if made else tensors["input"]
+        if "input_k" in tensors:
+            saved["source_k"] = tensors["input_k"]
     for name, tensor in tensors.items():
         if name in to_save:
             saved[name] = tensor
-        inputs[name] = needed = tensor.requires_grad
-        if name in _ALWAYS_WRITTEN or (needed and not (name in _AS_INPUT and tensor.dtype == input.dtype)):
-            wanted.append((_GRADIENT_NAMES[name], tensor.dtype))
-    saved["stats"] = results["stats"]
+    for name in ("stats", "stats_k"):
+        if name in results:
+            saved[name] = results[name]
     ctx.save_for_backward(*saved.values())
     ctx.set_materialize_grads(False)
-    ctx.kept = _Kept(Backward(spec, tuple(wanted), from_output), backend, tuple(saved), inputs, tuple(results))
+    ctx.kept = _Kept(Backward(spec, tuple(wanted.items()), from_output), backend, tuple(saved), inputs, tuple(results))
 
 
 def run_backward(
@@ -88,7 +118,7 @@ def run_backward(
 ) -> Tensors:
     """The wanted gradients from BACKWARD_INPUTS, by whichever route fits."""
     differentiable = torch.is_grad_enabled() or grad_stats is not None
-    plain = route.plain(tensors) is not None and not tensors["source"].is_meta
+    plain = route.plain(tensors) is not None and not tensors["grad_out"].is_meta
     if plain and not differentiable:
         return programs.run_backward(backward, tensors, backend)
     if not differentiable and not _compat.is_transformed():
@@ -101,28 +131,52 @@ def run_backward(
     return {name: values[name].to(dtype) for name, dtype in wanted}
 
 
+def _of_the_sum(kept: _Kept, grad_sum: Tensor, saved: Tensors) -> Tensors:
+    """Where no norm's result was used. Autograd casts each gradient to its tensor's dtype."""
+    spec, wanted = kept.backward.spec, dict(kept.backward.wanted)
+    results = {"grad_input": grad_sum, "grad_residual": grad_sum}
+    if _is_scaled(spec, saved) or (not spec.normalise and "grad_input_bias" in wanted):
+        own = tuple((gradient, wanted[gradient]) for gradient in map(gradient_name, _OF_THE_SUM) if gradient in wanted)
+        alone = Backward(NormSpec(0.0, grad_sum.dtype, normalise=False, input_factor=spec.input_factor), own)
+        tensors = {"grad_out": grad_sum} | {name: saved[name] for name in _OF_THE_SUM if name in saved}
+        return results | run_backward(alone, tensors, kept.backend)
+    if "grad_input_bias" in wanted:
+        results["grad_input_bias"] = grad_sum.to(saved["stats"].dtype).sum_to_size(grad_sum.shape[-1:])
+    return results
+
+
+def _of_a_rotation(kept: _Kept, tensors: Tensors) -> Tensors:
+    """Of those sides whose results were used."""
+    each_side, each_wanted = sides(tensors), sides(dict(kept.backward.wanted))
+    used = [at for at, side in enumerate(each_side) if "grad_out" in side]
+    tensors = joined([{"grad_out": each_side[at]["grad_out"]} | each_side[at] for at in used])
+    backward = kept.backward._replace(wanted=tuple(joined([each_wanted[at] for at in used]).items()))
+    results = run_backward(backward, tensors, kept.backend)
+    results = joined([{}, results]) if used == [1] else results
+    if kept.inputs["cos"] or kept.inputs.get("sin"):
+        results |= formulas.table_gradients(backward.spec, tensors)
+    return results
+
+
 def _gradients(ctx: _Context, grad_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
     """For each input, from those of the outputs."""
-    backward, backend, saved_names, inputs, outputs = ctx.kept
+    backward, backend, saved_names, inputs, outputs = kept = ctx.kept
     saved = dict(zip(saved_names, ctx.saved_tensors, strict=True))
     incoming = {
         _GRADIENT_NAMES[name]: grad for name, grad in zip(outputs, grad_outputs, strict=False) if grad is not None
     }
-    grad_stats = incoming.pop("grad_stats", None)
-    if "grad_out" in incoming:
-        results = run_backward(backward, incoming | saved, backend, grad_stats)
-    elif grad_stats is not None:
-        results = run_backward(
-            backward, {"grad_out": torch.zeros_like(saved["source"])} | incoming | saved, backend, grad_stats
-        )
-    elif (grad_sum := incoming.get("grad_residual_out")) is not None:
-        # Only the sum was used; autograd casts each gradient to its tensor's dtype.
-        results = {"grad_input": grad_sum}
-        if inputs.get("input_bias"):
-            results["grad_input_bias"] = grad_sum.to(saved["stats"].dtype).sum_to_size(grad_sum.shape[-1:])
-    else:
+    if (grad_stats := incoming.pop("grad_stats", None)) is not None and "grad_out" not in incoming:
+        incoming = {"grad_out": torch.zeros_like(saved["source"])} | incoming
+    if not incoming:
         return [None] * len(inputs)
-    results.setdefault("grad_residual", results["grad_input"])
+    if backward.spec.rotary_dim:
+        results = _of_a_rotation(kept, incoming | saved)
+    elif "grad_out" in incoming and "source" in saved:
+        results = run_backward(backward, incoming | saved, backend, grad_stats)
+        results.setdefault("grad_residual", results["grad_input"])
+        results.setdefault("grad_modulation_shift", incoming["grad_out"])
+    else:
+        results = _of_the_sum(kept, next(iter(incoming.values())), saved)
     return [results.get(_GRADIENT_NAMES[name]) if needed else None for name, needed in inputs.items()]
 
 
@@ -137,7 +191,8 @@ class EagerNorm(torch.autograd.Function):
         _save(ctx, cast(NormSpec, prepared.program.problem.spec), backend, tensors, results, from_output)
         # From the output, rstd cannot be taken again, so a double backward needs it to be a result.
         if not from_output:
-            del results["stats"]
+            results.pop("stats", None)
+            results.pop("stats_k", None)
         return tuple(results.values())
 
     @staticmethod

@@ -8,12 +8,15 @@ from ..._backends.torch.backend import without_autocast
 from ..._core.layout import Tensors
 from ..._core.spec import NormSpec
 from ..._runtime import cache, selection
-from ..._schema.operands import DESTINATIONS, STAGES
+from ..._schema.operands import DESTINATIONS, NORM_RESULTS, STAGES, joined, sides
 from ..._schema.ops import NORM_OPS
 from .. import checks, nested, route, sharding
 from . import autograd, programs, traced, validate
 from .call import NormCall
 from .shapes import Forward, result_names
+from .validate_rotation import sides_differ
+
+_IN_PLACE = {name: NORM_RESULTS[name].may_replace[0] for name in DESTINATIONS}
 
 
 def norm(call: NormCall, arguments: route.Arguments) -> Tensors:
@@ -31,13 +34,16 @@ def norm(call: NormCall, arguments: route.Arguments) -> Tensors:
     except (LookupError, RuntimeError, TypeError, ValueError):
         return _traced(call, arguments)  # which takes a nested input, and otherwise names what is wrong
     # 8.0 equals 8, but is not taken for it, and the answer must not depend on what the cache holds.
-    key = (call, training, backend, type(call.group_size), type(width), width, *tensors)
+    key = (call, training, backend, type(call.group_size), type(call.block_size), type(width), width, *tensors)
     if (found := cache.find(key, tensors)) is None:
         if not route.has_memory(tensors):
             return _traced(call, arguments)
         if (with_numbers := checks.with_numbers(call)) is not call:
             return norm(with_numbers, arguments)
-        found = programs.add_forward(key, _checked(call, arguments), tensors, backend)
+        forward = _checked(call, arguments)
+        if sides_differ(tensors):
+            return _one_side_at_a_time(call, arguments)
+        found = programs.add_forward(key, forward, tensors, backend)
     if training:
         return autograd.run_eagerly(found, tensors, backend, call.memory_efficient)
     if call.inplace or "out" in tensors:
@@ -47,10 +53,17 @@ def norm(call: NormCall, arguments: route.Arguments) -> Tensors:
 
 def _overwritten(call: NormCall, tensors: Tensors) -> Tensors:
     """The destinations that `inplace` makes of the arguments."""
-    names = {"residual_out": "residual"} if call.inplace == "residual" else {"out": "input", "residual_out": "residual"}
+    names = {"residual_out": "residual"} if call.inplace == "residual" else _IN_PLACE
     if "out" in names and "out" in tensors:
         raise ValueError(f"{call.op}: out must be None with inplace=True, which writes into input")
     return {destination: tensors[name] for destination, name in names.items() if name in tensors}
+
+
+def _one_side_at_a_time(call: NormCall, arguments: route.Arguments) -> Tensors:
+    tensors = route.present(arguments)
+    if call.inplace and route.plain(arguments) is not None and route.has_memory(tensors):
+        programs.check_writable(tensors | _overwritten(call, tensors))
+    return joined([norm(call, side) for side in sides(tensors)])
 
 
 def _checked(call: NormCall, arguments: route.Arguments) -> Forward:
@@ -66,6 +79,8 @@ def _traced(call: NormCall, arguments: route.Arguments) -> Tensors:
     if nested.is_nested(arguments):
         return _nested(call, arguments)
     forward, tensors = _checked(call, arguments), route.present(arguments)
+    if sides_differ(tensors):
+        return _one_side_at_a_time(call, arguments)
     written = {name: tensor for name, tensor in tensors.items() if name in DESTINATIONS}
     inputs = {name: tensor for name, tensor in tensors.items() if name not in DESTINATIONS}
     if call.inplace:
@@ -78,7 +93,7 @@ def _traced(call: NormCall, arguments: route.Arguments) -> Tensors:
         return traced.norm(forward, inputs, selection.scoped(call.backend))
     # The op that writes returns nothing, so it is given every result to fill.
     input, spec = inputs["input"], forward.spec
-    for name in result_names(forward, written):
+    for name in result_names(forward, [*written, *inputs]):
         written[name] = input.new_empty(input.shape, dtype=spec.out_dtype if name == "out" else spec.sum_dtype)
     traced.norm_into(spec, inputs, written, selection.scoped(call.backend))
     return written
@@ -87,7 +102,7 @@ def _traced(call: NormCall, arguments: route.Arguments) -> Tensors:
 def _nested(call: NormCall, arguments: route.Arguments) -> Tensors:
     input, shape = arguments["input"], call.normalized_shape
     assert input is not None
-    dims = len(shape) if isinstance(shape, tuple) and shape else 1
+    dims = len(shape) if isinstance(shape, tuple) and shape else 2 if call.rotation else 1
     if input.layout != torch.jagged:
         if call.inplace or arguments.get("out") is not None:
             raise NotImplementedError(f"{call.op}: out and inplace take jagged nested tensors, and this one is strided")
@@ -102,12 +117,15 @@ def _nested(call: NormCall, arguments: route.Arguments) -> Tensors:
 def _is_torchs_layer_norm(call: NormCall, arguments: route.Arguments) -> bool:
     """Which alone can normalise along a ragged dimension."""
     as_torch = NormCall("layer_norm", call.eps, 0.0, call.backend, call.normalized_shape)
-    return call == as_torch and arguments.get("out") is None and selection.requested(call.backend) in (None, "torch")
+    more = route.present(arguments).keys() - {"input", "weight", "bias"}
+    return call == as_torch and not more and selection.requested(call.backend) in (None, "torch")
 
 
 def _sharded(call: NormCall, spec: NormSpec, tensors: Tensors, written: Tensors) -> Tensors:
     def run(local: Tensors) -> Tensors:
-        return {name: t for name, t in norm(call, local).items() if name not in written and name != "stats"}
+        return {
+            name: t for name, t in norm(call, local).items() if name not in written and not name.startswith("stats")
+        }
 
     targets = [name for name, tensor in tensors.items() if any(tensor is each for each in written.values())]
     row_dims = range(tensors["input"].ndim - spec.dims)

@@ -1,44 +1,57 @@
 """Refuses a destination whose memory overlaps itself or another argument."""
 
+from functools import lru_cache
+
 from torch import Tensor
 
 from ..._core.layout import Tensors
 from ..._schema.operands import DESTINATIONS, NORM_RESULTS
+from ..._schema.ops import ROTARY_LABELS
+
+_Dims = tuple[tuple[int, int], ...]
+_MOST_CHOICES = 16
 
 
-def _dims(tensor: Tensor) -> list[tuple[int, int]]:
+def _dims(tensor: Tensor) -> _Dims:
     """(stride in bytes, size), the largest stride first, with the bytes of one element last."""
     steps = [(step * tensor.itemsize, size) for step, size in zip(tensor.stride(), tensor.shape, strict=True)]
-    return [*sorted((dim for dim in steps if dim[1] > 1), reverse=True), (1, tensor.itemsize)]
+    return *sorted((dim for dim in steps if dim[1] > 1), reverse=True), (1, tensor.itemsize)
 
 
-def _extent(dims: list[tuple[int, int]]) -> int:
+def _extent(dims: _Dims) -> int:
     return 1 + sum(step * (size - 1) for step, size in dims)
 
 
-def _is_nested(dims: list[tuple[int, int]]) -> bool:
+def _is_nested(dims: _Dims) -> bool:
     return all(step >= _extent(dims[at + 1 :]) for at, (step, _) in enumerate(dims))
 
 
-def _reachable(distance: int, dims: list[tuple[int, int]]) -> bool:
-    """Whether two bytes of one nested layout lie `distance` apart."""
-    if not dims:
+def _reachable(distance: int, steps: list[tuple[int, int, int]]) -> bool:
+    """Whether some count of each (stride, fewest, most) adds up to `distance`. Past many choices it says yes."""
+    if not steps:
         return distance == 0
-    (step, size), rest = dims[0], dims[1:]
-    counts = (distance // step, distance // step + 1)
-    return any(abs(count) < size and _reachable(distance - count * step, rest) for count in counts)
+    (step, fewest, most), rest = steps[0], steps[1:]
+    low, high = (sum(each[0] * each[end] for each in rest) for end in (1, 2))
+    counts = range(max(fewest, -((high - distance) // step)), min(most, (distance - low) // step) + 1)
+    return len(counts) > _MOST_CHOICES or any(_reachable(distance - count * step, rest) for count in counts)
 
 
-def _overlap(a: Tensor, b: Tensor, distance: int) -> bool:
-    """Exact for equal layouts, such as two halves of a fused buffer; otherwise it errs towards yes."""
-    dims_a, dims_b = _dims(a), _dims(b)
-    if distance >= _extent(dims_a) or -distance >= _extent(dims_b):
-        return False
-    return dims_a != dims_b or _reachable(distance, dims_a)
+@lru_cache(256)
+def _overlap(a: _Dims, b: _Dims, distance: int) -> bool:
+    """Exact for slices of one buffer, such as q and k of a fused QKV; otherwise it may err towards yes."""
+    counts = {step: [0, 0] for step, _ in (*a, *b) if step}
+    for dims, end, sign in ((a, 1, 1), (b, 0, -1)):
+        for step, size in dims:
+            if step:
+                counts[step][end] += sign * (size - 1)
+    return _reachable(distance, [(step, *counts[step]) for step in sorted(counts, reverse=True)])  # type: ignore[misc]
 
 
-def _label(destination: str, tensors: Tensors) -> str:
-    return "residual" if destination == "residual_out" else "input" if tensors["out"] is tensors["input"] else "out"
+def _label(name: str, tensors: Tensors) -> str:
+    """As the user knows it."""
+    replaced = NORM_RESULTS[name].may_replace[0] if name in DESTINATIONS else name
+    name = replaced if name != "out" or tensors["out"] is tensors["input"] else name
+    return ROTARY_LABELS.get(name, name) if "cos" in tensors else name
 
 
 def check_destinations(tensors: Tensors) -> None:
@@ -56,10 +69,9 @@ def check_destinations(tensors: Tensors) -> None:
             if not -other_reach < (distance := address - start) < reach or other == destination:
                 continue
             if other in NORM_RESULTS[destination].may_replace and (
-                tensor is target
-                or (distance, tensor.stride(), tensor.itemsize) == (0, target.stride(), target.itemsize)
+                tensor is target or (distance, _dims(tensor), tensor.stride()) == (0, _dims(target), target.stride())
             ):
                 continue
-            if _overlap(target, tensor, distance):
-                label = _label(destination, tensors)
+            if tensor.numel() and _overlap(_dims(target), _dims(tensor), distance):
+                label, other = _label(destination, tensors), _label(other, tensors)
                 raise RuntimeError(f"{label} is written to, so it must not overlap {other}; they share memory")

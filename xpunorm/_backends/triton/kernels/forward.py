@@ -1,7 +1,7 @@
-"""The forward of every norm: load (add, gate), reduce, scale (weight, bias, gate), store (quantise).
+"""The forward of every norm: load (scale, add, gate), reduce, scale (weight, bias, gate, modulate, rotate), store.
 
 A program takes ROWS rows. A row that fits in BLOCK columns is read once and held; a wider one is
-read again on each pass.
+read again on each pass. `F` is the kernel's constants, a `Form` of ../form.py.
 """
 
 from collections import namedtuple
@@ -9,44 +9,34 @@ from collections import namedtuple
 import triton
 import triton.language as tl
 
-from .steps import (
-    activation,
-    all_finite,
-    inverse_root,
-    is_finite,
-    locate,
-    parameter,
-    quantise,
-    read,
-    round_to,
-    shrink_factor,
-    starts,
-    sum_both,
-    write,
-)
+from .quantise import magnitude_bits, quantise, raise_amax, store_blocks, unit_of
+from .rotation import Tables, own_side, rotate
+from .rows import Span, load, load_broadcast, locate, span_of, starts, store
+from .steps import activation, all_finite, inverse_root, is_finite, product, round_to, shrink_factor, sum_both
 
 # Pointers to the start of each row, or None: for the steps before the statistics, those after, and the store.
-Before = namedtuple("Before", "input input_bias residual gate")
-After = namedtuple("After", "weight bias gate")
+Before = namedtuple("Before", "input input_bias input_scale residual gate")
+After = namedtuple("After", "weight bias gate modulation_scale modulation_shift tables place")
 Results = namedtuple("Results", "out residual_out stats scale row_scale amax")
 # The mean is a sum of two, because one number cannot hold it closely enough when it dwarfs the spread.
 Moments = namedtuple("Moments", "rstd mean rest")
-# The kernel's constants.
-Form = namedtuple("Form", "WIDTH REAL EPS SUM SILU CENTER WEIGHT_OFFSET NORMALISED PRODUCT LIMIT NATIVE_FP8")
 
 
 @triton.jit
-def _source(before, columns, live, F):
+def _source(before, span, live, F):
     """What is normalised; zero outside the row."""
-    inside = live & (columns < F.WIDTH)
-    x = read(before.input + columns, inside, F.REAL)
+    x = load(before.input, span, live, F)
     if before.input_bias is not None:
-        x += parameter(before.input_bias, columns, live, F.WIDTH, F.REAL)
+        x += load(before.input_bias, span, live, F)
+    if before.input_scale is not None:
+        x = product(x, load_broadcast(before.input_scale, span, live, F, F.FLAT_INPUT_SCALE))
+    if F.INPUT_FACTOR != 1:
+        x = product(x, tl.full((), F.INPUT_FACTOR, F.REAL))
     if before.residual is not None:
-        x += read(before.residual + columns, inside, F.REAL)
+        x += load(before.residual, span, live, F)
     x = round_to(x, F.SUM)
     if before.gate is not None:
-        x *= activation(read(before.gate + columns, inside, F.REAL), F.SILU)
+        x *= activation(load(before.gate, span, live, F), F.ACTIVATION)
     return x
 
 
@@ -68,11 +58,11 @@ def _measure(held, scale, before, live, F, BLOCK: tl.constexpr):
         squares = tl.zeros((live.shape[0], BLOCK), F.REAL)
         sums = squares if held is None else tl.full((live.shape[0], BLOCK), -0.0, F.REAL)
         for start in range(0, F.WIDTH, BLOCK):
-            columns = start + tl.arange(0, BLOCK)[None, :]
-            x = held if held is not None else _source(before, columns, live, F)
+            span = span_of(start, F, BLOCK)
+            x = held if held is not None else _source(before, span, live, F)
             x *= scale
             if F.CENTER and second:
-                x = tl.where(columns < F.WIDTH, x - mean, 0.0)
+                x = tl.where(span.inside, x - mean, 0.0)
             sums += x
             squares = tl.fma(x, x, squares)
         if not F.CENTER:
@@ -88,91 +78,116 @@ def _measure(held, scale, before, live, F, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _result(x, moments, held_weight, after, columns, live, F):
-    y = round_to((x - moments.mean - moments.rest if F.CENTER else x) * moments.rstd, F.NORMALISED)
+def _result(y, moments, held_weight, after, span, live, F):
+    if moments is not None:
+        y = round_to((y - moments.mean - moments.rest if F.CENTER else y) * moments.rstd, F.NORMALISED)
     if after.weight is not None:
-        w = held_weight if held_weight is not None else parameter(after.weight, columns, live, F.WIDTH, F.REAL)
+        w = held_weight if held_weight is not None else load(after.weight, span, live, F)
         if F.WEIGHT_OFFSET != 0:
             w += tl.full((), F.WEIGHT_OFFSET, F.REAL)
         unweighted, y = y, round_to(y * w, F.PRODUCT)
     if after.bias is not None:
-        b = parameter(after.bias, columns, live, F.WIDTH, F.REAL)
+        b = load(after.bias, span, live, F)
         y = tl.fma(unweighted, w, b) if after.weight is not None and F.PRODUCT is None else y + b
     if after.gate is not None:
-        y *= activation(read(after.gate + columns, live & (columns < F.WIDTH), F.REAL), F.SILU)
+        y *= activation(load(after.gate, span, live, F), F.ACTIVATION)
+    if after.modulation_scale is not None:
+        scale = load_broadcast(after.modulation_scale, span, live, F, F.FLAT_MODULATION_SCALE)
+        y *= scale + tl.full((), F.MODULATION_OFFSET, F.REAL)
+    if after.modulation_shift is not None:
+        y += load_broadcast(after.modulation_shift, span, live, F, F.FLAT_MODULATION_SHIFT)
+    if after.tables is not None:
+        y = rotate(y, after.tables, after.place, span, live, F, False)
     return y
 
 
 @triton.jit
-def _unit(bits, scale, LIMIT: tl.constexpr):
-    """What one unit of the quantised result is worth, from the bits of each row's largest magnitude."""
-    if scale is not None:
-        return tl.load(scale)
-    else:  # a zero row gets a scale of one, and no scale is too small to invert
-        unit = bits.to(tl.float32, bitcast=True) * (1 / LIMIT)
-        return tl.where(bits == 0, 1.0, tl.where(unit < 2.0**-126, 2.0**-126, unit))
+def _store_tiles(held, held_weight, moments, before, after, results, live, F, BLOCK: tl.constexpr):
+    """Scales and stores the rows. Any scales are for blocks that a tile holds whole."""
+    largest = tl.zeros((live.shape[0], BLOCK // F.BLOCK_SIZE if F.LIMIT > 0 else 1), tl.int32)
+    for start in range(0, F.WIDTH, BLOCK):
+        span = span_of(start, F, BLOCK)
+        source = held if held is not None else _source(before, span, live, F)
+        y = _result(source, moments, held_weight, after, span, live, F)
+        # Not earlier: a wide row is read again, and in place this overwrites the residual.
+        if results.residual_out is not None:
+            store(results.residual_out, span, source, live, F)
+        if F.LIMIT > 0:
+            largest = tl.maximum(largest, store_blocks(y, results.out, results.row_scale, start, live, F))
+        else:
+            store(results.out, span, y, live, F)
+    if F.LIMIT > 0:
+        raise_amax(results.amax, largest, live)
 
 
 @triton.jit
-def _store(held, held_weight, moments, before, after, results, live, F, BLOCK: tl.constexpr):
-    """Scales and stores the rows. A quantised result first takes a pass for its largest magnitudes, and gives those."""
+def _store_with_one_scale(
+    held, held_weight, moments, before, after, results, block, live, F, SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Quantises block number `block` of SIZE elements, after a pass for its largest magnitudes. Gives those."""
     if held is not None:
-        y = _result(held, moments, held_weight, after, tl.arange(0, BLOCK)[None, :], live, F)
+        y = _result(held, moments, held_weight, after, span_of(0, F, BLOCK), live, F)
     largest = tl.zeros(live.shape, tl.int32)
-    for storing in tl.static_range(0 if F.LIMIT > 0 else 1, 2):
-        for start in range(0, F.WIDTH, BLOCK):
-            columns = start + tl.arange(0, BLOCK)[None, :]
-            inside = live & (columns < F.WIDTH)
-            source = held if held is not None else _source(before, columns, live, F)
-            result = y if held is not None else _result(source, moments, None, after, columns, live, F)
-            if not storing:  # magnitudes order as their bits do, with NaN above all
-                bits = result.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
-                largest = tl.maximum(largest, tl.max(tl.where(columns < F.WIDTH, bits, 0), 1)[:, None])
+    for storing in tl.static_range(2):
+        if storing:
+            unit, inverse = unit_of(largest, results.scale, F)
+        for start in range(0, SIZE, BLOCK):
+            columns = block * SIZE + start + tl.arange(0, BLOCK)[None, :]
+            inside = (columns < F.WIDTH) & (columns < block * SIZE + SIZE) if SIZE < F.WIDTH else columns < F.WIDTH
+            span = Span(start, inside, inside, columns, columns)
+            source = held if held is not None else _source(before, span, live, F)
+            result = y if held is not None else _result(source, moments, None, after, span, live, F)
+            if not storing:
+                largest = tl.maximum(largest, tl.max(magnitude_bits(result, inside), 1)[:, None])
             else:
-                # Not earlier: a wide row is read again, and in place this overwrites the residual.
                 if results.residual_out is not None:
-                    write(results.residual_out + columns, source, inside)
-                if F.LIMIT > 0:
-                    scaled = result.to(tl.float32) * (1 / _unit(largest, results.scale, F.LIMIT))
-                    tl.store(results.out + columns, quantise(scaled, F.LIMIT, F.NATIVE_FP8), inside)
-                else:
-                    write(results.out + columns, result, inside)
+                    store(results.residual_out, span, source, live, F)
+                scaled = result.to(tl.float32) * inverse
+                tl.store(results.out + columns, quantise(scaled, F.LIMIT, F.NATIVE_FP8), live & inside)
+    if results.scale is None:
+        tl.store(results.row_scale + block, unit, live)
     return largest
 
 
 @triton.jit
-def _publish(largest, moments, results, index, live, F):
-    """Stores what there is one of for each row, and amax."""
-    if F.LIMIT > 0:
-        if results.scale is None:
-            tl.store(results.row_scale + index, _unit(largest, results.scale, F.LIMIT), live)
-        overall = tl.max(tl.max(tl.where(live, largest, 0), 1), 0)
-        so_far = results.amax.to(tl.pointer_type(tl.int32))
-        tl.atomic_max(so_far, overall, mask=overall > tl.load(so_far), sem="relaxed")  # most rows skip the atomic
+def _finish(held, held_weight, moments, before, after, results, live, F, BLOCK: tl.constexpr):
+    """All that comes after the statistics."""
+    if F.LIMIT == 0 or (F.BLOCK_SIZE < F.WIDTH and BLOCK % F.BLOCK_SIZE == 0):
+        _store_tiles(held, held_weight, moments, before, after, results, live, F, BLOCK)
+    elif F.BLOCK_SIZE == F.WIDTH:
+        of_row = _store_with_one_scale(held, held_weight, moments, before, after, results, 0, live, F, F.WIDTH, BLOCK)
+        raise_amax(results.amax, of_row, live)
+    else:  # blocks of any size, one after the other
+        PIECE: tl.constexpr = F.BLOCK_TILE if F.BLOCK_TILE < BLOCK else BLOCK
+        largest = tl.zeros(live.shape, tl.int32)
+        for block in range(F.BLOCKS):
+            own = _store_with_one_scale(
+                None, None, moments, before, after, results, block, live, F, F.BLOCK_SIZE, PIECE
+            )
+            largest = tl.maximum(largest, own)
+        raise_amax(results.amax, largest, live)
     if results.stats is not None:
-        tl.store(results.stats + index * (3 if F.CENTER else 1), moments.rstd, live)
+        tl.store(results.stats, moments.rstd, live)
         if F.CENTER:
-            tl.store(results.stats + index * 3 + 1, moments.mean, live)
-            tl.store(results.stats + index * 3 + 2, moments.rest, live)
+            tl.store(results.stats + 1, moments.mean, live)
+            tl.store(results.stats + 2, moments.rest, live)
 
 
 @triton.jit
-def _normalise(before, after, results, index, live, F, BLOCK: tl.constexpr):
-    lanes = tl.arange(0, BLOCK)[None, :]
-    held = _source(before, lanes, live, F) if F.WIDTH <= BLOCK else None
+def _normalise(before, after, results, live, F):
+    BLOCK: tl.constexpr = F.BLOCK
+    whole = span_of(0, F, BLOCK)
+    held = _source(before, whole, live, F) if F.WIDTH <= BLOCK else None
     # Asked for now, so that it arrives during the reduction; a wide row has no registers for that.
     EARLY: tl.constexpr = F.WIDTH <= BLOCK and BLOCK <= 8192
-    held_weight = parameter(after.weight, lanes, live, F.WIDTH, F.REAL) if EARLY and after.weight is not None else None
+    held_weight = load(after.weight, whole, live, F) if EARLY and after.weight is not None else None
     eps = tl.full((), F.EPS, F.REAL)
     variance, mean, rest = _measure(held, 1.0, before, live, F, BLOCK)
     rstd = inverse_root(variance + eps)
 
     # Each branch finishes by itself: a value that left the rare one would drag its layout into the other.
     if all_finite(variance):
-        usual = Moments(rstd, mean, rest)
-        _publish(
-            _store(held, held_weight, usual, before, after, results, live, F, BLOCK), usual, results, index, live, F
-        )
+        _finish(held, held_weight, Moments(rstd, mean, rest), before, after, results, live, F, BLOCK)
     else:  # rare: the squares overflowed, so measure again at a smaller scale
         PIECE: tl.constexpr = BLOCK if BLOCK < 1024 else 1024
         shrink = shrink_factor(F.REAL)
@@ -184,44 +199,109 @@ def _normalise(before, after, results, index, live, F, BLOCK: tl.constexpr):
             tl.where(finite, mean, small_mean / shrink),
             tl.where(finite, rest, small_rest / shrink),
         )
-        _publish(_store(None, None, again, before, after, results, live, F, PIECE), again, results, index, live, F)
+        _finish(None, None, again, before, after, results, live, F, PIECE)
+
+
+@triton.jit
+def _run(before, after, results, tile, live, F):
+    if F.NORMALISE:
+        _normalise(before, after, results, live, F)
+    else:
+        for piece in range((F.WIDTH - 1) // (F.BLOCK * F.TILES) + 1):
+            span = span_of((tile + piece) * F.BLOCK, F, F.BLOCK)
+            store(results.out, span, _result(_source(before, span, live, F), None, None, after, span, live, F), live, F)
+
+
+@triton.jit
+def _rows_of(program, rows, middle, inner, F):
+    """A program's tile of columns, and for its rows: their place, whether each exists, and their statistics' index."""
+    group = program // F.TILES % F.GROUPS
+    row = (program // (F.TILES * F.GROUPS)).to(tl.int64) * F.ROWS + tl.arange(0, F.ROWS)
+    place = locate(row, group, middle, inner, F.STRIDED)
+    return program % F.TILES, place, (row < rows)[:, None], (row * F.GROUPS + group)[:, None]
 
 
 @triton.jit(do_not_specialize=["rows", "middle", "inner"])
 def forward(
-    input, residual, gate, weight, bias, input_bias, scale, out, residual_out, stats, row_scale, amax,
-    input_strides, residual_strides, gate_strides, out_strides, residual_out_strides,
-    rows: tl.int64, middle, inner,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, STRIDED: tl.constexpr, ALIGN: tl.constexpr,
-    REAL: tl.constexpr, CENTER: tl.constexpr, WEIGHT_OFFSET: tl.constexpr,
-    GATE_FIRST: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    EPS: tl.constexpr, SUM: tl.constexpr, NORMALISED: tl.constexpr, PRODUCT: tl.constexpr,
-    LIMIT: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    input, residual, gate, weight, bias, input_bias, scale, input_scale, modulation_scale, modulation_shift,
+    out, residual_out, stats, row_scale, amax,
+    input_strides, residual_strides, gate_strides, input_scale_strides, modulation_scale_strides,
+    modulation_shift_strides, out_strides, residual_out_strides, rows: tl.int64, middle, inner, F,
 ):  # fmt: skip
-    group = tl.program_id(0) % GROUPS
-    row = (tl.program_id(0) // GROUPS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    live = (row < rows)[:, None]
-    index = (row * GROUPS + group)[:, None]
-    place = locate(row, group, middle, inner, STRIDED)
-    input = starts(input, input_strides, place, ALIGN)
-    out = starts(out, out_strides, place, ALIGN)
+    tile, place, live, index = _rows_of(tl.program_id(0), rows, middle, inner, F)
+    input = starts(input, input_strides, place, F.ALIGN)
+    out = starts(out, out_strides, place, F.ALIGN)
     if residual is not None:
-        residual = starts(residual, residual_strides, place, ALIGN)
+        residual = starts(residual, residual_strides, place, F.ALIGN)
     if gate is not None:
-        gate = starts(gate, gate_strides, place, ALIGN)
+        gate = starts(gate, gate_strides, place, F.ALIGN)
+    if input_scale is not None:
+        input_scale = starts(input_scale, input_scale_strides, place, 1 if F.FLAT_INPUT_SCALE else F.ALIGN)
+    if modulation_scale is not None:
+        SCALE_ALIGN: tl.constexpr = 1 if F.FLAT_MODULATION_SCALE else F.ALIGN
+        modulation_scale = starts(modulation_scale, modulation_scale_strides, place, SCALE_ALIGN)
+    if modulation_shift is not None:
+        SHIFT_ALIGN: tl.constexpr = 1 if F.FLAT_MODULATION_SHIFT else F.ALIGN
+        modulation_shift = starts(modulation_shift, modulation_shift_strides, place, SHIFT_ALIGN)
     if input_bias is not None:
-        input_bias += group * WIDTH
+        input_bias += place[3] * F.WIDTH
     if weight is not None:
-        weight += group * WIDTH
+        weight += place[3] * F.WIDTH
     if bias is not None:
-        bias += group * WIDTH
+        bias += place[3] * F.WIDTH
     if residual_out is not None:
-        residual_out = starts(residual_out, residual_out_strides, place, ALIGN)
+        residual_out = starts(residual_out, residual_out_strides, place, F.ALIGN)
+    if stats is not None:
+        stats += index * (3 if F.CENTER else 1)
+    if row_scale is not None:
+        row_scale += index * F.BLOCKS
     # Made here, and not assigned first, because Triton-XPU 3.3 cannot assign a tuple that holds None.
-    _normalise(
-        Before(input, input_bias, residual, gate if GATE_FIRST else None),
-        After(weight, bias, None if GATE_FIRST else gate),
+    _run(
+        Before(input, input_bias, input_scale, residual, gate if F.GATE_FIRST else None),
+        After(weight, bias, None if F.GATE_FIRST else gate, modulation_scale, modulation_shift, None, None),
         Results(out, residual_out, stats, scale, row_scale, amax),
-        index, live,
-        Form(WIDTH, REAL, EPS, SUM, SILU, CENTER, WEIGHT_OFFSET, NORMALISED, PRODUCT, LIMIT, NATIVE_FP8), BLOCK,
+        tile, live, F,
     )  # fmt: skip
+
+
+@triton.jit
+def _rotate_side(program, input, weight, out, stats, input_strides, out_strides, tables, rows, middle, inner, F):
+    tile, place, live, index = _rows_of(program, rows, middle, inner, F)
+    if weight is not None:
+        weight += place[3] * F.WIDTH
+    if stats is not None:
+        stats += index
+    _run(
+        Before(starts(input, input_strides, place, F.ALIGN), None, None, None, None),
+        After(weight, None, None, None, None, tables, place),
+        Results(starts(out, out_strides, place, F.ALIGN), None, stats, None, None, None),
+        tile, live, F,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["rows", "middle", "inner", "rows_k", "middle_k", "inner_k", "max_position"])
+def rotary_forward(
+    cos, sin, positions, cos_table, sin_table, max_position,
+    input, weight, out, stats, input_strides, out_strides, cos_strides, sin_strides, positions_strides,
+    rows: tl.int64, middle, inner, F,
+    input_k, weight_k, out_k, stats_k, input_strides_k, out_strides_k, cos_strides_k, sin_strides_k,
+    positions_strides_k, rows_k: tl.int64, middle_k, inner_k, F_k,
+):  # fmt: skip
+    is_q, program = own_side(F, F_k)
+    if is_q:
+        _rotate_side(
+            program, input, weight, out, stats, input_strides, out_strides,
+            Tables(
+                cos, sin, positions, cos_table, sin_table, max_position, cos_strides, sin_strides, positions_strides
+            ),
+            rows, middle, inner, F,
+        )  # fmt: skip
+    elif F_k is not None:
+        _rotate_side(
+            program, input_k, weight_k, out_k, stats_k, input_strides_k, out_strides_k,
+            Tables(
+                cos, sin, positions, cos_table, sin_table, max_position, cos_strides_k, sin_strides_k,
+                positions_strides_k,
+            ),
+            rows_k, middle_k, inner_k, F_k,
+        )  # fmt: skip

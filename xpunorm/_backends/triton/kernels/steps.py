@@ -1,4 +1,4 @@
-"""Addressing, rounding and activations, shared by the Triton kernels."""
+"""Rounding, statistics and activations, shared by the Triton kernels."""
 
 import os
 
@@ -11,25 +11,7 @@ from .... import _compat
 INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 # Intel's compiler before 2.38 removes a conversion to float16 and back. The interpreter tests the way round that.
 AVOID_ROUND_TRIPS = tl.constexpr(INTERPRETED.value or _compat.is_triton_xpu())
-
-
-@triton.jit
-def locate(row, group, middle, inner, STRIDED: tl.constexpr):
-    """Row numbers as indices into the leading dimensions, with the group last."""
-    if STRIDED:
-        above = row.to(tl.int32) // inner
-        outer = above // middle
-        return outer.to(tl.int64), (above - outer * middle).to(tl.int64), row - above * inner, group
-    else:
-        return 0, 0, row, group
-
-
-@triton.jit
-def starts(base, strides, place, ALIGN: tl.constexpr):
-    """A column of pointers. Dividing and multiplying shows the compiler that they are aligned."""
-    offset = place[2] * (strides[2] // ALIGN) + place[3].to(tl.int64) * (strides[3] // ALIGN)
-    offset += place[0] * (strides[0] // ALIGN) + place[1] * (strides[1] // ALIGN)
-    return base + offset[:, None] * ALIGN
+PEAK, CUBIC = tl.constexpr(0.3989422804014327), tl.constexpr(0.044715)  # the normal density at 0; gelu_tanh's constant
 
 
 @triton.jit
@@ -58,13 +40,6 @@ def widen(x, REAL: tl.constexpr):
 @triton.jit
 def read(pointers, mask, REAL: tl.constexpr):
     return widen(tl.load(pointers, mask, other=0.0), REAL)
-
-
-@triton.jit
-def parameter(base, columns, live, WIDTH: tl.constexpr, REAL: tl.constexpr):
-    """Read for each row, from cache. One copy for all rows would drag the tile into that copy's layout."""
-    pointers = tl.broadcast_to(base + columns, (live.shape[0], columns.shape[1]))
-    return read(pointers, live & (columns < WIDTH), REAL)
 
 
 @triton.jit
@@ -140,39 +115,48 @@ def all_finite(column):
 
 
 @triton.jit
-def activation(gate, SILU: tl.constexpr):
-    value = 1 / (1 + tl.exp(-gate))
-    if SILU:
+def _constant(value: tl.constexpr, like):
+    """A bare literal would be a float32."""
+    return tl.full((), value, like.dtype)
+
+
+@triton.jit
+def _bounded(gate):
+    """Beyond this, either GELU's distribution function is 0 or 1."""
+    return tl.where(gate > 39, 39.0, tl.where(gate < -39, -39.0, gate))
+
+
+@triton.jit
+def _level(gate, ACTIVATION: tl.constexpr):
+    """The distribution function that each activation is made of."""
+    if ACTIVATION == "gelu":
+        level = 0.5 + 0.5 * tl.erf(gate * _constant(0.7071067811865476, gate))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2 z)
+        x = _bounded(gate)
+        level = 1 / (1 + tl.exp(x * _constant(-4 * PEAK, x) * (1 + _constant(CUBIC, x) * x * x)))
+    else:
+        level = 1 / (1 + tl.exp(-gate))
+    return level
+
+
+@triton.jit
+def activation(gate, ACTIVATION: tl.constexpr):
+    value = _level(gate, ACTIVATION)
+    if ACTIVATION != "sigmoid":
         value *= gate
     return value
 
 
 @triton.jit
-def activation_slope(gate, SILU: tl.constexpr):
-    sigmoid = activation(gate, False)
-    if SILU:
-        return sigmoid * (1 + gate * (1 - sigmoid))
+def activation_slope(gate, ACTIVATION: tl.constexpr):
+    level = _level(gate, ACTIVATION)
+    if ACTIVATION == "gelu":
+        slope = level + gate * _constant(PEAK, gate) * tl.exp(gate * gate * -0.5)
+    elif ACTIVATION == "gelu_tanh":
+        x = _bounded(gate)
+        slope = level + level * (1 - level) * gate * _constant(4 * PEAK, x) * (1 + _constant(3 * CUBIC, x) * x * x)
+    elif ACTIVATION == "silu":
+        slope = level * (1 + gate * (1 - level))
     else:
-        return sigmoid * (1 - sigmoid)
-
-
-@triton.jit
-def quantise(x, LIMIT: tl.constexpr, NATIVE: tl.constexpr):
-    """Saturates to the 8-bit type whose largest value is LIMIT, and returns the bytes.
-
-    Without a conversion instruction, adding 2^23 units in the last place makes the adder round to
-    nearest even, and leaves the count of those units in the low bits.
-    """
-    if LIMIT == 127:
-        x = tl.where(x == x, tl.minimum(tl.maximum(x, -128.0), 127.0), 0.0)
-        return (x + 1.5 * 2**23).to(tl.int32, bitcast=True).to(tl.uint8)
-    elif NATIVE:
-        return x.to(tl.float8e4nv if LIMIT == 448 else tl.float8e5).to(tl.uint8, bitcast=True)
-    else:
-        DROPPED: tl.constexpr = 20 if LIMIT == 448 else 21
-        LOWEST: tl.constexpr = (127 - 6 if LIMIT == 448 else 127 - 14) << 23
-        magnitude = tl.minimum(tl.abs(x), LIMIT)
-        exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) & 0x7F800000, LOWEST)
-        total = magnitude + (exponent + (DROPPED << 23)).to(tl.float32, bitcast=True)
-        code = (total.to(tl.int32, bitcast=True) & 0xFF) + ((exponent - LOWEST) >> DROPPED)
-        return (tl.where(x == x, code, 0x7F) | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+        slope = level * (1 - level)
+    return slope

@@ -1,0 +1,65 @@
+"""A norm kernel's constants, which its functions pass along as `F`."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Form(NamedTuple):
+    ROWS: int  # that a program takes at a time
+    BLOCK: int  # columns, likewise
+    STAGES: int = 1  # backward
+    RELOAD: bool = False  # backward: what all rows share is read again for each, to save registers
+    NATIVE_FP8: bool = False
+
+    WIDTH: int = 0
+    GROUPS: int = 1
+    TILES: int = 1  # programs that share the columns of a row
+    SHARE: int = 1  # this side's programs in each turn
+    STRIDED: bool = False
+    ALIGN: int = 1
+    REAL: torch.dtype = torch.float32
+
+    NORMALISE: bool = True
+    CENTER: bool = False
+    WEIGHT_OFFSET: float = 0.0
+    GATE_FIRST: bool = False
+    ACTIVATION: str = "sigmoid"
+    INPUT_FACTOR: float = 1.0
+    MODULATION_OFFSET: float = 1.0
+    # Whether a broadcast operand has one value for a whole row.
+    FLAT_INPUT_SCALE: bool = False
+    FLAT_MODULATION_SCALE: bool = False
+    FLAT_MODULATION_SHIFT: bool = False
+
+    # See `Rotation` in _core/rotation.py. HALVES is a rotation that is not interleaved.
+    HEAD_DIM: int = 0
+    ROTARY_DIM: int = 0
+    HALVES: bool = False
+    MATRICES: bool = False
+    PER_PAIR: bool = False
+    DENSE_TABLES: bool = False
+
+    # Forward. The three dtypes are what the sum, the normalised value and its product with the weight are rounded to.
+    EPS: float = 0.0
+    SUM: torch.dtype | None = None
+    NORMALISED: torch.dtype | None = None
+    PRODUCT: torch.dtype | None = None
+    LIMIT: float = 0  # a quantised result's largest value
+    POWER_OF_TWO: bool = False
+    BLOCKS: int = 1  # in a row, each with a scale
+    BLOCK_SIZE: int = 1
+    BLOCK_TILE: int = 1  # a power of two that holds one of them
+
+    # Backward.
+    FROM_OUTPUT: bool = False
+    SEGMENTED: bool = False
+    MEASURE: bool = False  # the first of the two launches that a row of several tiles takes
+    TILE_SLOTS: int = 1  # a power of two that holds the tiles
+    # The name of each gradient's `Summing`, if it is wanted.
+    GRAD_WEIGHT: str = ""
+    GRAD_BIAS: str = ""
+    GRAD_INPUT_BIAS: str = ""
+    GRAD_INPUT_SCALE: str = ""
+    GRAD_MODULATION_SCALE: str = ""
+    GRAD_MODULATION_SHIFT: str = ""

@@ -1,0 +1,104 @@
+"""Where a tile of rows lies, and how it is read and written.
+
+`F` is a kernel's constants. With F.HALVES, a tile's neighbouring columns are the two members of a pair of RoPE,
+which lie half a rotation apart in memory. So a thread holds both, and a rotation in place needs no barrier.
+"""
+
+from collections import namedtuple
+
+import triton
+import triton.language as tl
+
+from .steps import read, write
+
+# Some columns of a row: which of them it has, and where each lies; with F.HALVES, where each pair's members lie.
+Span = namedtuple("Span", "start inside present first second")
+
+
+@triton.jit
+def locate(row, group, middle, inner, STRIDED: tl.constexpr):
+    """Row numbers as indices into the leading dimensions, with the group last."""
+    if STRIDED:
+        above = row.to(tl.int32) // inner
+        outer = above // middle
+        return outer.to(tl.int64), (above - outer * middle).to(tl.int64), row - above * inner, group
+    else:
+        return 0, 0, row, group
+
+
+@triton.jit
+def starts(base, strides, place, ALIGN: tl.constexpr):
+    """A column of pointers. Dividing and multiplying shows the compiler that they are aligned."""
+    offset = place[2] * (strides[2] // ALIGN) + place[3].to(tl.int64) * (strides[3] // ALIGN)
+    offset += place[0] * (strides[0] // ALIGN) + place[1] * (strides[1] // ALIGN)
+    return base + offset[:, None] * ALIGN
+
+
+@triton.jit
+def pairs_of(start, F, BLOCK: tl.constexpr):
+    """For each pair of the columns from `start` on: its head, and its number in that."""
+    pairs = start // 2 + tl.arange(0, BLOCK // 2)[None, :]
+    if F.WIDTH == F.HEAD_DIM:
+        return 0, pairs
+    else:
+        return pairs // (F.HEAD_DIM // 2), pairs % (F.HEAD_DIM // 2)
+
+
+@triton.jit
+def span_of(start, F, BLOCK: tl.constexpr):
+    columns = start + tl.arange(0, BLOCK)[None, :]
+    inside = tl.full((1, BLOCK), True, tl.int1) if F.WIDTH % BLOCK == 0 else columns < F.WIDTH
+    if F.HALVES:
+        head, pair = pairs_of(start, F, BLOCK)
+        HALF: tl.constexpr = F.ROTARY_DIM // 2
+        if F.ROTARY_DIM == F.HEAD_DIM:
+            first, second = pair, pair + HALF
+        else:  # the rest of the head is cut in two as well
+            first, second = pair + tl.where(pair < HALF, 0, HALF), pair + tl.where(pair < HALF, HALF, F.HEAD_DIM // 2)
+        present = start // 2 + tl.arange(0, BLOCK // 2)[None, :] < F.WIDTH // 2
+        return Span(start, inside, present, head * F.HEAD_DIM + first, head * F.HEAD_DIM + second)
+    else:
+        return Span(start, inside, inside, columns, columns)
+
+
+@triton.jit
+def members(x):
+    """The even columns, and the odd ones."""
+    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+
+
+@triton.jit
+def paired(a, b):
+    return tl.reshape(tl.join(a, b), (a.shape[0], 2 * a.shape[1]))
+
+
+@triton.jit
+def load(row_starts, span, live, F):
+    """Zero outside the rows. `row_starts` may be one pointer, to a parameter.
+
+    That is read for each row, from cache: one copy for all rows would drag the tile into that copy's layout.
+    """
+    SHAPE: tl.constexpr = (live.shape[0], span.first.shape[1])
+    x = read(tl.broadcast_to(row_starts + span.first, SHAPE), live & span.present, F.REAL)
+    if F.HALVES:
+        x = paired(x, read(tl.broadcast_to(row_starts + span.second, SHAPE), live & span.present, F.REAL))
+    return x
+
+
+@triton.jit
+def load_broadcast(row_starts, span, live, F, FLAT: tl.constexpr):
+    """A flat operand has one value for the whole row."""
+    if FLAT:
+        return read(row_starts, live, F.REAL)
+    else:
+        return load(row_starts, span, live, F)
+
+
+@triton.jit
+def store(row_starts, span, x, live, F):
+    if F.HALVES:
+        a, b = members(x)
+        write(row_starts + span.first, a, live & span.present)
+        write(row_starts + span.second, b, live & span.present)
+    else:
+        write(row_starts + span.first, x, live & span.present)

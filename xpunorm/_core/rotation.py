@@ -1,0 +1,54 @@
+"""Every form of RoPE's tables, as one way to address them."""
+
+from typing import NamedTuple
+
+from .layout import ACCESS_BYTES, Layout, Layouts
+from .spec import NormSpec
+
+
+class Table(NamedTuple):
+    """In elements, as `Table` in _schema/abi.py."""
+
+    start: int
+    step: int
+    apart: int
+    pitch: int
+
+
+class Rotation(NamedTuple):
+    head_dim: int
+    tables: dict[str, Table]  # "cos" and "sin", even where both lie in one tensor of matrices
+    matrices: bool
+    per_pair: bool
+    dense: bool  # whether they can be read a vector at a time
+    max_position: int
+
+
+def _in_matrices(cos: Layout, pitch: int) -> dict[str, Table]:
+    """A pair's matrix is ((cos_a, -sin_a), (sin_b, cos_b))."""
+    step, down, across = cos.strides[-3:]
+    return {"cos": Table(0, step, down + across, pitch), "sin": Table(across, step, down + -1 * across, pitch)}
+
+
+def _table(spec: NormSpec, layout: Layout, indexed: bool) -> Table:
+    step, pitch = layout.strides[-1], layout.strides[0] if indexed else 0
+    if layout.shape[-1] != spec.rotary_dim:
+        return Table(0, step, 0, pitch)
+    return Table(0, 2 * step, step, pitch) if spec.interleaved else Table(0, step, spec.rotary_dim // 2 * step, pitch)
+
+
+def _is_in_vectors(layout: Layout, vector: int) -> bool:
+    steps = [step for size, step in zip(layout.shape[:-1], layout.strides, strict=False) if size != 1]
+    aligned = vector == 1 or (layout.address % ACCESS_BYTES == 0 and not any(step % vector for step in steps))
+    return layout.strides[-1] == 1 and aligned
+
+
+def rotation_of(spec: NormSpec, layouts: Layouts, head_dim: int, vector: int) -> Rotation:
+    cos, indexed = layouts["cos"], "positions" in layouts
+    max_position = cos.shape[0] if indexed else 0
+    if "sin" not in layouts:
+        return Rotation(head_dim, _in_matrices(cos, cos.strides[0] if indexed else 0), True, False, False, max_position)
+    tables = {name: _table(spec, layouts[name], indexed) for name in ("cos", "sin")}
+    per_pair = cos.shape[-1] != spec.rotary_dim
+    dense = not (per_pair and spec.interleaved) and all(_is_in_vectors(layouts[name], vector) for name in tables)
+    return Rotation(head_dim, tables, False, per_pair, dense, max_position)
