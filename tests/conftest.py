@@ -34,8 +34,8 @@ def _pairs():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-plan", action="store_true", help="run each Intel GPU's plans on all cases, not a 12th")
-    parser.addoption("--every-size", action="store_true", help="give Triton's interpreter the largest cases too")
+    parser.addoption("--every-plan", action="store_true", help="run each Intel GPU's plans on all cases, not a 20th")
+    parser.addoption("--every-size", action="store_true", help="give Triton's interpreter every case, not a third")
     parser.addoption("--require-sycl", help="fail unless sycl runs on the CPU device: 'any', or a runtime's version")
 
 
@@ -51,7 +51,7 @@ def pytest_sessionstart(session):
 def pytest_generate_tests(metafunc):
     """`backend` takes every backend, and `kernels` those with kernels of their own; both with `device`."""
     if "planned_case" in metafunc.fixturenames:  # the CPU's compiler takes seconds over each GPU kernel
-        cases = testing.cases()[:: 1 if metafunc.config.getoption("--every-plan") else 12]
+        cases = testing.cases()[:: 1 if metafunc.config.getoption("--every-plan") else 20]
         metafunc.parametrize("planned_case", cases, ids=lambda case: case.name)
     for name in {"backend", "kernels"} & set(metafunc.fixturenames):
         pairs = [pair for pair in _pairs() if name == "backend" or pair[0] != "torch"]

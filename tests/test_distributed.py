@@ -1,6 +1,7 @@
 """Two gloo ranks on the SYCL CPU device, against one process."""
 
 import copy
+import itertools
 
 import torch
 import torch.distributed as dist
@@ -83,11 +84,38 @@ def sharded_ops(mesh):
             torch.testing.assert_close(*([whole(part) for part in parts] for parts in quantised))
 
 
+def sharded_steps(mesh):
+    calls = [
+        lambda x, r, s, t: xpunorm.add_layer_norm(x, r, input_scale=t, modulation_scale=s, modulation_shift=r)[:1],
+        lambda x, r, s, t: (xpunorm.glu(x, xpunorm.scaled_add(x, r, s)),),
+        lambda x, r, s, t: xpunorm.qk_norm_rope(x, r, t.detach(), s.detach()),
+    ]
+    torch.manual_seed(0)
+    shapes = ((3, 5, 2, 8), (3, 5, 2, 8), (3, 1, 1, 8), (5, 1, 8))
+    plain = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    for dim, call in itertools.product((0, 1, 2), calls):  # batches, tokens and heads
+        own = [dim, dim, 0 if dim == 0 else None, 0 if dim == 1 else None]
+        spread = [
+            distribute_tensor(t.detach(), mesh, [Replicate() if at is None else Shard(at)]).requires_grad_()
+            for t, at in zip(plain, own, strict=True)
+        ]
+
+        def with_gradients(given, call=call):
+            outs = call(*given)
+            grads = torch.autograd.grad(outs, given, [out.detach().cos() for out in outs], allow_unused=True)
+            return [*outs, *(grad for grad in grads if grad is not None)]
+
+        with CommDebugMode() as communication:
+            got = with_gradients(spread)
+        assert communication.get_total_counts() == 0 and got[0].placements == (Shard(dim),)
+        torch.testing.assert_close([whole(each) for each in got], with_gradients(plain), rtol=1e-4, atol=1e-4)
+
+
 def rank_main(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
-    for check in (data_parallel, sequence_parallel, sharded_ops):
+    for check in (data_parallel, sequence_parallel, sharded_ops, sharded_steps):
         with observe.recording() as calls:
             check(mesh)
         assert {call.problem.stage for call in calls if call.explanation.backend == "sycl"} >= {

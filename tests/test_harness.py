@@ -9,16 +9,17 @@ import torch
 from xpunorm import functional, testing
 
 
-def takes_the_interpreter_long(case):
-    products = math.prod(case.shape) * sum(case.outputs)
-    return math.prod(case.shape) >= 2**20 or products >= 2**25
+def is_spared_the_interpreter(case):
+    """It gets every third case, and no large one."""
+    size = math.prod(case.shape)
+    return testing.cases().index(case) % 3 or size >= 2**16 or size * sum(case.outputs) >= 2**25
 
 
 @pytest.mark.parametrize("case", testing.cases(), ids=lambda case: case.name)
 def test_case(case, backend, device, pytestconfig):
     interpreted = (backend, device) == ("triton", "cpu")
-    if interpreted and takes_the_interpreter_long(case) and not pytestconfig.getoption("--every-size"):
-        pytest.skip("too slow in the interpreter; `make test-full` runs it")
+    if interpreted and is_spared_the_interpreter(case) and not pytestconfig.getoption("--every-size"):
+        pytest.skip("the interpreter is slow; `make test-full` runs it")
     try:
         testing.check(case, backend, device)
     except testing.SkipCase as reason:

@@ -29,6 +29,14 @@ TRAINED = {
     "post_norm": lambda x, r, w, b, m: X.add_layer_norm(x, r, w, b, return_residual=False),
     "gated": lambda x, r, w, b, m: X.gated_rms_norm(x, r, w),
     "gated_first": lambda x, r, w, b, m: X.gated_rms_norm(x, r, w, gate_first=True, activation="sigmoid"),
+    "modulated": lambda x, r, w, b, m: X.add_layer_norm(
+        x, r, w, b, input_scale=m[:1], modulation_scale=r[:, :1], modulation_shift=m[1]
+    ),
+    "scaled_add": lambda x, r, w, b, m: X.scaled_add(X.scaled_add(x, r, w, input_bias=b), r, 0.5),
+    "glu": lambda x, r, w, b, m: X.glu(X.glu(x, r, activation="gelu"), r, activation="gelu_tanh"),
+    "rope": lambda x, r, w, b, m: X.qk_norm_rope(
+        x.view(-1, 2, 8), r[:, None, :8], r[:, None, 8:12], r[:, None, 12:], w[:8], b[:8], rotary_dim=8
+    ),
     "rms_norm_linear": lambda x, r, w, b, m: X.rms_norm_linear(x, w, [m, m[:5]], [b, None]),
     "linear_rms_norm": lambda x, r, w, b, m: X.linear_rms_norm(
         x, m, w, b, residual=r, alpha=0.5, beta=2.0, return_residual=True
@@ -64,6 +72,13 @@ SAMPLES = {
     "add_rms_norm.default": lambda x, r, w, b, m: ((x, r, w), {"input_bias": b}),
     "add_layer_norm.default": lambda x, r, w, b, m: ((x, None, w, b), {}),
     "gated_rms_norm.default": lambda x, r, w, b, m: ((x, r, w), {"group_size": 8}),
+    "add_rms_norm.scalar": lambda x, r, w, b, m: ((x, r, w), {"input_scale": 0.5, "modulation_scale": b}),
+    "add_layer_norm.scalar": lambda x, r, w, b, m: ((x, r), {"input_scale": 0.5, "modulation_shift": b}),
+    "glu.default": lambda x, r, w, b, m: ((x, r), {"activation": "gelu"}),
+    "scaled_add.default": lambda x, r, w, b, m: ((x, r, w), {}),
+    "scaled_add.scalar": lambda x, r, w, b, m: ((x, r, 0.5), {}),
+    "qk_norm_rope.default": lambda x, r, w, b, m: ((x, m, w, b), {"interleaved": True}),
+    "qk_norm_rope.single": lambda x, r, w, b, m: ((x, None, r, r, w), {}),
     "rms_norm_linear.default": lambda x, r, w, b, m: ((x, w, m, b), {}),
     "rms_norm_linear.list": lambda x, r, w, b, m: ((x, w, [m, m.detach().clone()]), {}),
     "linear_rms_norm.default": lambda x, r, w, b, m: ((x, m, w, b), {}),
@@ -77,7 +92,14 @@ INFERENCE_SAMPLES = {
     "add_layer_norm_.default": lambda x, r, w, b, m: ((x, r, w, b), {}),
     "add_rms_norm_residual_.default": lambda x, r, w, b, m: ((x, r, w), {}),
     "add_layer_norm_residual_.default": lambda x, r, w, b, m: ((x, r, w), {}),
-    "rms_norm_quant.default": lambda x, r, w, b, m: ((x, w), {"dtype": torch.int8, "residual": r}),
+    **{
+        f"add_{norm}_norm{form}.scalar": lambda x, r, w, b, m: ((x, r, w), {"input_scale": 0.5})
+        for norm in ("rms", "layer")
+        for form in ("_", "_residual_")
+    },
+    "qk_norm_rope_.default": lambda x, r, w, b, m: ((x, m, w, b), {}),
+    "qk_norm_rope_.single": lambda x, r, w, b, m: ((x, None, w, b), {"norm": None}),
+    "rms_norm_quant.default": lambda x, r, w, b, m: ((x, w), {"dtype": torch.int8, "residual": r, "block_size": 6}),
     "layer_norm_quant.default": lambda x, r, w, b, m: ((x, w, b), {"dtype": torch.int8, "scale": w[:1].clone()}),
 }
 
@@ -148,7 +170,9 @@ def test_compiled_writes_and_quantisation(backend, device, fresh_compiler):
         out, _ = X.add_layer_norm(x * 2, r, w, b, inplace="residual", backend=backend)
         X.rms_norm(m * 2, (16,), out=m, backend=backend)
         data, scale, amax, _ = X.rms_norm_quant(out, w, dtype=torch.int8, backend=backend)
-        return data, scale, amax
+        X.qk_norm_rope(*m.view(4, 4, 16).split([3, 1], 1), w, b, inplace=True, backend=backend)
+        blocks = X.rms_norm_quant(out, dtype=FP8, block_size=8, scale_dtype=torch.float8_e8m0fnu, backend=backend)
+        return data, scale, amax, blocks.scale.view(torch.uint8)
 
     ours = tensors(device, grad=False)
     theirs = [each.clone() for each in ours]
@@ -206,6 +230,7 @@ def test_torch_func_and_forward_mode():
         (lambda t: X.rms_norm(t, (16,), w), lambda t: F.rms_norm(t, (16,), w)),
         (lambda t: X.linear_rms_norm(t, m, w), lambda t: F.rms_norm(F.linear(t, m), (16,), w)),
         (lambda t: X.rms_norm_linear(t, w, m), lambda t: F.linear(F.rms_norm(t, (16,), w), m)),
+        (lambda t: X.glu(t, X.scaled_add(t, t, w)), lambda t: F.silu(t) * (t + w * t)),
     ]
     for pair in pairs:
         torch.testing.assert_close(*(torch.func.vmap(torch.func.jacrev(f))(x) for f in pair))

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from xpunorm import testing
 from xpunorm._backends.sycl import backend, launcher
 from xpunorm._backends.sycl.queues import QueueRuntime
 from xpunorm._build import launchers
@@ -23,6 +24,7 @@ from .outcomes import ROOT, Command
 _SOURCES = ROOT / "tests" / "driver"
 _DRIVER = "libze_intel_gpu.so.1"
 _NULL_RECEIVER = "5"  # takes commands, and neither runs nor stores them. Receivers 2 and 4 would open a socket.
+CASE_STRIDE = "ABSENT_GPU_CASE_STRIDE"
 CPU = torch.device("cpu")
 
 
@@ -62,6 +64,11 @@ def variables(gpu: str, adapter: int, folder: Path) -> dict[str, str]:
         "TRITON_CACHE_DIR": str(folder / "triton"),
         "TRITON_INTERPRET": "0",
     }
+
+
+def cases() -> tuple[testing.Case, ...]:
+    """Those of the harness that the checks launch."""
+    return testing.cases()[:: int(os.environ.get(CASE_STRIDE, 1))]
 
 
 def name() -> str:

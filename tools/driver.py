@@ -101,7 +101,9 @@ def main() -> int:
     parser.add_argument("--runtime", nargs="+", choices=RUNTIMES, default=list(RUNTIMES), help="of intel-sycl-rt")
     parser.add_argument("--no-triton", action="store_true", help="leave out Triton-XPU's launcher")
     parser.add_argument("--require", action="store_true", help="fail if a check is skipped")
+    parser.add_argument("--quick", action="store_true", help="launch every fifth of the harness's cases")
     options = parser.parse_args()
+    os.environ[absent_gpu.CASE_STRIDE] = "5" if options.quick else "1"
     if reason := _why_not():
         print(f"driver skipped: {reason}")
         return int(options.require)

@@ -23,7 +23,7 @@ from . import absent_gpu, problems
 def first_calls(limits: Limits) -> list[list[KernelCall]]:
     """The kernels of each distinct forward or backward of the harness's cases."""
     found = {}
-    for problem in problems.problems_of(testing.cases()):
+    for problem in problems.problems_of(absent_gpu.cases()):
         try:
             calls = backend.BACKEND.plan(arrange(problem), limits).calls
         except Unsupported:

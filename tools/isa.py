@@ -16,14 +16,18 @@ from xpunorm._bench.results import markdown
 from xpunorm._build import catalog, spirv
 from xpunorm._core.errors import Unsupported
 from xpunorm._schema.abi import Phase
-from xpunorm._schema.operands import PARAMETER_GRADIENTS
+from xpunorm._schema.operands import SUMMED_GRADIENTS
 
 from . import ocloc, problems
 from .gpus import GPUS
 
 # Variants of an image that agree on these hold the same arrays in registers.
 _STRUCTURE = ("center", "gate_first", "from_output", "phase", "norm_first", "norm_last", "gate_type", "residual_type")
-_ACCUMULATORS = [f"{name}_type" for name in PARAMETER_GRADIENTS]
+# With one of these steps, the planner's choice of image follows the accumulators, and only these still matter.
+_STEPS = ("input_scale_type", "modulation_scale_type", "modulation_shift_type", "cos_type", "block_lanes", "in_blocks")
+_STEP_STRUCTURE = ("phase", "dense_tables", "block_lanes", "in_blocks")
+_ACCUMULATORS = [f"{name}_type" for name in SUMMED_GRADIENTS]
+_SIZES = ("exact", "head_dim", "rotary_dim")
 
 
 def planned_calls(limits: Limits) -> Iterator[KernelCall]:
@@ -34,10 +38,14 @@ def planned_calls(limits: Limits) -> Iterator[KernelCall]:
             continue
 
 
-def _heaviest(calls: list[KernelCall]) -> list[KernelCall]:
-    """For each image and structure, the variant with the most options on."""
+def _heaviest(calls: list[KernelCall], one_of_each: bool) -> list[KernelCall]:
+    """For each image, and unless `one_of_each` for each structure, the variant with the most options on."""
 
     def structure(call: KernelCall) -> tuple[object, ...]:
+        if one_of_each:
+            return (call.kernel.name,)
+        if any(call.constants.get(name) for name in _STEPS):
+            return (call.kernel.name, *(bool(call.constants.get(name)) for name in _STEP_STRUCTURE))
         accumulators = sum(bool(call.constants.get(name)) for name in _ACCUMULATORS)
         return (call.kernel.name, accumulators, *(bool(call.constants.get(name)) for name in _STRUCTURE))
 
@@ -45,7 +53,7 @@ def _heaviest(calls: list[KernelCall]) -> list[KernelCall]:
         return sum(
             value if name.endswith("_type") else 3 * bool(value)
             for name, value in call.constants.items()
-            if name != "exact"
+            if name not in _SIZES
         )
 
     return list({structure(call): call for call in sorted(calls, key=weight)}.values())
@@ -58,7 +66,7 @@ def _unpicked(calls: list[KernelCall], limits: Limits) -> Iterator[KernelCall]:
             "MatrixTile" not in kernel.function or limits.matrix_types
         )
         if limits.target in kernel.targets and usable and all(call.kernel != kernel for call in calls):
-            yield replace(next(call for call in calls if call.kernel.header == kernel.header), kernel=kernel)
+            yield replace(next(call for call in calls if call.kernel.args == kernel.args), kernel=kernel)
 
 
 def faults(call: KernelCall, image: bytes, code: ocloc.MachineCode, limits: Limits) -> list[str]:
@@ -81,11 +89,11 @@ def faults(call: KernelCall, image: bytes, code: ocloc.MachineCode, limits: Limi
     return [fault for fault, found in checks.items() if found]
 
 
-def audit(gpu: str, everything: bool) -> tuple[list[object], list[str]]:
+def audit(gpu: str, everything: bool, quick: bool = False) -> tuple[list[object], list[str]]:
     """The GPU's row of the summary, and what is wrong."""
     limits = GPUS[gpu]
     calls = list({call.variant: call for call in planned_calls(limits)}.values())
-    picked = calls if everything else _heaviest(calls)
+    picked = calls if everything else _heaviest(calls, quick)
     chosen = [*picked, *_unpicked(calls, limits)]
     images = [call.image() for call in chosen]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -129,9 +137,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", nargs="+", choices=GPUS, default=list(GPUS))
     parser.add_argument("--every-variant", action="store_true", help="not only the heaviest of each kind; slow")
+    parser.add_argument("--quick", action="store_true", help="only the heaviest variant of each image")
     options = parser.parse_args()
     print(f"ocloc {ocloc.version()}")
-    rows, faults_by_gpu = zip(*(audit(gpu, options.every_variant) for gpu in options.gpu), strict=True)
+    rows, faults_by_gpu = zip(*(audit(gpu, options.every_variant, options.quick) for gpu in options.gpu), strict=True)
     header = ["GPU", "images", "variants", "SIMD", "registers", "spilled bytes", "most local bytes", "images with dpas"]
     wrong = [fault for found in faults_by_gpu for fault in found]
     print("", markdown(header, rows), "", *wrong, f"{len(wrong)} faults", sep="\n")

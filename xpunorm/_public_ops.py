@@ -15,7 +15,7 @@ from torch import Tensor
 from . import functional
 from ._core.spec import Activation, GluActivation, HeadNorm, Rounding
 from ._ops.registry import SCHEMA_TYPES, Keyword, define_composite
-from ._schema.ops import NORM_OPS
+from ._schema.ops import NORM_OPS, NormOp
 
 _TYPES = SCHEMA_TYPES | {Sequence[int]: "SymInt[]", Tensor | float | None: "Tensor?", HeadNorm: "str?"}
 _TYPES |= dict.fromkeys((Rounding, Activation, GluActivation), "str")
@@ -124,7 +124,14 @@ def _gemms() -> None:
     _define("linear_rms_norm.residual", functional.linear_rms_norm, "(Tensor, Tensor)", run=with_sum)
 
 
+def _norm(name: str, op: NormOp) -> None:
+    function = getattr(functional, name)
+    if op.elementwise or op.rotary:
+        (_rotary if op.rotary else _elementwise)(name, function)
+    else:
+        (_quantised if op.quantised else _with_residual if op.adds else _with_out)(name, function)
+
+
 for _name, _op in NORM_OPS.items():
-    _kinds = {_elementwise: _op.elementwise, _rotary: _op.rotary, _quantised: _op.quantised, _with_residual: _op.adds}
-    next((define for define, fits in _kinds.items() if fits), _with_out)(_name, getattr(functional, _name))
+    _norm(_name, _op)
 _gemms()

@@ -50,7 +50,8 @@ __all__ = [
 ]
 
 # A tensor, a tuple or None, as the arguments say. A union would make each typed caller check which.
-_OneOrSeveral = _TensorOrNone = Any
+_OneOrSeveral = Any
+_TensorOrNone = Any
 
 
 class Quantized(NamedTuple):

@@ -20,7 +20,7 @@ from xpunorm._build import launchers
 from xpunorm._core.errors import OverKernelLimit
 
 PROFILE = GPUS[absent_gpu.name()]
-CASES = [case for case in testing.cases() if 0 not in case.shape]
+CASES = [case for case in absent_gpu.cases() if 0 not in case.shape]
 
 
 def test_the_driver_reports_the_limits_that_the_audits_plan_with(runtime, log):

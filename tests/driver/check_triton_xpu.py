@@ -16,6 +16,7 @@ from xpunorm._core.program import Address, CurrentStream
 XPU = torch.device("xpu", 0)
 CASES = [
     testing.Case("add_rms_norm", (4, 4096), torch.float16, {"weight": None, "residual": None}),
+    testing.Case("qk_norm_rope", (4, 2, 64), torch.bfloat16, dict.fromkeys(("k", "cos", "sin"))),
     testing.Case("rms_norm_linear", (4, 64), torch.bfloat16, {}, {"fuse": True}, grads="none", outputs=(64,)),
 ]
 

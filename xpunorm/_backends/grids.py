@@ -142,8 +142,8 @@ class _Backward:
                 if gradients := {name: tensors[name] for name in summing if name in tensors and summing[name] is kind}:
                     name = operands.name_on(at, f"{array}{number or ''}")
                     tensors[array] = self.temporary(name, len(gradients), blocks, columns)
-                    counts = (walk.segments, pieces) if walk and kind is Summing.segment else (None, blocks)
-                    self.sums.append(Sum({"partials": name, **gradients}, *counts, columns))
+                    segments, each = (walk.segments, pieces) if walk and kind is Summing.segment else (None, blocks)
+                    self.sums.append(Sum({"partials": name, **gradients}, segments, each, columns))
             if self.task.spec.normalise and any(each.tiles > 1 for each in self.sides):
                 rows = side.task.rows * side.task.groups
                 tensors["row_sums"] = self.temporary(operands.name_on(at, "row_sums"), rows, side.tiles, 2)

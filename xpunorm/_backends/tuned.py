@@ -41,14 +41,17 @@ def _plainest(key: tuning.Key, device: torch.device) -> Problem:
         given = {"input": input, "weight0": dense(key.out_features, key.width)}
         given["norm_weight"] = dense(key.width if first else key.out_features)
         return GemmProblem(given, {"out0": dense(count, key.out_features)}, GemmSpec(1.0, dtype, first))
-    spec = NormSpec(1.0, dtype, NORM_OPS[key.op].center)
+    kind, more = NORM_OPS[key.op], {}
+    spec = NormSpec(1.0, dtype, kind.center, normalise=not kind.elementwise and "no_norm" not in key.steps)
+    if kind.rotary:
+        input, more = dense(count, 1, key.width), dict.fromkeys(("cos", "sin"), dense(key.width))
+        spec = spec._replace(rotary_dim=key.width)
     if key.stage == "backward":
-        stats = dense(count, 1, 3 if spec.center else 1, dtype=statistics_dtype([dtype]))
-        return NormProblem(
-            {"grad_out": input, "source": input, "stats": stats}, {"grad_input": input}, spec, "backward"
-        )
-    if not NORM_OPS[key.op].quantised:
-        return NormProblem({"input": input}, {"out": input}, spec)
+        stats = dense(*input.shape[:-1], 1, 3 if spec.center else 1, dtype=statistics_dtype([dtype]))
+        more |= {"source": input, "stats": stats} if spec.normalise else {}
+        return NormProblem({"grad_out": input, **more}, {"grad_input": input}, spec, "backward")
+    if not kind.quantised:
+        return NormProblem({"input": input, **more}, {"out": input}, spec)
     scales = {"row_scale": dense(count, 1, dtype=torch.float32), "amax": dense(dtype=torch.float32)}
     return NormProblem(
         {"input": input}, {"out": input._replace(dtype=torch.int8), **scales}, spec._replace(out_dtype=torch.int8)
@@ -72,7 +75,7 @@ class TunedBackend(Backend):
         """A standalone norm's has no row count, so no table can make its bits depend on one."""
         common, dtype = (self.device_name(device), self.name), dtype_name(task.dtype)
         if isinstance(task, NormTask):
-            return tuning.Key(*common, task.op, task.stage, dtype, task.width)
+            return tuning.Key(*common, task.op, task.stage, dtype, task.width, steps=task.steps)
         return tuning.Key(*common, task.spec.op, "forward", dtype, task.k, sum(task.ns), task.m * task.batch)
 
     def entry(self, task: Task, device: torch.device) -> tuning.Entry | None:

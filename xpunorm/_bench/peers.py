@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _compat
-from .workload import EPS, Data, Op, Workload, in_torch_ops
+from .steps import EPS, Data, Modulation
+from .workload import Op, Workload, in_torch_ops
 
 
 def _optional(module: str) -> types.ModuleType | None:
@@ -27,14 +28,32 @@ def _compiled(work: Workload) -> Op:
     _compat.allow_repeated_compiled_backwards()
     function = in_torch_ops(work)
     fresh = types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
-    return torch.compile(fresh, dynamic=False, fullgraph=True)
+    compiled = torch.compile(fresh, dynamic=False, fullgraph=True)
+    if not isinstance(work.steps, Modulation):
+        return compiled
+    # torch 2.11 gives a (1, 1, D) operand a gradient of the wrong shape.
+    return lambda d: compiled({name: t.view(-1) if t.numel() == work.width else t for name, t in d.items()})
 
 
 def _liger(work: Workload, device: torch.device) -> Op | None:
     api = _optional("liger_kernel.transformers.functional") if device.type != "cpu" and work.width <= 65536 else None
     if api is None:
         return None
+
+    def own(tensor: Tensor) -> Tensor:
+        """These two ops overwrite what they saved, in the backward."""
+        return tensor.clone() if tensor.requires_grad else tensor
+
+    def rope(d: Data) -> tuple[Tensor, ...]:
+        """In place, which keeps the values' size, and comes after the other implementations are checked."""
+        q, k = (own(d[name])[None].transpose(1, 2) for name in ("input", "input_k"))
+        rotated = api.liger_rope(q, k, d["cos"].transpose(0, 1), d["sin"].transpose(0, 1))
+        return tuple(each.transpose(1, 2).squeeze(0) for each in rotated)
+
+    if work.form:
+        return rope if work.form.startswith("no norm") else None
     ops: dict[str, Op] = {
+        "glu": lambda d: (api.liger_swiglu(own(d["gate"]), own(d["input"])),),
         "rms_norm": lambda d: (api.liger_rms_norm(d["input"], d["weight"], EPS, in_place=False),),
         "layer_norm": lambda d: (api.liger_layer_norm(d["input"], d["weight"], d["bias"], EPS),),
         "add_rms_norm": lambda d: api.liger_fused_add_rms_norm(
@@ -45,7 +64,7 @@ def _liger(work: Workload, device: torch.device) -> Op | None:
 
 
 def _ipex(work: Workload) -> Op | None:
-    api = _optional("intel_extension_for_pytorch.llm.functional") if work.stage == "forward" else None
+    api = _optional("intel_extension_for_pytorch.llm.functional") if work.stage == "forward" and not work.form else None
     if api is None:
         return None
     ops: dict[str, Op] = {

@@ -41,7 +41,7 @@ def read(path: Path) -> ResultsFile:
 
 
 def workload_of(record: KernelResult) -> Workload:
-    return Workload._make(record.get(name) for name in Workload._fields)
+    return Workload._make(record.get(name, "") for name in Workload._fields)
 
 
 def best_peer(record: KernelResult) -> float:

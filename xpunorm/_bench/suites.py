@@ -23,6 +23,23 @@ _LINEAR_NORM = (
     (32768, 512, 512),
     (65536, 1024, 128),
 )
+_MODULATED = (
+    ((9216, 3072), "modulated per batch"),
+    ((32760, 1536), "modulated in float32"),
+    ((8192, 3072), "modulated per token"),
+)
+_STEPS = (
+    *((op, *each) for op in ("layer_norm", "add_layer_norm") for each in _MODULATED),
+    ("qk_norm_rope", (16384, 4096), "per head"),
+    ("qk_norm_rope", (16384, 4096), "no norm"),
+    ("qk_norm_rope", (9216, 3072), "interleaved"),
+    ("qk_norm_rope", (32760, 1536), "all heads"),
+    ("qk_norm_rope", (32760, 1536), "all heads, spaced tables"),
+    ("glu", (8192, 6144), ""),
+    ("glu", (4096, 14336), ""),
+    ("scaled_add", (16384, 4096), ""),
+    *(("rms_norm_quant", shape, form) for shape in ((16384, 4096), (8192, 7168)) for form in ("FP8 by 128", "MXFP8")),
+)
 
 
 def large(op: str, stage: str, dtype: str, width: int, input_bytes: int = 2**27) -> Workload:
@@ -39,10 +56,15 @@ SUITES = {
     "rms": [Workload("rms_norm", stage, "bfloat16", *shape) for stage in _STAGES for shape in _HEADLINE],
     "family": [
         large(op, stage, "bfloat16", width)
-        for op in NORM_OPS
+        for op, kind in NORM_OPS.items()
+        if not (kind.elementwise or kind.rotary)
         for stage in _trainable(op)
         for width in (1024, 4096, 8192)
     ],
+    "steps": [
+        Workload(op, stage, "bfloat16", *shape, form=form) for op, shape, form in _STEPS for stage in _trainable(op)
+    ]
+    + [Workload("qk_norm_rope", "forward", "bfloat16", 16384, 4096, form="no norm, in place")],
     "widths": [
         large(op, stage, dtype, width)
         for op in ("rms_norm", "layer_norm", "add_rms_norm")

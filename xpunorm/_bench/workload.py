@@ -9,13 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import functional
-from .._schema.ops import GEMM_OPS, NORM_LAST, NORM_OPS, NormOp
+from .._schema.ops import GEMM_OPS, LABELS, NORM_LAST, NORM_OPS, NormOp
+from . import steps
+from .steps import EPS, FP8, Data
 
-EPS = 1e-6
-Data = dict[str, Tensor]
 Op = Callable[[Data], tuple[Tensor, ...]]
 _COLD_BYTES = 2**28  # of weights to rotate through: several times any cache
-_FP8 = torch.float8_e4m3fn
 
 
 class Workload(NamedTuple):
@@ -26,6 +25,7 @@ class Workload(NamedTuple):
     width: int  # in_features, for a GEMM
     out_features: int = 0
     heads: int = 0  # if set, the input is this many heads of a fused QKV with half as many again
+    form: str = ""  # one of steps.FORMS
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -41,8 +41,18 @@ class Workload(NamedTuple):
         return NORM_OPS.get(self.op, NormOp(adds=self.op == NORM_LAST))
 
     @property
+    def has_steps(self) -> bool:
+        return bool(self.form) or self.norm.elementwise or self.norm.rotary
+
+    @property
+    def steps(self) -> steps.Form | None:
+        return steps.FORMS.get(self.form or ("per head" if self.norm.rotary else ""))
+
+    @property
     def bytes_moved(self) -> int:
         """Each tensor of the rows' shape once; for a GEMM, the weight too."""
+        if self.has_steps:
+            return steps.bytes_moved(self.op, self.steps, self.stage, make_data(self, torch.device("meta"))[0])
         size = self.torch_dtype.itemsize
         if self.is_gemm:
             outputs = 3 if self.op == "linear_rms_norm" else 1
@@ -53,7 +63,8 @@ class Workload(NamedTuple):
 
     def __str__(self) -> str:
         shape = "x".join(str(size) for size in (self.rows, self.width, self.out_features) if size)
-        return f"{self.op} {self.stage} {self.dtype} {shape}{f' ({self.heads} heads)' if self.heads else ''}"
+        note = f"{self.heads} heads" if self.heads else self.form
+        return f"{self.op} {self.stage} {self.dtype} {shape}{f' ({note})' if note else ''}"
 
 
 def make_data(work: Workload, device: torch.device) -> list[Data]:
@@ -63,6 +74,10 @@ def make_data(work: Workload, device: torch.device) -> list[Data]:
         return torch.randn(shape, dtype=work.torch_dtype, device=device)
 
     torch.manual_seed(0)
+    if work.has_steps:
+        made = steps.make_data(work.op, work.steps, normal(work.rows, work.width))
+        trained = made.keys() - {"cos", "sin"} if work.stage == "backward" else set()
+        return [{name: tensor.detach().requires_grad_(name in trained) for name, tensor in made.items()}]
     width = work.out_features if work.op == "linear_rms_norm" else work.width
     data = {"input": normal(work.rows, work.width), "weight": 1 + normal(width) / 4}
     if work.heads:
@@ -84,7 +99,12 @@ def make_data(work: Workload, device: torch.device) -> list[Data]:
 
 
 def ours(work: Workload, **options: object) -> Op:
-    function = getattr(functional, work.op)
+    function, labels, settings = getattr(functional, work.op), LABELS.get(work.op, {}), steps.options(work.steps)
+    settings |= {} if work.norm.elementwise else {"eps": EPS}
+    settings |= {"dtype": FP8} if work.norm.quantised else {}
+    settings |= {"normalized_shape": (work.width,)} if work.norm.takes_shape else {}
+    settings |= {"rotary_dim": steps.head_dim(work.width)} if work.norm.rotary else {}
+    copies: dict[int, Data] = {}
 
     def run(d: Data) -> tuple[Tensor, ...]:
         if work.op == "rms_norm_linear":
@@ -93,19 +113,21 @@ def ours(work: Workload, **options: object) -> Op:
             return function(
                 d["input"], d["matrix"], d["weight"], eps=EPS, residual=d["residual"], return_residual=True, **options
             )
-        if work.norm.quantised:
-            return function(**d, eps=EPS, dtype=_FP8, **options)[:3]
-        shape = {"normalized_shape": (work.width,)} if work.norm.takes_shape else {}
-        result = function(**d, **shape, eps=EPS, **options)
-        return result if isinstance(result, tuple) else (result,)
+        if settings.get("inplace"):  # on copies, made once, so that the other implementations find the data as it was
+            d = copies[id(d)] = copies.get(id(d)) or {name: tensor.clone() for name, tensor in d.items()}
+        result = function(**{labels.get(name, name): tensor for name, tensor in d.items()}, **settings, **options)
+        return tuple(each for each in result if each is not None) if isinstance(result, tuple) else (result,)
 
     return run
 
 
 def in_torch_ops(work: Workload) -> Op:
     op, center, quantised = work.op, work.norm.center, work.norm.quantised
+    has_steps, form = work.has_steps, work.steps
 
     def run(d: Data) -> tuple[Tensor, ...]:
+        if has_steps:
+            return steps.in_torch_ops(op, form, d)
         x = F.linear(d["input"], d["matrix"]) if op == "linear_rms_norm" else d["input"]
         x = x + d["residual"] if "residual" in d else x
         if center:
@@ -114,8 +136,8 @@ def in_torch_ops(work: Workload) -> Op:
             y = F.rms_norm(x, x.shape[-1:], d["weight"], EPS)
         if quantised:
             largest = y.float().abs().amax(-1, keepdim=True)
-            scale = largest / torch.finfo(_FP8).max
-            return (y / scale).to(_FP8), scale, largest.amax()
+            scale = largest / torch.finfo(FP8).max
+            return (y / scale).to(FP8), scale, largest.amax()
         y = y * F.silu(d["gate"]) if "gate" in d else y
         y = F.linear(y, d["matrix"]) if op == "rms_norm_linear" else y
         return (y, x) if "residual" in d else (y,)
@@ -124,23 +146,28 @@ def in_torch_ops(work: Workload) -> Op:
 
 
 def incoming_gradients(work: Workload, data: Data) -> list[Tensor]:
-    return [
-        torch.randn(data["input"].shape, dtype=work.torch_dtype, device=data["input"].device)
-        for _ in range(1 + ("residual" in data))
-    ]
+    like = [data[name] for name in ("input", "input_k", "" if work.norm.elementwise else "residual") if name in data]
+    return [torch.randn(each.shape, dtype=work.torch_dtype, device=each.device) for each in like]
 
 
 def timed_part(work: Workload, op: Op, data: Data, incoming: list[Tensor]) -> Callable[[], tuple[Tensor, ...]]:
     """The forward; or the backward, of a forward that is run now."""
     if work.stage == "forward":
         return lambda: op(data)
-    outputs = op(data)
-    return lambda: torch.autograd.grad(outputs, list(data.values()), incoming, retain_graph=True)
+    outputs, trained = op(data), [tensor for tensor in data.values() if tensor.requires_grad]
+    return lambda: torch.autograd.grad(outputs, trained, incoming, retain_graph=True)
+
+
+def _comparable(results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Blocks are scaled back, since a power of two may be the next one where the largest magnitude rounds."""
+    if results[0].dtype != FP8 or (blocks := results[1].shape[-1]) == 1:
+        return results
+    return results[0].float().unflatten(-1, (blocks, -1)) * results[1].float().unsqueeze(-1), *results[2:]
 
 
 def relative_error(got: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> float:
     """The worst tensor's, in the 2-norm; NaN if any is."""
-    pairs = zip(got, wanted, strict=True)
+    pairs = zip(_comparable(got), _comparable(wanted), strict=True)
     return float(
         torch.stack([(a.detach().float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max().detach()
     )

@@ -48,7 +48,7 @@ _ARGS = {
 # family two, so that a work-item holds both members of each pair.
 VECTORS: dict[tuple[str, str], dict[int, tuple[int, ...]]] = {
     (NORM, "forward"): {1: (STREAMED, 8), 4: (STREAMED, 1, 2, 3, 4, 8), 8: (STREAMED, 1, 2, 3, 4), 16: (STREAMED, 1, 2)},
-    (NORM, "backward"): {1: (4, 8), 4: (1, 2, 3, 4), 8: (1, 2, 3, 4)},
+    (NORM, "backward"): {1: (2, 4, 8), 4: (1, 2, 3, 4), 8: (1, 2, 3, 4)},
     (ELEMENTWISE, "forward"): {1: (4,), 4: (2,), 8: (1, 2)},
     (ELEMENTWISE, "backward"): {1: (4,), 4: (2,), 8: (1, 2)},
     (ROTARY, "forward"): {2: (STREAMED,), 8: (STREAMED, 1), 16: (STREAMED, 1)},

@@ -73,9 +73,12 @@ def workloads(shapes: Sequence[tuple[int, ...]], options: argparse.Namespace, no
             raise ValueError(
                 f"no --op takes the shape {'x'.join(map(str, shape))}; norms take two sizes, and GEMMs three"
             )
+        rows, width, out_features = (*shape, 0)[:3]
         for op in ops:
             stages = ("forward",) if op in GEMM_OPS or NORM_OPS[op].quantised else ("forward", "backward")
-            found += [Workload(op, stage, dtype, *shape) for stage in stages for dtype in options.dtype]
+            found += [
+                Workload(op, stage, dtype, rows, width, out_features) for stage in stages for dtype in options.dtype
+            ]
     return found
 
 

@@ -21,6 +21,7 @@ PRESETS = {
     "qwen3-8b": (4096, 6144, 12288),
 }
 _PRESET_ROWS = (1, 2, 4, 8, 16, 4096)
+_USUAL_NORMS = tuple(op for op, kind in NORM_OPS.items() if not (kind.elementwise or kind.rotary))
 _PRESET_NORMS = ("rms_norm", "add_rms_norm")
 
 
@@ -58,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
     if output.exists():
         tuning.read(output)
     candidates = tuner.read_candidates(options.candidates) if options.candidates else ()
-    works = shared.workloads(options.shape, options, tuple(NORM_OPS))
+    works = shared.workloads(options.shape, options, _USUAL_NORMS)
     works += [work for name in options.preset for work in _preset(name, options)]
     works += [work for name in options.suite for work in suites.SUITES[name] if not options.op or work.op in options.op]
     device = shared.device(options)

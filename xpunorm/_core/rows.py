@@ -101,7 +101,7 @@ class NormTask:
         return NORM_OP_NAMES[kind]
 
     @property
-    def steps(self) -> str:
+    def steps(self) -> frozenset[str]:
         """Those that call for a launch configuration of their own, as tuning files name them."""
         taken = {
             "input_scale": "input_scale" in self.layouts and not self.elementwise,
@@ -109,7 +109,7 @@ class NormTask:
             "blocks": self.block_size > 0,
             "no_norm": self.rotation is not None and not self.spec.normalise,
         }
-        return "+".join(name for name in STEPS if taken[name])
+        return frozenset(name for name in STEPS if taken[name])
 
 
 def terms_name(result: str) -> str:

@@ -59,7 +59,7 @@ def broadcasts(op: str, name: str, own: Sequence[int], target: Sequence[int], of
 def _item(value: object) -> object:
     if isinstance(value, tuple):
         items = [_item(each) for each in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return getattr(value, "_make", tuple)(items)
     return value.item() if _is_mutable_number(value) else value  # type: ignore[attr-defined]
 
 

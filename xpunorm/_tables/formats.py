@@ -13,7 +13,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from .._schema.formats import FLOATS
 from .._schema.operands import STAGES
-from .._schema.ops import GEMM_OPS, NORM_OPS
+from .._schema.ops import GEMM_OPS, NORM_OPS, STEPS
 from .files import VERSION, FileError, as_json, read_json
 
 _SHOWN = 80  # characters of a wrong value
@@ -57,6 +57,7 @@ _Version = Annotated[_Count, AfterValidator(_readable_version)]
 _Time = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Backend = Annotated[str, _one_of(("sycl", "triton"))]
 _Op = Annotated[str, _one_of((*NORM_OPS, *GEMM_OPS))]
+_Step = Annotated[str, _one_of(STEPS)]
 _Stage = Annotated[str, _one_of(STAGES)]
 _Dtype = Annotated[str, _one_of(FLOATS)]
 
@@ -86,6 +87,7 @@ class _Common(TypedDict):
 class NormEntry(_Common):
     stage: _Stage
     width: _Count
+    steps: NotRequired[list[_Step]]
     config: dict[str, _Whole]
 
 
@@ -122,6 +124,7 @@ class KernelResult(TypedDict):
     width: _Count
     out_features: _Whole
     heads: _Whole
+    form: NotRequired[str]
     bytes: _Count
     microseconds: Annotated[dict[str, _Time], AfterValidator(_with_floor)]
     left_out: NotRequired[dict[str, str]]

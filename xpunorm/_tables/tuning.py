@@ -25,6 +25,7 @@ class Key(NamedTuple):
     width: int  # in_features, for a GEMM
     out_features: int = 0
     rows: int = 0  # in an entry's key, the least
+    steps: frozenset[str] = frozenset()
 
     def without_rows(self) -> "Key":
         return self._replace(device=self.device.casefold(), rows=0)
@@ -53,9 +54,8 @@ def _entry(clean: "NormEntry | GemmEntry", origin: str, shipped: bool = False) -
     common = (clean["device"], clean["backend"], clean["op"])
     if clean["op"] not in GEMM_OPS:
         norm = cast("NormEntry", clean)
-        return Entry(
-            Key(*common, norm["stage"], norm["dtype"], norm["width"]), 0, norm["config"], None, origin, shipped
-        )
+        key = Key(*common, norm["stage"], norm["dtype"], norm["width"], steps=frozenset(norm.get("steps", ())))
+        return Entry(key, 0, norm["config"], None, origin, shipped)
     gemm = cast("GemmEntry", clean)
     least, most = gemm["rows"]
     key = Key(*common, "forward", gemm["dtype"], gemm["in_features"], gemm["out_features"], least)

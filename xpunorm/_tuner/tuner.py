@@ -14,11 +14,12 @@ from .._bench.workload import Workload
 from .._core.errors import BadConfig, Unsupported
 from .._core.layout import Tensors
 from .._runtime import executor, observe, selection
+from .._schema.operands import gradient_name
 from .._tables import tuning
 from .._tables.files import FileError
 
 # Of the workload's results.
-_ORDER = ("out", "out0", "residual_out", "row_scale", "amax", "grad_input", "grad_weight", "grad_bias", "grad_gate")
+_ORDER = ("out", "out0", "out_k", "row_scale", "amax", "residual_out")
 
 
 class Candidate(NamedTuple):
@@ -48,7 +49,8 @@ class Outcome(NamedTuple):
         key = self.key
         common = {"device": key.device, "backend": key.backend, "op": key.op, "dtype": key.dtype}
         if self.fuse is None:
-            return {**common, "stage": key.stage, "width": key.width, "config": self.config}
+            steps = {"steps": sorted(key.steps)} if key.steps else {}
+            return {**common, "stage": key.stage, "width": key.width, **steps, "config": self.config}
         most = next_power_of_two(key.rows)
         sizes = {"in_features": key.width, "out_features": key.out_features, "rows": [most // 2 + 1, most]}
         return {**common, **sizes, "fuse": self.fuse, "config": self.config}
@@ -64,9 +66,13 @@ def read_candidates(path: Path) -> tuple[Candidate, ...]:
     return tuple(found)
 
 
-def _in_order(results: Tensors, given: Tensors) -> tuple[torch.Tensor, ...]:
-    ordered = tuple(results[name] for name in _ORDER if name in results)
-    return (*ordered, results["grad_input"]) if "grad_residual_out" in given else ordered  # the residual's gradient
+def _in_order(results: Tensors, call: observe.Call, data: Tensors) -> tuple[torch.Tensor, ...]:
+    if "grad_out" not in call.tensors:
+        return tuple(results[name] for name in _ORDER if name in results)
+    # A gradient that no kernel writes is another one.
+    passed_on = {"grad_residual": results["grad_input"]} if "grad_residual_out" in call.tensors else {}
+    trained = [gradient_name(name) for name, tensor in data.items() if tensor.requires_grad]
+    return tuple((passed_on | results).get(name, call.tensors["grad_out"]) for name in trained)
 
 
 def _name(config: Mapping[str, int]) -> str:
@@ -104,7 +110,7 @@ def _variants(job: Job) -> tuple[tuning.Key, dict[str, list[timing.Function]], d
             if origin:
                 raise FileError(f"{origin}, for {work}: {refusal}") from None
             continue
-        error = workload.relative_error(_in_order(execute(calls[0].tensors, ()), calls[0].tensors), wanted)
+        error = workload.relative_error(_in_order(execute(calls[0].tensors, ()), calls[0], copies[0]), wanted)
         if not error <= allowed:
             raise RuntimeError(f"{config} is wrong on {work}: its relative error is {error:.2g}")
         config = built_in[0] | config

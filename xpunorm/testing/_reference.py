@@ -193,10 +193,10 @@ class Evaluation:
         with torch.no_grad():
             self.scales = {slot: grad.abs() for slot, grad in results.items()}
             for at, norm in enumerate(self._inner):
-                self._note_scales(norm, *at_inner[3 * at : 3 * at + 3], at_out)
+                self._note_scales(norm, at_out, *at_inner[3 * at : 3 * at + 3])
         return results
 
-    def _note_scales(self, norm: _Inner, at_xhat: Tensor, at_scaled: Tensor, at_source: Tensor, at_out: Tensor) -> None:
+    def _note_scales(self, norm: _Inner, at_out: Tensor, at_xhat: Tensor, at_scaled: Tensor, at_source: Tensor) -> None:
         """Of a gradient that is a sum: the sum of its terms' magnitudes."""
         dx = torch.maximum((at_xhat * norm.rstd).abs(), at_source.abs())
         terms = {norm.weight: at_scaled * norm.xhat, "bias": at_scaled, "modulation_shift": at_out}

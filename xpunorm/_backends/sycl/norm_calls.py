@@ -18,9 +18,6 @@ from ..plan import Plan
 from .kernel_call import KernelCall, real_bits, type_constants
 from .limits import Limits
 
-_SUM_COLUMNS = 16  # in a work-group of sum_partials: 64 bytes of each row
-_FEW_BLOCKS_COLUMNS = 128  # the same, where each column has only a few partial sums
-
 
 def _within(prefix: str, numbers: Mapping[str, float]) -> dict[str, float]:
     return {f"{prefix}.{name}": number for name, number in numbers.items()}
@@ -100,8 +97,9 @@ def forward(task: NormTask, template: KernelCall, tile: int) -> Plan[KernelCall]
 
 
 def _sum_call(task: NormTask, total: Sum, layouts: Layouts, limits: Limits) -> KernelCall:
-    lanes = _FEW_BLOCKS_COLUMNS if total.has_few_blocks else _SUM_COLUMNS
-    slices = 1 if limits.kind == "cpu" or total.has_few_blocks else min(limits.max_group, 512) // lanes
+    """The fewer partial sums a column has, the more columns a work-group takes."""
+    lanes, group = (128, 128) if total.has_few_blocks else (16, 512) if total.segments is None else (32, 256)
+    slices = 1 if limits.kind == "cpu" else min(limits.max_group, group) // lanes
     return KernelCall(
         catalog.sum_partials(task.real == torch.float64),
         limits.target,

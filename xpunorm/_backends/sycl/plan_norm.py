@@ -48,7 +48,9 @@ def _built_vectors(task: NormTask, limits: Limits, elements: int) -> tuple[int, 
     if task.real == torch.float64:
         return (catalog.FLOAT64_VECTORS[kind],)
     more = catalog.PTX_VECTORS.get((*kind, elements), ()) if limits.kind == "nvidia" else ()
-    return catalog.VECTORS[kind][elements] + more
+    built = catalog.VECTORS[kind][elements] + more
+    # The smallest of the unaligned backwards is for the calls that would spill in the next.
+    return built[1:] if (*kind, elements) == (NORM, "backward", 1) and "input_scale" not in task.steps else built
 
 
 def _read_early(task: NormTask, limits: Limits) -> int:
@@ -59,6 +61,8 @@ def _read_early(task: NormTask, limits: Limits) -> int:
 
 def _live_words(task: NormTask, limits: Limits) -> int:
     """Registers that each element takes in a work-item."""
+    if task.rotation and task.stage == "backward":
+        return 5 + len(task.summed_grads)  # with the tables and the weight, which are in flight together
     if task.stage == "forward":
         more_operands = limits.kind == "intel" and ("bias" in task.layouts or task.quantised)
         return 1 + (task.bytes_read > task.dtype.itemsize or more_operands)
@@ -75,7 +79,7 @@ def _fits_registers(task: NormTask, limits: Limits, elements: int, vectors: int,
     words = elements * vectors * _live_words(task, limits)
     if limits.kind == "intel":
         # Of 128 words a lane, addresses and operands in flight take the rest. `make isa` checks this.
-        words += 2 * vectors if elements == 1 and task.stage == "backward" else 0
+        words += (2 + 3 * len(task.steps)) * vectors if elements == 1 and task.stage == "backward" else 0
         return words <= (32 if task.stage == "forward" else 48) or vectors == 1
     if limits.kind == "nvidia":
         return words + _NVIDIA_SPARE_REGISTERS <= min(_NVIDIA_REGISTERS // lanes, 192)
@@ -94,7 +98,7 @@ def _rows_for(task: NormTask, lanes: int, limits: Limits) -> int:
         return max(1, limits.sub_group // lanes)
     if task.stage == "forward":
         return 1 if lanes > limits.sub_group else min(_NARROW_GROUP, limits.max_group) // lanes
-    return max(1, min(MAX_SHARED_GROUP, limits.max_group) // lanes)
+    return 1 if task.rotation and lanes > 64 else max(1, min(MAX_SHARED_GROUP, limits.max_group) // lanes)
 
 
 def _resident(task: NormTask, limits: Limits, held: int, group: int) -> int:
@@ -107,6 +111,11 @@ def _resident(task: NormTask, limits: Limits, held: int, group: int) -> int:
 def _config(task: NormTask, limits: Limits, vectors: int, lanes: int) -> NormConfig:
     rows = _rows_for(task, lanes, limits)
     resident = _resident(task, limits, vectors * _elements(task, limits), lanes * rows)
+    on_nvidia = limits.kind == "nvidia"
+    if task.rotation and task.stage == "forward" and on_nvidia:
+        # Early tables take 1.0x the floor against 1.15x. With no norm, a cap makes the compiler issue all loads first.
+        early = task.spec.normalise and vectors > 0 and (vectors > 1 or lanes > limits.sub_group)
+        return NormConfig(vectors, lanes, rows, 0 if task.spec.normalise else resident, int(early))
     if _family(task) != NORM and not task.summed_grads:  # nothing is gained by keeping a work-group for more rows
         return NormConfig(vectors, lanes, rows)
     if task.stage == "forward":  # a cap on registers pays only where it lets a second large group in
@@ -150,10 +159,14 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
         return _config(task, limits, STREAMED, limits.sub_group)
     if whole := _whole_row_configs(task, limits):
         wanted = 2 if elements >= 8 and (not forward or (task.width <= 4096 and not task.spec.center)) else 4
+        if task.rotation:  # with two vectors, more heads share each read of their token's tables
+            wanted = 2 if task.spec.normalise and 64 < task.widest <= 256 else 1
+        elif task.steps == {"modulation"} and limits.kind == "nvidia":
+            wanted = 3 if forward else min(divide_up(task.width, 128 * elements), 3)  # two teams to a work-group
 
         def cost(config: NormConfig) -> tuple[bool, bool, bool, int]:
-            idle = config.vectors * config.lanes * elements > 1.15 * task.width
-            partial_lines = config.lanes * ACCESS_BYTES < 128 and config.vectors > 1
+            idle = config.vectors * config.lanes * elements > 1.15 * task.widest
+            partial_lines = config.lanes * ACCESS_BYTES < 128 and config.vectors > 1 and not task.rotation
             return partial_lines, idle, config.lanes > 512, abs(config.vectors - wanted)
 
         return min(whole, key=cost)

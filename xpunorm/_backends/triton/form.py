@@ -10,12 +10,14 @@ class Form(NamedTuple):
     BLOCK: int  # columns, likewise
     STAGES: int = 1  # backward
     RELOAD: bool = False  # backward: what all rows share is read again for each, to save registers
+    DIRECT_TABLES: bool = False
     NATIVE_FP8: bool = False
 
     WIDTH: int = 0
     GROUPS: int = 1
     TILES: int = 1  # programs that share the columns of a row
-    SHARE: int = 1  # this side's programs in each turn
+    Q_SHARE: int = 1  # q's programs in each turn
+    K_SHARE: int = 0
     STRIDED: bool = False
     ALIGN: int = 1
     REAL: torch.dtype = torch.float32
@@ -39,6 +41,7 @@ class Form(NamedTuple):
     MATRICES: bool = False
     PER_PAIR: bool = False
     DENSE_TABLES: bool = False
+    ONE_TURN: bool = False  # all rows of a tile are rotated alike
 
     # Forward. The three dtypes are what the sum, the normalised value and its product with the weight are rounded to.
     EPS: float = 0.0

@@ -3,12 +3,17 @@
 from ..._core.dtypes import QUANTISED_MAX
 from ..._core.rows import NormTask
 from ..._core.sizes import divide_up
-from ..._schema.operands import OF_K, name_on
+from ..._schema.operands import OF_K, ROTATION, name_on
 from .. import grids
 from ..grids import Grid, Side, Sum
 from ..plan import Plan, next_power_of_two
 from .form import Form
 from .kernel_call import KernelCall, Limits
+
+
+def rows_rotated_alike(task: NormTask) -> int:
+    """How many in a run: the heads of a token, as a rule."""
+    return 1 if any(task.strides[name].inner for name in ROTATION if name in task.strides) else task.inner
 
 
 def _form(side: Side, grid: Grid, form: Form) -> Form:
@@ -17,7 +22,8 @@ def _form(side: Side, grid: Grid, form: Form) -> Form:
         WIDTH=task.width,
         GROUPS=task.groups,
         TILES=side.tiles,
-        SHARE=side.share,
+        Q_SHARE=grid.sides[0].share,
+        K_SHARE=sum(each.share for each in grid.sides[1:]),
         STRIDED=task.strided,
         ALIGN=task.vector,
         REAL=task.real,
@@ -35,6 +41,7 @@ def _form(side: Side, grid: Grid, form: Form) -> Form:
     if rotation := task.rotation:
         form = form._replace(HEAD_DIM=rotation.head_dim, ROTARY_DIM=spec.rotary_dim, HALVES=not spec.interleaved)
         form = form._replace(MATRICES=rotation.matrices, PER_PAIR=rotation.per_pair, DENSE_TABLES=rotation.dense)
+        form = form._replace(ONE_TURN=form.ONE_TURN and rows_rotated_alike(task) % form.ROWS == 0)
     if task.stage == "backward":
         given = {name: kind for name, kind in grid.summing.items() if name in side.tensors and not form.MEASURE}
         form = form._replace(FROM_OUTPUT=task.from_output, SEGMENTED=grid.walk is not None)
@@ -54,7 +61,8 @@ def _values(side: Side, grid: Grid, form: Form) -> dict[str, object]:
 
 
 def _call(task: NormTask, grid: Grid, form: Form, warps: int) -> KernelCall:
-    tensors, values = {}, dict[str, object]({"rows" + OF_K: 0})
+    tensors: dict[str, str] = {}
+    values: dict[str, object] = {"rows" + OF_K: 0}
     for at, side in enumerate(grid.sides):
         tensors |= {name_on(at, pointer): name for pointer, name in side.tensors.items()}
         values |= {name_on(at, name): value for name, value in _values(side, grid, form).items()}

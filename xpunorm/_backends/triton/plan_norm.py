@@ -8,6 +8,7 @@ import torch
 from ..._core.errors import require
 from ..._core.rows import NormTask
 from ..._core.sizes import divide_up
+from ..._schema.operands import BROADCAST
 from ..plan import Plan, Planner, next_power_of_two
 from . import norm_calls
 from .form import Form
@@ -21,7 +22,9 @@ class NormConfig(TileConfig):
     warps: int
     stages: int = 1  # backward: loads run this many steps ahead, less one
     resident: int = 1  # backward: programs per compute unit; with 0, each takes one step
-    reload: int = 0  # backward: 1 reads the weight again for each row, to save registers
+    reload: int = (
+        0  # 1 saves registers: the backward reads the weight again for each row, and the forward modulates late
+    )
 
 
 def _rows(tile: int, columns: int) -> int:
@@ -32,11 +35,17 @@ def _warps(elements: int, per_thread: int, limits: Limits) -> int:
     return max(1, min(elements // (32 * per_thread), limits.max_warps))
 
 
+def _has_direct_tables(task: NormTask) -> bool:
+    """Where each head is a row, staging a copy of its token's tables takes 1.6x the floor, and not doing so 1.1x."""
+    return task.rotation is not None and task.width == task.rotation.head_dim
+
+
 def _stages(task: NormTask, limits: Limits, tile: int, resident: int, reload: int, wanted: int) -> int:
     if limits.kind != "cuda":
         return 1
+    staged = ["weight"] * reload + ["cos", "sin"] * (not _has_direct_tables(task))
     per_stage = tile * (
-        task.bytes_read + (task.layouts["weight"].dtype.itemsize if reload and "weight" in task.layouts else 0)
+        task.bytes_read + sum(task.layouts[name].dtype.itemsize for name in staged if name in task.layouts)
     )
     return min(wanted, 1 + limits.pipelined_bytes // resident // per_stage)
 
@@ -65,19 +74,50 @@ def _intel_config(task: NormTask, limits: Limits, core: IntelCore, per_lane: int
 
 
 def _elementwise_config(task: NormTask, limits: Limits, tile: int, per_thread: int) -> NormConfig:
-    columns = min(next_power_of_two(task.width), tile)
+    columns = min(next_power_of_two(task.widest), tile)
     rows = _rows(tile, columns)
-    return NormConfig(rows, columns, _warps(rows * columns, per_thread, limits), resident=8 * bool(task.summed_grads))
+    warps = _warps(rows * columns, per_thread, limits)
+    if not task.summed_grads:  # nothing is gained by keeping a program for more rows
+        return NormConfig(rows, columns, warps, resident=0)
+    return NormConfig(rows, columns, warps, _stages(task, limits, rows * columns, 4, 0, 3), 4)
+
+
+def _rotary_config(task: NormTask, limits: Limits, columns: int) -> NormConfig:
+    """Of a norm; RoPE alone is elementwise."""
+    per_head = _has_direct_tables(task)
+    rows = _rows(1024 if per_head or task.stage == "forward" else 2048, columns)
+    if task.stage == "forward":  # few warps, so that a thread's loads of the tables overlap
+        return NormConfig(rows, columns, _warps(rows * columns, 16 if per_head else 64, limits))
+    warps = _warps(rows * columns, 16, limits)
+    at_once, wanted = (16, 3) if per_head else (8, 4) if task.rotation and task.rotation.dense else (12, 3)
+    resident = max(1, at_once // warps)
+    return NormConfig(rows, columns, warps, _stages(task, limits, rows * columns, resident, 0, wanted), resident)
+
+
+def _modulated_config(task: NormTask, limits: Limits, columns: int) -> NormConfig:
+    if task.stage == "forward":
+        rows = _rows(1024, columns)
+        wide = any(task.layouts[name].dtype.itemsize > 2 for name in BROADCAST if name in task.layouts)
+        return NormConfig(rows, columns, _warps(rows * columns, 32 if rows == 1 else 16, limits), reload=int(wide))
+    rows = _rows(2048, columns)
+    resident = 2 if columns <= 4096 else 1
+    stages = _stages(task, limits, rows * columns, resident, 0, 4 if columns <= 2048 else 3)
+    return NormConfig(rows, columns, _warps(rows * columns, 16, limits), stages, resident)
 
 
 def default_config(task: NormTask, limits: Limits) -> NormConfig:
     """Never depends on the row count, so neither do the bits of a row's result."""
     if limits.intel:
         return _intel_config(task, limits, limits.intel, _per_intel_lane(task, limits.intel))
-    if task.elementwise:
+    if not task.spec.normalise:
         return _elementwise_config(task, limits, 1024, 8)
     padded = next_power_of_two(task.widest)
     slim = task.real == torch.float32 and limits.kind == "cuda"
+    widest = 8192 if slim and task.vector > 1 and (task.stage == "forward" or len(task.summed_grads) <= 3) else 4096
+    if task.rotation:
+        return _rotary_config(task, limits, padded if padded <= widest else 4096)
+    if task.steps & {"input_scale", "modulation"} and not task.quantised:
+        return _modulated_config(task, limits, padded if padded <= widest else 4096)
     if task.stage == "forward":
         columns = padded if padded <= (32768 if slim and task.vector > 1 else 8192) else 16384 if slim else 4096
         if task.quantised or task.vector == 1:  # more arithmetic for each byte, so fewer threads to share a reduction
@@ -104,7 +144,7 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
         most = _per_intel_lane(task, core)  # a call with few steps may have room for twice that
         shapes = itertools.product((most, max(1, most // 2), most * 2), (2, 4, 8))
         return [_intel_config(task, limits, core, *shape) for shape in shapes]
-    if task.elementwise:
+    if not task.spec.normalise:
         return [_elementwise_config(task, limits, *shape) for shape in itertools.product((1024, 2048, 4096), (8, 16))]
     found, padded = [default_config(task, limits)], next_power_of_two(task.widest)
     if task.stage == "forward":
@@ -132,8 +172,10 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
         divide_up(task.rows, config.rows) * task.groups <= _MAX_TILES, f"it takes at most {_MAX_TILES} tiles of rows"
     )
     if task.stage == "forward":
-        return norm_calls.forward(task, Form(config.rows, config.columns, NATIVE_FP8=limits.native_fp8), config.warps)
-    form = Form(config.rows, config.columns, config.stages, bool(config.reload))
+        form = Form(config.rows, config.columns, RELOAD=bool(config.reload % 2), NATIVE_FP8=limits.native_fp8)
+        return norm_calls.forward(task, form._replace(ONE_TURN=config.reload >= 4), config.warps)
+    direct = config.stages > 1 and _has_direct_tables(task)
+    form = Form(config.rows, config.columns, config.stages, bool(config.reload), DIRECT_TABLES=direct)
     return norm_calls.backward(task, form, config.warps, limits.compute_units * config.resident, limits)
 
 

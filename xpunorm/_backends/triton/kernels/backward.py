@@ -10,7 +10,7 @@ from collections import namedtuple
 import triton
 import triton.language as tl
 
-from .rotation import Tables, own_side, rotate
+from .rotation import Tables, own_side, rotate, turn_of
 from .rows import load, load_broadcast, locate, span_of, starts, store
 from .steps import activation, activation_slope, product, sum_both
 from .sums import add_terms, finish
@@ -124,8 +124,15 @@ def _backward(program, given, strides, others, grads, tables, walk, rows, middle
                     xhat -= tl.load(others.stats + index * 3 + 2, live, other=0.0)
                     xhat = tl.where(span.inside, xhat, 0.0)
                 xhat *= rstd
-        if tables is not None:
-            g = rotate(g, tables, place, span, live, F, True)
+        if F.ROTARY_DIM > 0:
+            if F.DIRECT_TABLES:  # what is loaded in a branch does not pass through the stages in shared memory
+                nothing = tl.zeros((F.ROWS, F.BLOCK // 2), F.REAL)
+                turn = (nothing, nothing, nothing, nothing)
+                if step >= piece:
+                    turn = turn_of(tables, (place, live), span, F)
+            else:
+                turn = turn_of(tables, (place, live), span, F)
+            g = rotate(g, turn, span, F, True)
         of_shift = add_terms(
             of_shift, g, None, grads.modulation_shift, index, tile, span, live, F, F.GRAD_MODULATION_SHIFT
         )
@@ -235,7 +242,7 @@ def rotary_backward(
     grad_out_k, source_k, weight_k, stats_k, row_sums_k, partials_k, grad_input_k, grad_out_strides_k, source_strides_k,
     cos_strides_k, sin_strides_k, positions_strides_k, rows_k: tl.int64, middle_k, inner_k, blocks_k, F_k,
 ):  # fmt: skip
-    is_q, program = own_side(F, F_k)
+    is_q, program = own_side(F.Q_SHARE, F.K_SHARE)
     if is_q:
         _rotated_side(
             program, grad_out, source, weight, stats, row_sums, partials, grad_input, grad_out_strides, source_strides,
@@ -244,7 +251,7 @@ def rotary_backward(
             ),
             rows, middle, inner, blocks, F,
         )  # fmt: skip
-    elif F_k is not None:
+    elif F.K_SHARE > 0:
         _rotated_side(
             program, grad_out_k, source_k, weight_k, stats_k, row_sums_k, partials_k, grad_input_k,
             grad_out_strides_k, source_strides_k,

@@ -10,14 +10,16 @@ import triton
 import triton.language as tl
 
 from .quantise import magnitude_bits, quantise, raise_amax, store_blocks, unit_of
-from .rotation import Tables, own_side, rotate
+from .rotation import Tables, own_side, rotate, table_rows, turn_of
 from .rows import Span, load, load_broadcast, locate, span_of, starts, store
 from .steps import activation, all_finite, inverse_root, is_finite, product, round_to, shrink_factor, sum_both
 
 # Pointers to the start of each row, or None: for the steps before the statistics, those after, and the store.
 Before = namedtuple("Before", "input input_bias input_scale residual gate")
-After = namedtuple("After", "weight bias gate modulation_scale modulation_shift tables place")
+After = namedtuple("After", "weight bias gate modulation_scale modulation_shift tables rows")
 Results = namedtuple("Results", "out residual_out stats scale row_scale amax")
+# What was read before the statistics, of that which comes after them, or None.
+Early = namedtuple("Early", "weight modulation_scale modulation_shift turn")
 # The mean is a sum of two, because one number cannot hold it closely enough when it dwarfs the spread.
 Moments = namedtuple("Moments", "rstd mean rest")
 
@@ -78,11 +80,21 @@ def _measure(held, scale, before, live, F, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _result(y, moments, held_weight, after, span, live, F):
-    if moments is not None:
+def _scale(after, span, live, F):
+    return load_broadcast(after.modulation_scale, span, live, F, F.FLAT_MODULATION_SCALE)
+
+
+@triton.jit
+def _shift(after, span, live, F):
+    return load_broadcast(after.modulation_shift, span, live, F, F.FLAT_MODULATION_SHIFT)
+
+
+@triton.jit
+def _result(y, moments, early, after, span, live, F):
+    if F.NORMALISE:
         y = round_to((y - moments.mean - moments.rest if F.CENTER else y) * moments.rstd, F.NORMALISED)
     if after.weight is not None:
-        w = held_weight if held_weight is not None else load(after.weight, span, live, F)
+        w = early.weight if early.weight is not None else load(after.weight, span, live, F)
         if F.WEIGHT_OFFSET != 0:
             w += tl.full((), F.WEIGHT_OFFSET, F.REAL)
         unweighted, y = y, round_to(y * w, F.PRODUCT)
@@ -92,23 +104,24 @@ def _result(y, moments, held_weight, after, span, live, F):
     if after.gate is not None:
         y *= activation(load(after.gate, span, live, F), F.ACTIVATION)
     if after.modulation_scale is not None:
-        scale = load_broadcast(after.modulation_scale, span, live, F, F.FLAT_MODULATION_SCALE)
+        scale = early.modulation_scale if early.modulation_scale is not None else _scale(after, span, live, F)
         y *= scale + tl.full((), F.MODULATION_OFFSET, F.REAL)
     if after.modulation_shift is not None:
-        y += load_broadcast(after.modulation_shift, span, live, F, F.FLAT_MODULATION_SHIFT)
-    if after.tables is not None:
-        y = rotate(y, after.tables, after.place, span, live, F, False)
+        y += early.modulation_shift if early.modulation_shift is not None else _shift(after, span, live, F)
+    if F.ROTARY_DIM > 0:
+        turn = early.turn if early.turn is not None else turn_of(after.tables, after.rows, span, F)
+        y = rotate(y, turn, span, F, False)
     return y
 
 
 @triton.jit
-def _store_tiles(held, held_weight, moments, before, after, results, live, F, BLOCK: tl.constexpr):
+def _store_tiles(held, early, moments, before, after, results, live, F, BLOCK: tl.constexpr):
     """Scales and stores the rows. Any scales are for blocks that a tile holds whole."""
     largest = tl.zeros((live.shape[0], BLOCK // F.BLOCK_SIZE if F.LIMIT > 0 else 1), tl.int32)
     for start in range(0, F.WIDTH, BLOCK):
         span = span_of(start, F, BLOCK)
         source = held if held is not None else _source(before, span, live, F)
-        y = _result(source, moments, held_weight, after, span, live, F)
+        y = _result(source, moments, early, after, span, live, F)
         # Not earlier: a wide row is read again, and in place this overwrites the residual.
         if results.residual_out is not None:
             store(results.residual_out, span, source, live, F)
@@ -122,11 +135,11 @@ def _store_tiles(held, held_weight, moments, before, after, results, live, F, BL
 
 @triton.jit
 def _store_with_one_scale(
-    held, held_weight, moments, before, after, results, block, live, F, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    held, early, moments, before, after, results, block, live, F, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ):
     """Quantises block number `block` of SIZE elements, after a pass for its largest magnitudes. Gives those."""
     if held is not None:
-        y = _result(held, moments, held_weight, after, span_of(0, F, BLOCK), live, F)
+        y = _result(held, moments, early, after, span_of(0, F, BLOCK), live, F)
     largest = tl.zeros(live.shape, tl.int32)
     for storing in tl.static_range(2):
         if storing:
@@ -136,7 +149,7 @@ def _store_with_one_scale(
             inside = (columns < F.WIDTH) & (columns < block * SIZE + SIZE) if SIZE < F.WIDTH else columns < F.WIDTH
             span = Span(start, inside, inside, columns, columns)
             source = held if held is not None else _source(before, span, live, F)
-            result = y if held is not None else _result(source, moments, None, after, span, live, F)
+            result = y if held is not None else _result(source, moments, early, after, span, live, F)
             if not storing:
                 largest = tl.maximum(largest, tl.max(magnitude_bits(result, inside), 1)[:, None])
             else:
@@ -150,19 +163,29 @@ def _store_with_one_scale(
 
 
 @triton.jit
-def _finish(held, held_weight, moments, before, after, results, live, F, BLOCK: tl.constexpr):
+def _finish(held, early, moments, before, after, results, live, F, BLOCK: tl.constexpr):
     """All that comes after the statistics."""
     if F.LIMIT == 0 or (F.BLOCK_SIZE < F.WIDTH and BLOCK % F.BLOCK_SIZE == 0):
-        _store_tiles(held, held_weight, moments, before, after, results, live, F, BLOCK)
+        _store_tiles(held, early, moments, before, after, results, live, F, BLOCK)
     elif F.BLOCK_SIZE == F.WIDTH:
-        of_row = _store_with_one_scale(held, held_weight, moments, before, after, results, 0, live, F, F.WIDTH, BLOCK)
+        of_row = _store_with_one_scale(held, early, moments, before, after, results, 0, live, F, F.WIDTH, BLOCK)
         raise_amax(results.amax, of_row, live)
     else:  # blocks of any size, one after the other
         PIECE: tl.constexpr = F.BLOCK_TILE if F.BLOCK_TILE < BLOCK else BLOCK
         largest = tl.zeros(live.shape, tl.int32)
         for block in range(F.BLOCKS):
             own = _store_with_one_scale(
-                None, None, moments, before, after, results, block, live, F, F.BLOCK_SIZE, PIECE
+                None,
+                Early(None, None, None, None),
+                moments,
+                before,
+                after,
+                results,
+                block,
+                live,
+                F,
+                F.BLOCK_SIZE,
+                PIECE,
             )
             largest = tl.maximum(largest, own)
         raise_amax(results.amax, largest, live)
@@ -180,14 +203,20 @@ def _normalise(before, after, results, live, F):
     held = _source(before, whole, live, F) if F.WIDTH <= BLOCK else None
     # Asked for now, so that it arrives during the reduction; a wide row has no registers for that.
     EARLY: tl.constexpr = F.WIDTH <= BLOCK and BLOCK <= 8192
-    held_weight = load(after.weight, whole, live, F) if EARLY and after.weight is not None else None
+    weight = load(after.weight, whole, live, F) if EARLY and after.weight is not None else None
+    ROOMY: tl.constexpr = EARLY and not F.RELOAD
+    scale = _scale(after, whole, live, F) if ROOMY and after.modulation_scale is not None else None
+    shift = _shift(after, whole, live, F) if ROOMY and after.modulation_shift is not None else None
+    turn = turn_of(after.tables, after.rows, whole, F) if ROOMY and F.ONE_TURN else None
     eps = tl.full((), F.EPS, F.REAL)
     variance, mean, rest = _measure(held, 1.0, before, live, F, BLOCK)
     rstd = inverse_root(variance + eps)
 
     # Each branch finishes by itself: a value that left the rare one would drag its layout into the other.
     if all_finite(variance):
-        _finish(held, held_weight, Moments(rstd, mean, rest), before, after, results, live, F, BLOCK)
+        _finish(
+            held, Early(weight, scale, shift, turn), Moments(rstd, mean, rest), before, after, results, live, F, BLOCK
+        )
     else:  # rare: the squares overflowed, so measure again at a smaller scale
         PIECE: tl.constexpr = BLOCK if BLOCK < 1024 else 1024
         shrink = shrink_factor(F.REAL)
@@ -199,7 +228,7 @@ def _normalise(before, after, results, live, F):
             tl.where(finite, mean, small_mean / shrink),
             tl.where(finite, rest, small_rest / shrink),
         )
-        _finish(None, None, again, before, after, results, live, F, PIECE)
+        _finish(None, Early(None, None, None, None), again, before, after, results, live, F, PIECE)
 
 
 @triton.jit
@@ -209,7 +238,8 @@ def _run(before, after, results, tile, live, F):
     else:
         for piece in range((F.WIDTH - 1) // (F.BLOCK * F.TILES) + 1):
             span = span_of((tile + piece) * F.BLOCK, F, F.BLOCK)
-            store(results.out, span, _result(_source(before, span, live, F), None, None, after, span, live, F), live, F)
+            y = _result(_source(before, span, live, F), None, Early(None, None, None, None), after, span, live, F)
+            store(results.out, span, y, live, F)
 
 
 @triton.jit
@@ -267,13 +297,14 @@ def forward(
 @triton.jit
 def _rotate_side(program, input, weight, out, stats, input_strides, out_strides, tables, rows, middle, inner, F):
     tile, place, live, index = _rows_of(program, rows, middle, inner, F)
+    first = (program // (F.TILES * F.GROUPS)).to(tl.int64) * F.ROWS
     if weight is not None:
         weight += place[3] * F.WIDTH
     if stats is not None:
         stats += index
     _run(
         Before(starts(input, input_strides, place, F.ALIGN), None, None, None, None),
-        After(weight, None, None, None, None, tables, place),
+        After(weight, None, None, None, None, tables, table_rows(first, place, live, rows, middle, inner, F)),
         Results(starts(out, out_strides, place, F.ALIGN), None, stats, None, None, None),
         tile, live, F,
     )  # fmt: skip
@@ -287,7 +318,7 @@ def rotary_forward(
     input_k, weight_k, out_k, stats_k, input_strides_k, out_strides_k, cos_strides_k, sin_strides_k,
     positions_strides_k, rows_k: tl.int64, middle_k, inner_k, F_k,
 ):  # fmt: skip
-    is_q, program = own_side(F, F_k)
+    is_q, program = own_side(F.Q_SHARE, F.K_SHARE)
     if is_q:
         _rotate_side(
             program, input, weight, out, stats, input_strides, out_strides,
@@ -296,7 +327,7 @@ def rotary_forward(
             ),
             rows, middle, inner, F,
         )  # fmt: skip
-    elif F_k is not None:
+    elif F.K_SHARE > 0:
         _rotate_side(
             program, input_k, weight_k, out_k, stats_k, input_strides_k, out_strides_k,
             Tables(

@@ -5,7 +5,7 @@ from collections import namedtuple
 import triton
 import triton.language as tl
 
-from .rows import members, paired, pairs_of, starts
+from .rows import locate, members, paired, pairs_of, starts
 from .steps import read
 
 # As the kernels take them. Each table is (start, step, apart, pitch), as `Table` in _schema/abi.py.
@@ -44,47 +44,61 @@ def _coefficients(base, strides, table, position, place, usable, start, F, BLOCK
 
 
 @triton.jit
-def _turn(x, tables, position, place, usable, start, F, BACKWARD: tl.constexpr):
-    BLOCK: tl.constexpr = x.shape[1]
+def _turn_at(tables, position, place, usable, start, F, BLOCK: tl.constexpr):
     cos_a, cos_b = _coefficients(
         tables.cos, tables.cos_strides, tables.cos_table, position, place, usable, start, F, BLOCK
     )
     sin_a, sin_b = _coefficients(
         tables.sin, tables.sin_strides, tables.sin_table, position, place, usable, start, F, BLOCK
     )
+    return cos_a, cos_b, sin_a, sin_b
+
+
+@triton.jit
+def turn_of(tables, rows, span, F):
+    """Reads cos_a, cos_b, sin_a and sin_b for a tile."""
+    BLOCK: tl.constexpr = span.inside.shape[1]
+    place, live = rows
+    if tables.positions is None:
+        return _turn_at(tables, None, place, live, span.start, F, BLOCK)
+    else:
+        position = tl.load(starts(tables.positions, tables.positions_strides, place, 1), live, other=0).to(tl.int64)
+        known = live & (position >= 0) & (position < tables.max_position)
+        cos_a, cos_b, sin_a, sin_b = _turn_at(tables, tl.where(known, position, 0), place, known, span.start, F, BLOCK)
+        return tl.where(known == live, cos_a, float("nan")), tl.where(known == live, cos_b, float("nan")), sin_a, sin_b
+
+
+@triton.jit
+def table_rows(first, place, live, rows, middle, inner, F):
+    """The place of a tile's rows in the tables, and which exist. `first` is the number of its first row."""
+    if F.ONE_TURN:
+        row = first + tl.zeros((1,), tl.int64)
+        return locate(row, place[3], middle, inner, F.STRIDED), (row < rows)[:, None]
+    else:
+        return place, live
+
+
+@triton.jit
+def rotate(x, turn, span, F, BACKWARD: tl.constexpr):
+    cos_a, cos_b, sin_a, sin_b = turn
     if not F.MATRICES:
         sin_a *= -1
     if BACKWARD:
         sin_a, sin_b = sin_b, sin_a
     a, b = members(x)
     new_a, new_b = tl.fma(a, cos_a, b * sin_a), tl.fma(b, cos_b, a * sin_b)
-    if position is not None:
-        new_a, new_b = tl.where(usable, new_a, float("nan")), tl.where(usable, new_b, float("nan"))
     if F.ROTARY_DIM != F.HEAD_DIM:
-        _, pair = pairs_of(start, F, BLOCK)
+        _, pair = pairs_of(span.start, F, x.shape[1])
         new_a, new_b = tl.where(pair < F.ROTARY_DIM // 2, new_a, a), tl.where(pair < F.ROTARY_DIM // 2, new_b, b)
     return paired(new_a, new_b)
 
 
 @triton.jit
-def rotate(x, tables, place, span, live, F, BACKWARD: tl.constexpr):
-    if tables.positions is None:
-        return _turn(x, tables, None, place, live, span.start, F, BACKWARD)
-    else:
-        position = tl.load(starts(tables.positions, tables.positions_strides, place, 1), live, other=0).to(tl.int64)
-        known = live & (position >= 0) & (position < tables.max_position)
-        turned = _turn(x, tables, tl.where(known, position, 0), place, known, span.start, F, BACKWARD)
-        return tl.where(live & span.inside, turned, 0.0)
-
-
-@triton.jit
-def own_side(F, F_k):
+def own_side(Q_SHARE: tl.constexpr, K_SHARE: tl.constexpr):
     """Whether this program is q's, and its number among its side's.
 
     The sides take turns, so that both read a token's tables while those are in cache.
     """
-    Q_SHARE: tl.constexpr = F.SHARE
-    K_SHARE: tl.constexpr = 0 if F_k is None else F_k.SHARE
     turn, within = tl.program_id(0) // (Q_SHARE + K_SHARE), tl.program_id(0) % (Q_SHARE + K_SHARE)
     is_q = within < Q_SHARE
     return is_q, tl.where(is_q, turn * Q_SHARE + within, turn * K_SHARE + within - Q_SHARE)
