@@ -24,7 +24,7 @@ def thresholds(backend, device, stage, vector):
     def choice(width):
         sized = replace(task, width=width, vector=vector)
         calls = backend.plan(sized, backend.limits(device)).calls
-        rows = calls[0].constants["slots"] if backend.name == "sycl" else calls[0].values["ROWS"]
+        rows = calls[0].constants["slots"] if backend.name == "sycl" else calls[0].flat_values["ROWS"]
         # A SYCL kernel's choice among vector counts swings back and forth, so each is taken once.
         return str(calls[0]), len(calls), rows > 1
 

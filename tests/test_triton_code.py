@@ -11,6 +11,7 @@ from xpunorm._backends.triton import backend
 from xpunorm._backends.tuned import arrange
 
 triton_audit = pytest.importorskip("tools.triton_audit")
+launch = triton_audit.launch
 H100 = triton_audit.limits_of("sm_90")
 COMPILE = """
     import torch
@@ -65,6 +66,16 @@ def test_no_product_could_be_fused_into_a_sum_between_threads(compiled, case, se
         r"(?:tail )?call float @llvm\.fma\.f32\(float (\S+), float (\S+), float 0\S+\)", r"fmul float \1, \2", code
     )
     assert triton_audit.fusable_sums(bare)
+
+
+def test_no_stride_of_one_is_left_for_triton_to_make_a_constant_of(monkeypatch):
+    """Triton 3.6 loses such a constant on its way through nested tuples."""
+    case = next(each for each in testing.cases() if "modulation_scale@xx1" in each.name and each.differentiable)
+    call, layouts = planned(case)
+    monkeypatch.setattr(launch._function(call), "warmup", lambda *arguments, **_: arguments, raising=False)
+    monkeypatch.setattr(launch._compat, "triton_specialised_parameters", lambda function: function.arg_names)
+    strides = [each for each in launch.compile_call(call, layouts) if type(each) is tuple]
+    assert 1 in call.values["modulation_scale_strides"] and strides and not any(1 in each for each in strides)
 
 
 def test_a_backward_of_several_rows_keeps_its_tile_in_one_layout(compiled):

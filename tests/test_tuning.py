@@ -59,6 +59,14 @@ def test_an_entry_sets_a_norms_kernel_for_every_row_count(tuned):
     assert {norm_kernel(rows) for rows in (1, 1000)} == {"forward_f32_1x8"}
 
 
+@pytest.mark.parametrize(("steps", "expected"), [({}, ["1x8", "1xn"]), ({"steps": ["Modulation"]}, ["1xn", "1x8"])])
+def test_an_entry_applies_only_to_calls_with_its_steps(tuned, steps, expected):
+    tuned(NORM | steps | {"config": {"vectors": 8}})
+    x = torch.ones(3, 64)
+    kernels = [xpunorm.explain(xpunorm.rms_norm, x, (64,), modulation_scale=scale).kernel for scale in (None, x)]
+    assert kernels == [f"forward_f32_{each}" for each in expected]
+
+
 def test_fuse_none_follows_the_table(tuned):
     tuned(GEMM | {"fuse": True}, GEMM | {"rows": [4, 4], "fuse": False})
     kernels = [
@@ -73,6 +81,7 @@ def test_fuse_none_follows_the_table(tuned):
     [
         ({"rows": [1, 16]}, '"rows" is not one of its fields'),
         ({"op": "rmsnorm"}, '"op" must be one of'),
+        ({"steps": ["rope"]}, '"steps".* must be one of'),
         ({"width": "64"}, '"width" must be a valid integer, got "64"'),
         ({"config": {"lanes": "__import__('os')"}}, '"config", "lanes" must be a valid integer'),
         ({"config": {"warps": 4}}, "no setting 'warps'"),

@@ -87,8 +87,8 @@ _OF_INTELS_STACK: dict[str, Check] = {
 CHECKS: dict[str, Check] = {
     **{name: _where_sycl_runs(check) for name, check in _OF_INTELS_STACK.items()},
     "rocm": partial(_triton, ("gfx942", "gfx1100"), "triton==3.7.1"),
-    # Those of torch 2.8 and 2.14.
-    **{f"cuda-triton-{version}": partial(_triton, ("sm_90",), f"triton=={version}") for version in ("3.4.0", "3.8.0")},
+    # Those of torch 2.8, 2.11 and 2.14.
+    **{f"cuda-triton-{each}": partial(_triton, ("sm_90",), f"triton=={each}") for each in ("3.4.0", "3.6.0", "3.8.0")},
 }
 
 

@@ -35,6 +35,7 @@ def render() -> str:
         f"{results.summary_table(_suite('widths'))}\n\n![Bandwidth against width](bandwidth.svg)",
         "RMSNorm": results.kernel_table(_suite("rms")),
         "The other norms": results.kernel_table([record for record in _suite("family") if record["op"] != "rms_norm"]),
+        "Modulation, RoPE, gates and block scales": results.kernel_table(_suite("steps")),
         "Odd and very wide rows, views, few rows, and many": results.kernel_table(
             _suite("awkward", "few-rows", "scaling")
         ),

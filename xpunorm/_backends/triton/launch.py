@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -92,12 +93,15 @@ def _with_descriptors(arguments: tuple[object, ...]) -> list[object]:
     return [each.made() if type(each) is _Described else each for each in arguments]
 
 
-def _as_triton_sees(number: int, specialised: bool) -> int:
-    """An int for which Triton compiles what it would for this one. Asking adds the guards that keep that so."""
+def _as_triton_sees(number: int, specialised: bool, in_tuple: bool) -> int:
+    """An int for which Triton compiles what it would for this one. Asking adds the guards that keep that so.
+
+    Triton makes a constant of a 1, and version 3.6 loses its value if it is in a tuple that goes into another.
+    """
     wide = 2**32 if number >= 2**31 else 0
     if not specialised:
         return wide + 3
-    return 1 if number == 1 else wide + (3 if number % 16 else 16)
+    return 1 if not in_tuple and number == 1 else wide + (3 if number % 16 else 16)
 
 
 def compile_call(call: KernelCall, layouts: Layouts) -> Any:  # noqa: ANN401
@@ -110,7 +114,8 @@ def compile_call(call: KernelCall, layouts: Layouts) -> Any:  # noqa: ANN401
     def stand_in(parameter: str, value: object) -> object:
         if isinstance(value, _Described):
             return _Described(_Pointer(layouts[call.tensors[parameter]], False), concrete(value.descriptor)).made()
-        return replace_all(value, (Size,), lambda size: _as_triton_sees(size, parameter in specialised))  # type: ignore[arg-type]
+        seen = partial(_as_triton_sees, specialised=parameter in specialised, in_tuple=isinstance(value, tuple))
+        return replace_all(value, (Size, int) if type(value) is tuple else (Size,), seen)
 
     arguments = _arguments(call, layouts, lambda name: _Pointer(layouts[name], unaligned))
     # Without fusion, the bits depend less on Triton's version. Triton-XPU up to 3.6 fuses anyway, which is safe.

@@ -11,7 +11,7 @@ from .form import Form
 from .kernel_call import KernelCall, Limits
 
 
-def rows_rotated_alike(task: NormTask) -> int:
+def _rows_rotated_alike(task: NormTask) -> int:
     """How many in a run: the heads of a token, as a rule."""
     return 1 if any(task.strides[name].inner for name in ROTATION if name in task.strides) else task.inner
 
@@ -41,7 +41,7 @@ def _form(side: Side, grid: Grid, form: Form) -> Form:
     if rotation := task.rotation:
         form = form._replace(HEAD_DIM=rotation.head_dim, ROTARY_DIM=spec.rotary_dim, HALVES=not spec.interleaved)
         form = form._replace(MATRICES=rotation.matrices, PER_PAIR=rotation.per_pair, DENSE_TABLES=rotation.dense)
-        form = form._replace(ONE_TURN=form.ONE_TURN and rows_rotated_alike(task) % form.ROWS == 0)
+        form = form._replace(ONE_TURN=form.ONE_TURN and _rows_rotated_alike(task) % form.ROWS == 0)
     if task.stage == "backward":
         given = {name: kind for name, kind in grid.summing.items() if name in side.tensors and not form.MEASURE}
         form = form._replace(FROM_OUTPUT=task.from_output, SEGMENTED=grid.walk is not None)

@@ -22,9 +22,9 @@ class NormConfig(TileConfig):
     warps: int
     stages: int = 1  # backward: loads run this many steps ahead, less one
     resident: int = 1  # backward: programs per compute unit; with 0, each takes one step
-    reload: int = (
-        0  # 1 saves registers: the backward reads the weight again for each row, and the forward modulates late
-    )
+    # 1 saves registers. The backward reads the weight again for each row, and the forward reads the modulation and
+    # the tables only after the statistics.
+    reload: int = 0
 
 
 def _rows(tile: int, columns: int) -> int:
@@ -38,6 +38,11 @@ def _warps(elements: int, per_thread: int, limits: Limits) -> int:
 def _has_direct_tables(task: NormTask) -> bool:
     """Where each head is a row, staging a copy of its token's tables takes 1.6x the floor, and not doing so 1.1x."""
     return task.rotation is not None and task.width == task.rotation.head_dim
+
+
+def _is_one_turn(task: NormTask, rows: int) -> bool:
+    """Whether each tile of that many rows is heads of one token, and so reads the tables once."""
+    return _has_direct_tables(task) and all(side.shape[-2] % rows == 0 for side in task.sides)
 
 
 def _stages(task: NormTask, limits: Limits, tile: int, resident: int, reload: int, wanted: int) -> int:
@@ -57,7 +62,9 @@ def _per_intel_lane(task: NormTask, core: IntelCore) -> int:
     strained = core.lane_words < 128 and (task.quantised or task.real == torch.float64)
     if task.stage == "forward" and (task.vector == 1 or strained):
         words *= 2
-    return core.lane_words // words
+    if task.steps & {"input_scale", "modulation"} or task.rotation:
+        words *= 2
+    return max(core.lane_words // words, 2 if task.rotation else 1)
 
 
 def _intel_config(task: NormTask, limits: Limits, core: IntelCore, per_lane: int, fewest_warps: int = 4) -> NormConfig:
@@ -68,9 +75,11 @@ def _intel_config(task: NormTask, limits: Limits, core: IntelCore, per_lane: int
     columns = widest // 4 if streamed else min(padded, widest)
     rows = _rows(min(fewest_warps * per_warp, columns * fewest_warps * INTEL_LANES), columns)
     if streamed:
-        per_warp = INTEL_LANES * max(1, per_lane // 2)
+        per_warp = INTEL_LANES * max(2 if task.rotation else 1, per_lane // 2)
     warps = min(limits.max_warps, max(fewest_warps, rows * columns // per_warp))
-    return NormConfig(rows, columns, warps, resident=1 if task.stage == "forward" else core.threads // warps)
+    if task.stage == "forward":
+        return NormConfig(rows, columns, warps, reload=int(bool(task.rotation) or "modulation" in task.steps))
+    return NormConfig(rows, columns, warps, resident=core.threads // warps)
 
 
 def _elementwise_config(task: NormTask, limits: Limits, tile: int, per_thread: int) -> NormConfig:
@@ -86,6 +95,8 @@ def _rotary_config(task: NormTask, limits: Limits, columns: int) -> NormConfig:
     """Of a norm; RoPE alone is elementwise."""
     per_head = _has_direct_tables(task)
     rows = _rows(1024 if per_head or task.stage == "forward" else 2048, columns)
+    if task.stage == "forward" and per_head and columns <= 512 and _is_one_turn(task, 512 // columns):
+        return NormConfig(512 // columns, columns, 1)  # 1.005x the floor, against 1.05x for a tile of two warps
     if task.stage == "forward":  # few warps, so that a thread's loads of the tables overlap
         return NormConfig(rows, columns, _warps(rows * columns, 16 if per_head else 64, limits))
     warps = _warps(rows * columns, 16, limits)
@@ -172,8 +183,9 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
         divide_up(task.rows, config.rows) * task.groups <= _MAX_TILES, f"it takes at most {_MAX_TILES} tiles of rows"
     )
     if task.stage == "forward":
-        form = Form(config.rows, config.columns, RELOAD=bool(config.reload % 2), NATIVE_FP8=limits.native_fp8)
-        return norm_calls.forward(task, form._replace(ONE_TURN=config.reload >= 4), config.warps)
+        form = Form(config.rows, config.columns, RELOAD=bool(config.reload), NATIVE_FP8=limits.native_fp8)
+        one_turn = task.spec.normalise and not config.reload and _is_one_turn(task, config.rows)
+        return norm_calls.forward(task, form._replace(ONE_TURN=one_turn), config.warps)
     direct = config.stages > 1 and _has_direct_tables(task)
     form = Form(config.rows, config.columns, config.stages, bool(config.reload), DIRECT_TABLES=direct)
     return norm_calls.backward(task, form, config.warps, limits.compute_units * config.resident, limits)

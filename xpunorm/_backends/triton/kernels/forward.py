@@ -175,18 +175,9 @@ def _finish(held, early, moments, before, after, results, live, F, BLOCK: tl.con
         largest = tl.zeros(live.shape, tl.int32)
         for block in range(F.BLOCKS):
             own = _store_with_one_scale(
-                None,
-                Early(None, None, None, None),
-                moments,
-                before,
-                after,
-                results,
-                block,
-                live,
-                F,
-                F.BLOCK_SIZE,
-                PIECE,
-            )
+                None, Early(None, None, None, None), moments, before, after, results, block, live, F,
+                F.BLOCK_SIZE, PIECE,
+            )  # fmt: skip
             largest = tl.maximum(largest, own)
         raise_amax(results.amax, largest, live)
     if results.stats is not None:
@@ -197,26 +188,15 @@ def _finish(held, early, moments, before, after, results, live, F, BLOCK: tl.con
 
 
 @triton.jit
-def _normalise(before, after, results, live, F):
+def _normalise(held, early, before, after, results, live, F):
     BLOCK: tl.constexpr = F.BLOCK
-    whole = span_of(0, F, BLOCK)
-    held = _source(before, whole, live, F) if F.WIDTH <= BLOCK else None
-    # Asked for now, so that it arrives during the reduction; a wide row has no registers for that.
-    EARLY: tl.constexpr = F.WIDTH <= BLOCK and BLOCK <= 8192
-    weight = load(after.weight, whole, live, F) if EARLY and after.weight is not None else None
-    ROOMY: tl.constexpr = EARLY and not F.RELOAD
-    scale = _scale(after, whole, live, F) if ROOMY and after.modulation_scale is not None else None
-    shift = _shift(after, whole, live, F) if ROOMY and after.modulation_shift is not None else None
-    turn = turn_of(after.tables, after.rows, whole, F) if ROOMY and F.ONE_TURN else None
     eps = tl.full((), F.EPS, F.REAL)
     variance, mean, rest = _measure(held, 1.0, before, live, F, BLOCK)
     rstd = inverse_root(variance + eps)
 
     # Each branch finishes by itself: a value that left the rare one would drag its layout into the other.
     if all_finite(variance):
-        _finish(
-            held, Early(weight, scale, shift, turn), Moments(rstd, mean, rest), before, after, results, live, F, BLOCK
-        )
+        _finish(held, early, Moments(rstd, mean, rest), before, after, results, live, F, BLOCK)
     else:  # rare: the squares overflowed, so measure again at a smaller scale
         PIECE: tl.constexpr = BLOCK if BLOCK < 1024 else 1024
         shrink = shrink_factor(F.REAL)
@@ -234,7 +214,20 @@ def _normalise(before, after, results, live, F):
 @triton.jit
 def _run(before, after, results, tile, live, F):
     if F.NORMALISE:
-        _normalise(before, after, results, live, F)
+        whole = span_of(0, F, F.BLOCK)
+        # Asked for now, so that it arrives during the reduction; a wide row has no registers for that.
+        EARLY: tl.constexpr = F.WIDTH <= F.BLOCK and F.BLOCK <= 8192
+        ROOMY: tl.constexpr = EARLY and not F.RELOAD
+        _normalise(
+            _source(before, whole, live, F) if F.WIDTH <= F.BLOCK else None,
+            Early(
+                load(after.weight, whole, live, F) if EARLY and after.weight is not None else None,
+                _scale(after, whole, live, F) if ROOMY and after.modulation_scale is not None else None,
+                _shift(after, whole, live, F) if ROOMY and after.modulation_shift is not None else None,
+                turn_of(after.tables, after.rows, whole, F) if ROOMY and F.ONE_TURN else None,
+            ),
+            before, after, results, live, F,
+        )  # fmt: skip
     else:
         for piece in range((F.WIDTH - 1) // (F.BLOCK * F.TILES) + 1):
             span = span_of((tile + piece) * F.BLOCK, F, F.BLOCK)
