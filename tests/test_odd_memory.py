@@ -19,6 +19,9 @@ CALLS = {
     "gated_rms_norm": lambda x, r, w, b, m, **o: X.gated_rms_norm(x, r, w, **o),
     "rms_norm_quant": lambda x, r, w, b, m, **o: X.rms_norm_quant(x, w, dtype=torch.int8, residual=r, **o),
     "layer_norm_quant": lambda x, r, w, b, m, **o: X.layer_norm_quant(x, w, b, dtype=torch.int8, **o)[:3],
+    "qk_norm_rope": lambda x, r, w, b, m, **o: X.qk_norm_rope(x, None, r, b, w, **o)[0],
+    "glu": lambda x, r, w, b, m, **o: X.glu(r, x, **o),
+    "scaled_add": lambda x, r, w, b, m, **o: X.scaled_add(x, r, w, input_bias=b, **o),
     "rms_norm_linear": lambda x, r, w, b, m, **o: X.rms_norm_linear(x, w, m, b, **o),
     "linear_rms_norm": lambda x, r, w, b, m, **o: X.linear_rms_norm(x, m, w, b, residual=r, **o),
 }
@@ -30,7 +33,9 @@ UNUSED = {
     "layer_norm_quant": "rm",
 }
 UNUSED |= {"add_rms_norm": "m", "add_layer_norm": "m", "rms_norm_linear": "r", "linear_rms_norm": ""}
+UNUSED |= {"qk_norm_rope": "m", "glu": "wbm", "scaled_add": "m"}
 TRAINED = [name for name in CALLS if "quant" not in name]
+WEIGHTED = [name for name in CALLS if "w" not in UNUSED[name]]
 
 
 def operands(device, grad=False, width=16):
@@ -70,12 +75,12 @@ def test_a_lazily_negated_destination_is_refused(backend, device):
     assert_refused(lambda: X.rms_norm(x, (8,), out=zero(x), backend=backend), "lazily negated or zero")
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", WEIGHTED)
 def test_a_weight_that_is_freed_before_the_forward(kernels, device, name):
     given = operands(device)
     CALLS[name](**given, backend=kernels)
     given["w"].untyped_storage().resize_(0)
-    assert_refused(lambda: CALLS[name](**given, backend=kernels), "weight has shape .* storage holds 0")
+    assert_refused(lambda: CALLS[name](**given, backend=kernels), "(weight|input_scale) has shape .* storage holds 0")
 
 
 def test_a_freed_weight_is_not_cast_under_autocast():
@@ -86,13 +91,13 @@ def test_a_freed_weight_is_not_cast_under_autocast():
 
 CHANGES = {
     "freed": (lambda tensor: tensor.untyped_storage().resize_(0), "storage holds 0"),
-    "swapped": (lambda tensor: setattr(tensor, "data", tensor.new_ones(8)), "must have shape"),
+    "swapped": (lambda tensor: setattr(tensor, "data", tensor.new_ones(8)), "must have shape|must broadcast"),
 }
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", [name for name in TRAINED if name in WEIGHTED])
 def test_a_weight_that_changes_before_the_backward(kernels, device, name, change, create_graph):
     given = operands(device, grad=True)
     first(CALLS[name](**given, backend=kernels)).sum().backward()
@@ -133,9 +138,14 @@ def test_hooks_that_change_what_was_saved(kernels, device, name):
     wanted = gradient(torch.clone, lambda t: t)()
     torch.testing.assert_close(gradient(lambda t: t.cpu().double(), lambda t: t.to(device).float())(), wanted)
     torch.testing.assert_close(gradient(negated, lambda t: t)(), wanted)
-    assert_refused(gradient(lambda t: t.bfloat16(), lambda t: t), "must have dtype torch.float32")
+    narrowed = gradient(lambda t: t.bfloat16(), lambda t: t)
+    if name in ("glu", "scaled_add"):  # they save no statistics, and any dtype fits the rest
+        torch.testing.assert_close(narrowed(), wanted, rtol=2**-6, atol=2**-6)
+    else:
+        assert_refused(narrowed, "must have dtype torch.float32")
+    stays = (lambda t: t.ndim == 1) if name in WEIGHTED else (lambda t: True)  # on the wrong device
     assert_refused(
-        gradient(lambda t: t.to("meta"), lambda t: t if t.ndim == 1 else torch.zeros(t.shape, device=device)), "device"
+        gradient(lambda t: t.to("meta"), lambda t: t if stays(t) else torch.zeros(t.shape, device=device)), "device"
     )
 
 

@@ -49,9 +49,9 @@ def norm_kernel(rows):
 def test_version_1_reads_whole_however_an_editor_saved_it(tmp_path, encoding, newline):
     (tmp_path / "t.json").write_text(SAMPLE.read_text("utf-8"), encoding, newline=newline)
     norm, gemm = tuning.read(tmp_path / "t.json")
-    assert norm.key == ("Some GPU", "sycl", "rms_norm", "backward", "bfloat16", 4096, 0, 0)
+    assert norm.key == ("Some GPU", "sycl", "rms_norm", "backward", "bfloat16", 4096, 0, 0, frozenset())
     assert norm.config == {"vectors": 4, "lanes": 128, "rows": 2, "resident": 1, "prefetch": 1}
-    assert (gemm.key[-3:], gemm.most_rows, gemm.fuse, gemm.config["depth"]) == ((4096, 6144, 9), 16, True, 256)
+    assert (gemm.key[-4:-1], gemm.most_rows, gemm.fuse, gemm.config["depth"]) == ((4096, 6144, 9), 16, True, 256)
 
 
 def test_an_entry_sets_a_norms_kernel_for_every_row_count(tuned):

@@ -35,7 +35,8 @@ def render() -> str:
         f"{results.summary_table(_suite('widths'))}\n\n![Bandwidth against width](bandwidth.svg)",
         "RMSNorm": results.kernel_table(_suite("rms")),
         "The other norms": results.kernel_table([record for record in _suite("family") if record["op"] != "rms_norm"]),
-        "Modulation, RoPE, gates and block scales": results.kernel_table(_suite("steps")),
+        "Modulation, RoPE, gates and block scales": f"{_source('h100-steps')}\n\n"
+        + results.kernel_table(_read("h100-steps")["kernels"]),
         "Odd and very wide rows, views, few rows, and many": results.kernel_table(
             _suite("awkward", "few-rows", "scaling")
         ),

@@ -154,7 +154,9 @@ def _of_a_rotation(kept: _Kept, tensors: Tensors) -> Tensors:
     results = run_backward(backward, tensors, kept.backend)
     results = joined([{}, results]) if used == [1] else results
     if kept.inputs["cos"] or kept.inputs.get("sin"):
-        results |= formulas.table_gradients(backward.spec, tensors)
+        # Under a dispatch mode, torch cannot add a number to one of its zero tensors.
+        real = {name: each.clone() if _compat.is_zero_tensor(each) else each for name, each in tensors.items()}
+        results |= formulas.table_gradients(backward.spec, real)
     return results
 
 
