@@ -42,7 +42,7 @@ def test_a_case_that_spans_gigabytes_is_held_once_at_a_time(monkeypatch):
 
 
 def test_every_public_op_has_cases():
-    assert {case.op for case in testing.cases()} == set(functional.__all__) - {"Quantized"}
+    assert {case.op for case in testing.cases()} == set(functional.__all__) - {"Quantized", "QuantizedWeight"}
 
 
 @pytest.mark.parametrize(

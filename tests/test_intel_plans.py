@@ -76,7 +76,7 @@ def test_no_plan_exceeds_its_devices_limits():
             for call in sycl.BACKEND.plan(task, limits).calls if limits.float64 or not doubles else ():
                 assert call.group_size <= most and call.group_size % call.target.sub_group == 0, (gpu, call)
                 assert call.target.sub_group in limits.sub_groups and call.target in call.kernel.targets
-                assert limits.matrix_types or "MatrixTile" not in call.kernel.function
+                assert limits.matrix_types or not call.kernel.on_the_engine
 
 
 def test_float64_on_arc_a_gets_a_clear_message(plan_for):
@@ -94,12 +94,12 @@ def test_float64_on_arc_a_gets_a_clear_message(plan_for):
 )
 def test_block_loads_get_only_aligned_weights_with_rows_of_64_bytes(layout, k, usable):
     case = testing.Case(
-        "rms_norm_linear", (4, k), torch.bfloat16, {}, {"fuse": True}, layout, grads="none", outputs=(32,)
+        "rms_norm_linear", (40, k), torch.bfloat16, {}, {"fuse": True}, layout, grads="none", outputs=(32,)
     )
     (problem,) = problems.problems_of([case])
-    assert plan_gemm.engine_can_run(arrange(problem), GPUS["bmg"]) == usable
+    assert plan_gemm.takes_many_rows(arrange(problem), GPUS["bmg"]) == usable
     shifted = replace(problem, given=problem.given | {"weight0": problem.given["weight0"]._replace(address=32)})
-    assert not plan_gemm.engine_can_run(arrange(shifted), GPUS["bmg"])
+    assert not plan_gemm.takes_many_rows(arrange(shifted), GPUS["bmg"])
 
 
 def test_a_kernel_with_a_lower_limit_of_its_own_is_planned_again(plan_for, monkeypatch):

@@ -13,6 +13,7 @@ import torch
 
 from xpunorm import functional, testing
 from xpunorm.testing._case import arguments, make_tensors
+from xpunorm.testing._check import name_results
 
 
 def _digest(job: tuple[int, str, str]) -> tuple[str, str]:
@@ -21,7 +22,7 @@ def _digest(job: tuple[int, str, str]) -> tuple[str, str]:
     torch.set_num_threads(1)
     tensors = make_tensors(case, torch.device(device), torch.empty)
     returned = getattr(functional, case.op)(**arguments(case, tensors), backend=backend)
-    results = [each for each in (returned if isinstance(returned, tuple) else (returned,)) if each is not None]
+    results = list(name_results(case, returned).values())
     if case.differentiable:
         generator = torch.Generator().manual_seed(0)
         incoming = [torch.randn(each.shape, generator=generator).to(each) for each in results]

@@ -13,6 +13,7 @@ GPUS = {
     "lnl-m": Limits("Lunar Lake", "intel", 64, 1024, 128 * _KB, (16, 32), MATRIX_TYPES),
     "ptl-h": Limits("Panther Lake", "intel", 96, 1024, 128 * _KB, (16, 32), MATRIX_TYPES),
 }
+H100 = Limits("NVIDIA H100", "nvidia", 132, 1024, 48 * _KB, (32,), MATRIX_TYPES, native_fp8=True)
 # Slices, cores in each, and vector engines in each core. The driver has no card to ask, so it is told.
 TOPOLOGIES = {
     "dg2-g10": (8, 4, 16),

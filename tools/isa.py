@@ -17,6 +17,7 @@ from xpunorm._build import catalog, spirv
 from xpunorm._core.errors import Unsupported
 from xpunorm._schema.abi import Phase
 from xpunorm._schema.operands import SUMMED_GRADIENTS
+from xpunorm._schema.ops import NORM_FIRST, NORM_LAST
 
 from . import ocloc, problems
 from .gpus import GPUS
@@ -27,7 +28,10 @@ _STRUCTURE = ("center", "gate_first", "from_output", "phase", "norm_first", "nor
 _STEPS = ("input_scale_type", "modulation_scale_type", "modulation_shift_type", "cos_type", "block_lanes", "in_blocks")
 _STEP_STRUCTURE = ("phase", "dense_tables", "block_lanes", "in_blocks")
 _ACCUMULATORS = [f"{name}_type" for name in SUMMED_GRADIENTS]
-_SIZES = ("exact", "head_dim", "rotary_dim")
+_SIZES = ("exact", "head_dim", "rotary_dim", "group", "splits", "across", "down")
+_GEMM_STRUCTURE = ("weight_type", "norm_first", "norm_last", "gated")
+_MANY_REGISTERS = 256
+_PER_DPAS = 6  # the most instructions, in the K loop for many rows
 
 
 def planned_calls(limits: Limits) -> Iterator[KernelCall]:
@@ -44,6 +48,8 @@ def _heaviest(calls: list[KernelCall], one_of_each: bool) -> list[KernelCall]:
     def structure(call: KernelCall) -> tuple[object, ...]:
         if one_of_each:
             return (call.kernel.name,)
+        if "weight_type" in call.constants:
+            return (call.kernel.name, *(call.constants.get(name) for name in _GEMM_STRUCTURE))
         if any(call.constants.get(name) for name in _STEPS):
             return (call.kernel.name, *(bool(call.constants.get(name)) for name in _STEP_STRUCTURE))
         accumulators = sum(bool(call.constants.get(name)) for name in _ACCUMULATORS)
@@ -62,11 +68,14 @@ def _heaviest(calls: list[KernelCall], one_of_each: bool) -> list[KernelCall]:
 def _unpicked(calls: list[KernelCall], limits: Limits) -> Iterator[KernelCall]:
     """The images that only a tuning file can ask for, each with the constants of a sibling."""
     for kernel in catalog.KERNELS:
-        usable = ("f64" not in kernel.name or limits.float64) and (
-            "MatrixTile" not in kernel.function or limits.matrix_types
-        )
+        usable = ("f64" not in kernel.name or limits.float64) and (not kernel.on_the_engine or limits.matrix_types)
         if limits.target in kernel.targets and usable and all(call.kernel != kernel for call in calls):
             yield replace(next(call for call in calls if call.kernel.args == kernel.args), kernel=kernel)
+
+
+def _has_block_loop(call: KernelCall) -> bool:
+    """Arc A has no block loads."""
+    return call.kernel.header == "gemm/many_rows.hpp" and call.target is catalog.SPIRV16
 
 
 def faults(call: KernelCall, image: bytes, code: ocloc.MachineCode, limits: Limits) -> list[str]:
@@ -82,10 +91,20 @@ def faults(call: KernelCall, image: bytes, code: ocloc.MachineCode, limits: Limi
         f"spills {code.spill_bytes} bytes": code.spill_bytes > 0,
         f"needs {code.local_bytes} bytes of local memory": code.local_bytes > limits.local_memory,
         f"loads {code.load_bytes} and stores {code.store_bytes} bytes at most": narrowest < call.access_bytes,
-        "has no dpas": "MatrixTile" in call.kernel.function and not code.dpas,
+        "has no dpas": call.kernel.on_the_engine and not code.dpas,
+        f"has only {code.wide_loads} loads of 16 bytes": code.wide_loads < call.wide_loads,
+        f"has {code.registers} registers": call.kernel.on_the_engine and code.registers < _MANY_REGISTERS,
         "holds a double": module.holds_double and "f64" not in call.kernel.name,
         f"imports {module.imports}": bool(module.imports),
     }
+    if _has_block_loop(call):
+        loop = ocloc.Loop(*code.loop)
+        checks |= {
+            "has no block load in its K loop": not loop.block_loads,
+            "uses local memory in its K loop": loop.local_accesses > 0,
+            "waits on a barrier in its K loop": loop.barriers > 0,
+            f"has {loop.instructions} instructions for {loop.dpas} dpas": loop.instructions > _PER_DPAS * loop.dpas,
+        }
     return [fault for fault, found in checks.items() if found]
 
 
@@ -129,6 +148,10 @@ def audit(gpu: str, everything: bool, quick: bool = False) -> tuple[list[object]
     ]
     table = markdown(["kernel", "variants", *header, "load bytes", "store bytes", "dpas"], rows)
     print(f"\n{gpu} ({limits.name})\n{table}")
+    for call, code in zip(picked, codes, strict=False):
+        if _has_block_loop(call) and (loop := ocloc.Loop(*code.loop)).dpas:
+            op = NORM_FIRST if call.constants["norm_first"] else NORM_LAST
+            print(f"K loop of {call}, in {op}: {loop.instructions / loop.dpas:.1f} instructions for each dpas; {loop}")
     with_dpas = sum(group[0].dpas > 0 for group in by_kernel.values())
     return [gpu, len({call.kernel for call in chosen}), len(picked), *extremes(codes[: len(picked)]), with_dpas], wrong
 

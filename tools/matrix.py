@@ -67,6 +67,10 @@ def _amx() -> Outcome:
         return of_tests([sys.executable], *tests, LD_PRELOAD=preload, CL_CONFIG_CPU_TARGET_ARCH="sapphirerapids")
 
 
+def _nvidia_tiles() -> Outcome:
+    return of_tests([sys.executable], "-n", "auto", "tests/matrix/check_nvidia_tiles.py", "--require-sycl=any")
+
+
 def _triton(gpus: tuple[str, ...], requirement: str) -> Outcome:
     python = triton_python(requirement)
     return outcomes.worst(of_module([python], "tools.triton_audit", gpu, TRITON_INTERPRET="0") for gpu in gpus)
@@ -80,6 +84,7 @@ _OF_INTELS_STACK: dict[str, Check] = {
     **{f"sycl-{version}": partial(_runtime, version) for version in RUNTIMES},
     "intel-plans": _intel_plans,
     "amx": _amx,
+    "nvidia-tiles": _nvidia_tiles,
     "dpctl": _dpctl,
     "ipex": _ipex,
     "triton-xpu": partial(_triton, tuple(GPUS), TRITON_XPU),

@@ -9,6 +9,7 @@ import tempfile
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from xpunorm._build import paths
 from xpunorm._build.toolchain import BuildError, run
@@ -42,14 +43,44 @@ class MachineCode:
     spill_bytes: int = 0
     local_bytes: int = 0
     load_bytes: int = 0  # the widest access to global memory, for each lane
+    wide_loads: int = 0  # how many times 16 bytes a lane reads, in accesses of at least that size
     store_bytes: int = 0
     dpas: int = 0
+    loop: tuple[int, int, int, int, int] = (0, 0, 0, 0, 0)  # the fields of a Loop
 
 
-def _widest(assembly: str, verb: str) -> int:
+class Loop(NamedTuple):
+    """The counts of a kernel's loop that multiplies matrices."""
+
+    instructions: int
+    dpas: int
+    block_loads: int
+    local_accesses: int
+    barriers: int
+
+
+def _multiplying_loop(assembly: str) -> Loop:
+    """From the last label before the first `dpas`, that a later jump goes back to."""
+    lines = [text for line in assembly.splitlines() if (text := line.partition("//")[0].strip())]
+    products = [at for at, line in enumerate(lines) if re.search(r"\bdpas\.", line)]
+    labels = {line[:-1]: at for at, line in enumerate(lines) if line.endswith(":")}
+    spans = [
+        (labels[target], at + 1)
+        for at, line in enumerate(lines)
+        if products and at > products[-1] and re.search(r"\b(jmpi|goto(\.b)?|while)\b", line)
+        for target in line.split()
+        if labels.get(target, at) < products[0]
+    ]
+    first, end = min(spans, key=lambda span: span[1] - span[0], default=(0, 0))
+    body = [line for line in lines[first:end] if not line.endswith(":")]
+    patterns = ("", r"\bdpas\.", r"\bload_block2d\.", r"\.slm\b", r"\bsync\.bar\b")
+    return Loop(*(sum(bool(re.search(pattern, line)) for line in body) for pattern in patterns))
+
+
+def _accesses(assembly: str, verb: str) -> list[int]:
     # `(W)` marks an access by the whole thread, as of the arguments; those say nothing of the rows.
     accesses = re.findall(rf"^(?!\(W).*\b{verb}\.ugm\.d(\d+)(?:u32)?(?:x(\d+))?\.a64", assembly, re.MULTILINE)
-    return max((int(bits) // 8 * int(count or 1) for bits, count in accesses), default=0)
+    return [int(bits) // 8 * int(count or 1) for bits, count in accesses]
 
 
 def _read(folder: Path) -> MachineCode:
@@ -69,9 +100,11 @@ def _read(folder: Path) -> MachineCode:
         spill_bytes=max(number(r"//\.spill size (\d+)", assembly), number(r"spill_size:\s+(\d+)", info))
         + number(r"private_size:\s+(\d+)", info),
         local_bytes=number(r"slm_size:\s+(\d+)", info),
-        load_bytes=_widest(assembly, "load"),
-        store_bytes=_widest(assembly, "store"),
+        load_bytes=max(_accesses(assembly, "load"), default=0),
+        wide_loads=sum(size // 16 for size in _accesses(assembly, "load")),
+        store_bytes=max(_accesses(assembly, "store"), default=0),
         dpas=len(re.findall(r"\bdpas\.", assembly)),
+        loop=_multiplying_loop(assembly),
     )
 
 

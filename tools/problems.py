@@ -14,6 +14,7 @@ from xpunorm._core.sizes import concrete
 from xpunorm._runtime import cache as programs
 from xpunorm._runtime import selection
 from xpunorm.testing._case import Case, arguments, make_tensors
+from xpunorm.testing._check import name_results
 
 # Between them, these make a planner pick every vector count and every team size that it has.
 WIDTHS = (35, 64, 192, 384, 1024, 1035, 3072, 4096, 8192, 16384, 40000)
@@ -24,7 +25,7 @@ def call(case: Case, backend: str, device: torch.device) -> None:
     """The forward and the backward, with no check of their results."""
     results = getattr(functional, case.op)(**arguments(case, make_tensors(case, device, torch.empty)), backend=backend)
     if case.differentiable:
-        results = [each for each in (results if isinstance(results, tuple) else (results,)) if each is not None]
+        results = list(name_results(case, results).values())
         torch.autograd.backward(results, [torch.ones_like(each) for each in results])
 
 

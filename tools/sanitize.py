@@ -23,6 +23,7 @@ _OUR_KERNELS = (
     "rms_norm_linear",
     "linear_rms_norm",
     "scale_weight",
+    "dequantise",
 )
 
 

@@ -9,6 +9,7 @@ import re
 from functools import cache
 from typing import Any
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -19,6 +20,7 @@ from xpunorm._backends.tuned import arrange
 from xpunorm._build import spirv
 from xpunorm._core.errors import Unsupported
 from xpunorm._core.layout import Layouts
+from xpunorm._core.matrices import GemmTask
 from xpunorm._schema.operands import BROADCAST
 
 from . import ocloc, problems
@@ -30,7 +32,8 @@ _OTHER_GPUS = {
     "gfx1100": (GPUTarget("hip", "gfx1100", 32), Limits("Radeon RX 7900 XTX", "hip", 48, 32, 64 * _KB)),
     "sm_90": (GPUTarget("cuda", 90, 32), Limits("H100", "cuda", 132, 32, 227 * _KB, native_fp8=True, descriptors=True)),
 }
-_WAYS = ("CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT", "NARROW", "NORMALISE", "HALVES", "DENSE_TABLES")
+_WAYS = ("CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT", "NARROW", "NORMALISE", "HALVES", "DENSE_TABLES", "GLU")
+_GEMMS = ("rms_norm_linear", "linear_rms_norm")
 Variant = tuple[KernelCall, Layouts]
 
 
@@ -99,9 +102,10 @@ def _structure(call: KernelCall, with_tiles: bool) -> tuple[object, ...]:
         values.get("BLOCKS", 1) != 1,
         "gelu" in str(values.get("ACTIVATION")),
         bool({*BROADCAST} & {*call.tensors}),
+        getattr(call.values.get("Q"), "KIND", ""),
     )
     tile = (sizes.get("ROWS") == 1, sizes.get("ALIGN") == 1, call.warps) if with_tiles else ()
-    rows = sizes.get("ROWS") if with_tiles and call.module == "gemm" else None
+    rows = sizes.get("ROWS") if with_tiles and call.kernel in _GEMMS else None
     return (
         call.kernel,
         values.get("REAL"),
@@ -133,7 +137,7 @@ def variants(gpu: str, everything: bool = False) -> list[Variant]:
         except Unsupported:
             continue
         for call in plan.calls:
-            dtype = task.dtype if call.module == "gemm" else None
+            dtype = task.dtype if isinstance(task, GemmTask) and call.kernel in _GEMMS else None
             structure = (dtype, str(call.values) if everything else None, *_structure(call, intel))
             found.append((structure, (call, task.layouts | plan.scratch)))
     return list(dict(sorted(found, key=lambda each: _weight(each[1]))).values())
@@ -163,7 +167,8 @@ def _faults(compiled: Any, variant: Variant, gpu: str) -> list[str]:  # noqa: AN
         code = ocloc.compile_image(compiled.asm["spv"], gpu)
         checks[f"does not compile: {code.error}"] = bool(code.error)
         checks[f"spills {code.spill_bytes} bytes"] = code.spill_bytes > 0
-        multiplies = call.module == "gemm" and layouts["weight0"].dtype.itemsize == 2 and call.kernel != "scale_weight"
+        operands = call.values.get("DTYPE", layouts["input"].dtype) if call.kernel in _GEMMS else None
+        multiplies = operands in (torch.float16, torch.bfloat16) and call.values["ROWS"] != 1
         checks["has no dpas"] = multiplies and core.multiplies and not code.dpas
         # That kernel rounds only what it multiplies, and without the engine the product is then just more exact.
         if call.kernel != "rms_norm_linear":

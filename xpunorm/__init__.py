@@ -8,8 +8,10 @@ from ._runtime.selection import available_backends, use_backend
 from ._version import __version__ as __version__
 from .functional import (
     Quantized,
+    QuantizedWeight,
     add_layer_norm,
     add_rms_norm,
+    add_rms_norm_linear,
     gated_rms_norm,
     glu,
     layer_norm,
@@ -22,14 +24,17 @@ from .functional import (
     scaled_add,
 )
 
-Explanation.__module__ = PatchReport.__module__ = __name__  # which is what their pickles then name
+# Which is what their pickles then name.
+Explanation.__module__ = PatchReport.__module__ = QuantizedWeight.__module__ = __name__
 
 __all__ = [
     "Explanation",
     "PatchReport",
     "Quantized",
+    "QuantizedWeight",
     "add_layer_norm",
     "add_rms_norm",
+    "add_rms_norm_linear",
     "available_backends",
     "explain",
     "gated_rms_norm",

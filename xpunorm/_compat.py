@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,6 +23,10 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _has_func_transform = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._get_tracing_state
+
+
+# The plain types, and those that stand for them while a graph is traced.
+TORCHS_OWN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 def is_intercepted() -> object:
@@ -228,3 +234,9 @@ def triton_launcher(compiled: Any) -> tuple[Callable[..., None], dict[str, objec
 def triton_descriptor_type() -> Callable[..., object]:
     """Triton-XPU 3.3 has none."""
     return importlib.import_module("triton.tools.tensor_descriptor").TensorDescriptor
+
+
+def int4_product(data: torch.Tensor, group: int, tables: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """torch's own 4-bit kernel on CUDA, as a function of the input. `tables` is (groups, out, scale and offset)."""
+    packed = torch._convert_weight_to_int4pack(data << 4 | data >> 4, 8)
+    return lambda input: torch._weight_int4pack_mm(input, packed, group, tables)

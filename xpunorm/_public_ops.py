@@ -18,6 +18,7 @@ from ._ops.registry import SCHEMA_TYPES, Keyword, define_composite
 from ._schema.ops import NORM_OPS, NormOp
 
 _TYPES = SCHEMA_TYPES | {Sequence[int]: "SymInt[]", Tensor | float | None: "Tensor?", HeadNorm: "str?"}
+_TYPES[GluActivation | None] = "str?"
 _TYPES |= dict.fromkeys((Rounding, Activation, GluActivation), "str")
 _SCALED_BY = {"": {}, ".scalar": {"input_scale": "float"}}  # each overload's suffix, and its types
 _IN_THE_NAME = ("out", "inplace", "return_residual")  # the choice of op stands for these
@@ -32,12 +33,13 @@ def _define(
     without: Collection[str] = _IN_THE_NAME,
     types: Mapping[str, str] | None = None,
     run: Callable[..., object] | None = None,
+    more: Sequence[str] = (),
 ) -> None:
-    """`types` replace those of the signature, and `run` takes the function's place."""
+    """`types` replace those of the signature, `run` takes the function's place, and has `more` keywords."""
     words: list[str] = []
     for each in inspect.signature(function).parameters.values():
         if each.kind is each.KEYWORD_ONLY and "*" not in words:
-            words.append("*")
+            words += ["*", *more]
         if each.name not in without:
             kind = (types or {}).get(each.name) or _TYPES[each.annotation]
             default = json.dumps(each.default) if isinstance(each.default, str) else repr(each.default)
@@ -110,16 +112,39 @@ def _elementwise(name: str, function: Callable[..., Tensor]) -> None:
             _define(name + overload, function, "Tensor", types=scale)
 
 
-def _gemms() -> None:
-    def with_list(*args: Keyword, **kwargs: Keyword) -> list[Tensor]:
-        return list(functional.rms_norm_linear(*args, **kwargs))
+def _norm_linear(name: str, function: Callable[..., object], adds: bool) -> None:
+    def with_list(*args: Keyword, **kwargs: Keyword) -> object:
+        returned: Keyword = function(*args, **kwargs)
+        out = returned[0] if adds else returned
+        outs = [out] if isinstance(out, Tensor) else list(out)
+        return (outs, returned[1]) if adds else outs
 
+    def with_parts(
+        *args: Keyword, scale: list[Tensor], zero_point: list[Tensor | None] | None = None, **kwargs: Keyword
+    ) -> object:
+        at = 2 + adds
+        if not len(args[at]) == len(scale) == len(zero_point or scale):
+            raise ValueError(f"{name}.quantized: weight, scale and zero_point must have one length")
+        weights = [
+            functional.QuantizedWeight(*each)
+            for each in zip(args[at], scale, zero_point or [None] * len(scale), strict=True)
+        ]
+        return with_list(*args[:at], weights, *args[at + 1 :], **kwargs)
+
+    one, several = {"weight": "Tensor", "bias": "Tensor?"}, {"weight": "Tensor[]", "bias": "Tensor?[]?"}
+    _define(name, function, "(Tensor, Tensor)" if adds else "Tensor", without=["glu"], types=one)
+    returns = "(Tensor[], Tensor)" if adds else "Tensor[]"
+    _define(f"{name}.list", function, returns, types=several, run=with_list)
+    parts = ["Tensor[] scale", "Tensor?[]? zero_point=None"]
+    _define(f"{name}.quantized", function, returns, types=several, run=with_parts, more=parts)
+
+
+def _gemms() -> None:
     def with_sum(*args: Keyword, **kwargs: Keyword) -> tuple[Tensor, Tensor]:
         return functional.linear_rms_norm(*args, **kwargs, return_residual=True)
 
-    one, several = {"weight": "Tensor", "bias": "Tensor?"}, {"weight": "Tensor[]", "bias": "Tensor?[]?"}
-    _define("rms_norm_linear", functional.rms_norm_linear, "Tensor", types=one)
-    _define("rms_norm_linear.list", functional.rms_norm_linear, "Tensor[]", types=several, run=with_list)
+    _norm_linear("rms_norm_linear", functional.rms_norm_linear, adds=False)
+    _norm_linear("add_rms_norm_linear", functional.add_rms_norm_linear, adds=True)
     _define("linear_rms_norm", functional.linear_rms_norm, "Tensor")
     _define("linear_rms_norm.residual", functional.linear_rms_norm, "(Tensor, Tensor)", run=with_sum)
 

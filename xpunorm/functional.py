@@ -27,6 +27,9 @@ from ._core.spec import InPlace as _InPlace
 from ._core.spec import Rounding as _Rounding
 from ._ops.gemm import entry as _gemm
 from ._ops.gemm.call import GemmCall as _GemmCall
+from ._ops.gemm.norm_linear import norm_linear as _norm_linear
+from ._ops.gemm.weights import QuantizedWeight
+from ._ops.gemm.weights import Weight as _Weight
 from ._ops.norm.call import NormCall as _Call
 from ._ops.norm.call import Rotation as _Rotation
 from ._ops.norm.entry import norm as _norm
@@ -35,8 +38,10 @@ from ._ops.symbolic import record as _record
 
 __all__ = [
     "Quantized",
+    "QuantizedWeight",
     "add_layer_norm",
     "add_rms_norm",
+    "add_rms_norm_linear",
     "gated_rms_norm",
     "glu",
     "layer_norm",
@@ -496,7 +501,7 @@ def layer_norm_quant(
 def rms_norm_linear(
     input: Tensor,
     norm_weight: Tensor | None,
-    weight: Tensor | Sequence[Tensor],
+    weight: _Weight | Sequence[_Weight],
     bias: Tensor | Sequence[Tensor | None] | None = None,
     eps: float | None = None,
     *,
@@ -504,18 +509,42 @@ def rms_norm_linear(
     out_dtype: torch.dtype | None = None,
     fuse: bool | None = None,
     backend: str | None = None,
+    glu: _GluActivation | None = None,
 ) -> _OneOrSeveral:
     """`F.linear(rms_norm(input, norm_weight), weight, bias)`. A sequence of weights gives a tuple.
 
-    `fuse=True` runs one fused kernel or raises, `False` runs the norm kernel and the vendor's GEMM, and
-    `None` fuses where a tuning table says that it is faster on this device.
+    With an activation as `glu`, and the weights (gate, up), the result is `activation(first) * second`. A weight may
+    be a `QuantizedWeight`, or one of torchao's tensors. `fuse=True` runs one fused kernel or raises, `False` runs the
+    norm kernel and the vendor's GEMM, and `None` fuses few rows on a GPU, or does as a tuning table says.
     """
     if _is_symbolic(input, norm_weight):
         return _record(rms_norm_linear, locals())
-    call = _GemmCall("rms_norm_linear", eps, weight_offset, out_dtype, fuse, backend)
-    if isinstance(weight, (list, tuple)):
-        return tuple(_gemm.norm_linear(call, input, norm_weight, weight, bias))
-    return _gemm.norm_linear(call, input, norm_weight, (weight,), (bias,))[0]  # type: ignore[arg-type]
+    call = _GemmCall("rms_norm_linear", eps, weight_offset, out_dtype, fuse, backend, glu=glu)
+    return _norm_linear(call, {"input": input, "norm_weight": norm_weight}, weight, bias)[0]
+
+
+def add_rms_norm_linear(
+    input: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor | None,
+    weight: _Weight | Sequence[_Weight],
+    bias: Tensor | Sequence[Tensor | None] | None = None,
+    eps: float | None = None,
+    *,
+    glu: _GluActivation | None = None,
+    residual_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    fuse: bool | None = None,
+    backend: str | None = None,
+) -> tuple[_OneOrSeveral, Tensor]:
+    """`sum = input + residual`, rounded as in `add_rms_norm`. Returns `(rms_norm_linear(sum, ...), sum)`."""
+    if _is_symbolic(input, norm_weight):
+        return _record(add_rms_norm_linear, locals())
+    call = _GemmCall(
+        "add_rms_norm_linear", eps, weight_offset, out_dtype, fuse, backend, residual_dtype=residual_dtype, glu=glu
+    )
+    return _norm_linear(call, {"input": input, "norm_weight": norm_weight, "residual": residual}, weight, bias)  # type: ignore[return-value]
 
 
 def linear_rms_norm(

@@ -81,6 +81,20 @@ XPUNORM_INLINE void prefetch(Global<char>* address) {
 #endif
 }
 
+// 16 bytes that no other work-group will want. On NVIDIA they then push nothing out of the first cache.
+template <class Words>
+XPUNORM_INLINE Words read_once(Global<char>* address) {
+#ifdef __NVPTX__
+  uint32_t a, b, c, d;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+               : "l"(address));
+  return {a, b, c, d};
+#else
+  return *(Global<Words>*)address;
+#endif
+}
+
 // PTX has no math library here, so these three come from instructions.
 XPUNORM_INLINE float inverse_root(float x) {
 #ifdef __NVPTX__

@@ -1,53 +1,132 @@
-// What happens to one row of float32 accumulators. A sub-group does it, with the row in local memory.
+// What happens to the float32 sums, which wait in local memory: scale, bias, then the gate, or the residual
+// and the norm. A team of option::lanes() work-items takes a row, N columns at a time each.
 #pragma once
 
-#include "gemm/operands.hpp"
+#include <limits>
+
+#include "common/activation.hpp"
+#include "common/reduce.hpp"
+#include "gemm/block.hpp"
 
 namespace xpunorm {
 
-// `row` holds `Splits` partial products of `Columns` columns, `SplitPitch` apart. `scale` is the input
-// row's rstd, or alpha.
-template <int Columns, int Splits, int SplitPitch>
-XPUNORM_INLINE void finish_row(const GemmArgs& args, const Product& product, int batch, int m,
-                               Local<float>* row, float scale) {
-  using Tensor = Operand<float, 1>;
-  const int64_t index = int64_t(batch) * args.m + m, start = index * product.n + product.first_column;
-  const Tensor out{type::out0(), product.out, start};
-  const Tensor residual_out{type::residual_out(), args.residual_out, start};
-  const Tensor bias{type::bias0(), product.bias, batch * args.bias_batch + product.first_column};
-  const Tensor residual{type::residual(), args.residual,
-                        batch * args.residual_batch + m * args.residual_pitch + product.first_column};
-  const int width = smaller(Columns, product.n - product.first_column);
-  const auto each_column = [&](auto visit) XPUNORM_LAMBDA {
-    XPUNORM_NO_UNROLL
-    for (int column = sub_group_lane(); column < width; column += kSubGroup) visit(column);
-  };
+// Some rows of a block. Each has a partial sum from each split of K.
+struct Sums {
+  Local<float>* const first;
+  const int rows, pitch;
 
-  each_column([&](int column) {
-    Pack<float, 1> x = {
-        sum(generate<Splits>([&](int split) { return float(row[split * SplitPitch + column]); }))};
-    x = x * scale;
-    if (bias && product.bias) x = x + bias[column];
+  XPUNORM_INLINE Sums(Local<float>* memory, int rows, const Block& block, int padding = kSumPadding)
+      : first(memory), rows(rows), pitch(block.columns + padding) {}
+
+  XPUNORM_INLINE Local<float>* at(int split, int row, int column) const {
+    return first + (split * rows + row) * pitch + column;
+  }
+
+  template <int N>
+  XPUNORM_INLINE Pack<float, N> part(int split, int row, int column) const {
+    if constexpr (N == 1) {
+      return {*at(split, row, column)};
+    } else {
+      const auto quads =
+          generate<N / 4>([&](int i) { return Quad(((Local<Quad>*)at(split, row, column))[i]); });
+      return generate<N>([&](int i) { return float_of(quads[i / 4][i % 4]); });
+    }
+  }
+
+  template <int N>
+  XPUNORM_INLINE Pack<float, N> total(int row, int column) const {
+    Pack<float, N> x = part<N>(0, row, column);
+    XPUNORM_NO_UNROLL
+    for (int split = 1; split < option::splits(); ++split) x = x + part<N>(split, row, column);
+    return x;
+  }
+
+  template <int N>
+  XPUNORM_INLINE void replace(int row, int column, const Pack<float, N>& x) const {
+    if constexpr (N == 1) {
+      *at(0, row, column) = x[0];
+    } else {
+      repeat<N / 4>([&](int i) {
+        ((Local<Quad>*)at(0, row, column))[i] =
+            Quad{bits_of(x[4 * i]), bits_of(x[4 * i + 1]), bits_of(x[4 * i + 2]), bits_of(x[4 * i + 3])};
+      });
+    }
+  }
+};
+
+// Row `r` of the sums is row `row` of the result. One that is not `live` only takes part in the reductions.
+template <int N>
+XPUNORM_INLINE void finish_row(const GemmArgs& args, const Block& block, const Sums& sums, int r, int row,
+                               bool live, float scale) {
+  using Tensor = Operand<float, N>;
+  const ProductArgs product = block.product(0);
+  const int64_t index = int64_t(block.batch) * args.m + row, start = index * product.n + block.first_column;
+  const Tensor out{type::out(), product.out, start};
+  const int width = live ? smaller(block.outputs, product.n - block.first_column) : 0;
+  const int lane = uint32_t(sub_group_lane()) % option::lanes();
+  const auto each_vector = [&](auto visit) XPUNORM_LAMBDA {
+    XPUNORM_NO_UNROLL
+    for (int column = lane * N; column < width; column += option::lanes() * N) visit(column);
+  };
+  const auto biased = [&](int half, int column) XPUNORM_LAMBDA {
+    const Tensor bias{type::bias(), block.product(half).bias,
+                      block.batch * args.bias_batch + block.first_column};
+    const auto x = sums.total<N>(r, half * block.outputs + column) * scale;
+    return bias && bias.base ? x + bias[column] : x;
+  };
+  if (option::norm_first()) {
+    return each_vector([&](int column) XPUNORM_LAMBDA {
+      const auto x = biased(0, column);
+      out.put(column, option::gated() ? Gate<float, N, true>(x).value() * biased(1, column) : x);
+    });
+  }
+
+  constexpr float kShrink = shrink_factor<float>();
+  const Tensor residual_out{type::residual_out(), args.residual_out, start};
+  const Tensor residual{type::residual(), args.residual,
+                        block.batch * args.residual_batch + row * args.residual_pitch + block.first_column};
+  float squares = 0, small_squares = 0;  // the second serves if the first overflows
+  each_vector([&](int column) XPUNORM_LAMBDA {
+    auto x = biased(0, column);
     if (residual) x = x + residual[column] * args.beta;
     if (!option::norm_last()) return out.put(column, x);
     if (residual_out) residual_out.put(column, x);
-    row[column] = round_to(residual_out.type, x)[0];
+    x = round_to(residual_out.type, x);
+    sums.replace(r, column, x);  // each work-item reads back only what it wrote, so no barrier is needed
+    squares += dot(x, x), small_squares += dot(x * kShrink, x * kShrink);
   });
   if (!option::norm_last()) return;
 
-  // Each lane reads back only what it wrote, so no barrier is needed.
-  const auto squares = [&](float factor) XPUNORM_LAMBDA {
-    float total = 0;
-    each_column([&](int column) { total += (row[column] * factor) * (row[column] * factor); });
-    return total;
-  };
-  const float rstd = rstd_of(squares(1), width, args.eps, squares);
-  if (type::stats() != Type::absent && sub_group_lane() == 0) global<float>(args.stats)[index] = rstd;
-  const Tensor norm_weight{type::norm_weight(), args.norm_weight, batch * args.norm_weight_batch};
-  each_column([&](int column) {
-    const Pack<float, 1> y = {row[column] * rstd};
+  squares = reduce_lanes(squares, option::lanes()),
+  small_squares = reduce_lanes(small_squares, option::lanes());
+  const bool finite = squares <= std::numeric_limits<float>::max();
+  const float rstd = inverse_root(finite ? squares / product.n + args.eps : small_squares / product.n) *
+                     (finite ? 1 : kShrink);
+  if (type::stats() != Type::absent && live && lane == 0) global<float>(args.stats)[index] = rstd;
+  const Tensor norm_weight{type::norm_weight(), args.norm_weight, block.batch * args.norm_weight_batch};
+  each_vector([&](int column) XPUNORM_LAMBDA {
+    const auto y = sums.part<N>(0, r, column) * rstd;
     out.put(column, norm_weight ? y * (norm_weight[column] + args.weight_offset) : y);
   });
+}
+
+// row_of(r) is the row of the result, or -1 if another has it. scale_of(r) is the input row's rstd, or alpha.
+template <class RowOf, class ScaleOf>
+XPUNORM_INLINE void finish(const GemmArgs& args, const Block& block, const Sums& sums, RowOf row_of,
+                           ScaleOf scale_of) {
+  const int teams = kSubGroup / option::lanes();  // in a sub-group
+  XPUNORM_NO_UNROLL
+  for (int first = sub_group_id() * teams; first < sums.rows; first += block.sub_groups * teams) {
+    const int own = first + uint32_t(sub_group_lane()) / option::lanes(), r = smaller(own, sums.rows - 1);
+    const int row = row_of(r);
+    const bool live = own == r && row >= 0 && row < args.m;
+    const float scale = scale_of(r);
+    if (option::vectors()) {
+      finish_row<kChunk>(args, block, sums, r, row, live, scale);
+    } else {
+      finish_row<1>(args, block, sums, r, row, live, scale);
+    }
+  }
 }
 
 }  // namespace xpunorm

@@ -1,7 +1,7 @@
 // The elementwise steps that the forward and the backward share.
 #pragma once
 
-#include "norm/activation.hpp"
+#include "common/activation.hpp"
 #include "norm/rotation.hpp"
 
 namespace xpunorm {

@@ -17,42 +17,43 @@ from xpunorm._build import catalog
 from xpunorm._runtime import observe
 
 CPU = torch.device("cpu")
-IMAGES = [
-    pytest.param(gpu, shape, id=f"{gpu}-{shape.rows}x{shape.columns}x{shape.depth}")
-    for gpu in ("bmg", "dg2-g10")  # one of each sub-group size
-    for shape in catalog.GEMM_SHAPES[GPUS[gpu].target]
-    if shape.matrix
-]
+_CAN_RUN = {catalog.ENGINE: plan_gemm.engine_can_run, catalog.MANY: plan_gemm.takes_many_rows}
+_CONFIGS = {catalog.ENGINE: plan_gemm._engine_config, catalog.MANY: plan_gemm._many_config}
 
 
-def takes_the_engine(case):
-    if case.dtype != torch.bfloat16 or not case.options.get("fuse"):
-        return False
-    fused = [each for each in problems.problems_of([case]) if each.stage == case.op]
-    return fused and all(plan_gemm.engine_can_run(arrange(each), GPUS["bmg"]) for each in fused)
+def cases_of(gpu, loop):
+    for case in testing.cases():
+        if case.dtype == torch.bfloat16 and case.options.get("fuse"):
+            fused = [each for each in problems.problems_of([case]) if each.stage == case.op]
+            if fused and all(_CAN_RUN[loop](arrange(each), GPUS[gpu]) for each in fused):
+                yield case
 
 
-CASES = list(filter(takes_the_engine, testing.cases()))
+# One GPU of each sub-group size.
+CASES = {(gpu, loop): list(cases_of(gpu, loop)) for gpu in ("bmg", "dg2-g10") for loop in _CAN_RUN}
 
 
 @pytest.fixture
-def image(gpu, shape, monkeypatch, fresh_plans):
-    """Gives every GEMM this image, and returns its name."""
-    config = plan_gemm.GemmConfig(1, shape.rows, shape.columns, shape.depth, prefetch=1)
+def image(gpu, loop, monkeypatch, fresh_plans):
+    """Gives every GEMM this loop, and returns the start of its image's name."""
+    planner = Planner(_CONFIGS[loop], plan_gemm.candidates, plan_gemm.plan)
     monkeypatch.setattr(sycl.BACKEND.runtime(CPU), "limits", GPUS[gpu])
-    monkeypatch.setattr(sycl.BACKEND, "gemm_planner", Planner(lambda *_: config, plan_gemm.candidates, plan_gemm.plan))
-    return catalog.gemm(shape, "bfloat16", GPUS[gpu].target).name
+    monkeypatch.setattr(sycl.BACKEND, "gemm_planner", planner)
+    return f"gemm_{loop}_bfloat16"
 
 
-@pytest.mark.parametrize(("gpu", "shape"), IMAGES)
-def test_it_compiles(image):
-    (problem,) = problems.problems_of([replace(CASES[0], grads="none")])
+@pytest.mark.parametrize(("gpu", "loop"), CASES)
+def test_it_compiles(image, gpu, loop):
+    (problem,) = problems.problems_of([replace(CASES[gpu, loop][0], grads="none")])
     assert image in sycl.BACKEND.program(problem).explanation.kernel
 
 
 @pytest.mark.skipif("amx_bf16" not in Path("/proc/cpuinfo").read_text(), reason="this CPU has no AMX")
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-@pytest.mark.parametrize(("gpu", "shape"), IMAGES)
+@pytest.mark.parametrize(
+    ("gpu", "loop", "case"),
+    [(*key, case) for key, cases in CASES.items() for case in cases],
+    ids=lambda each: getattr(each, "name", each),
+)
 def test_it_is_right(image, case):
     with observe.recording() as calls:
         testing.check(case, "sycl", CPU)

@@ -12,6 +12,7 @@ from .._core.matrices import GemmTask
 from .._core.problem import Problem
 from .._core.program import Action, Allocate, Compute, Copy, Explanation, Fill, Launch, Program, Ref, renamed
 from .._core.rows import NormTask, terms_name
+from .._core.weights import WeightTask
 from .._schema.operands import DESTINATIONS
 from .plan import Call, Limits, Plan, Planner, Settings
 from .tuned import Task, TunedBackend, arrange
@@ -20,6 +21,11 @@ from .tuned import Task, TunedBackend, arrange
 class KernelBackend(TunedBackend, Generic[Limits, Call]):
     norm_planner: Planner[NormTask, Limits, Call]
     gemm_planner: Planner[GemmTask, Limits, Call]
+
+    @staticmethod
+    @abstractmethod
+    def plan_dequantising(task: WeightTask, limits: Limits) -> Plan[Call]:
+        """It has no settings."""
 
     @abstractmethod
     def limits(self, device: torch.device) -> Limits:
@@ -32,13 +38,15 @@ class KernelBackend(TunedBackend, Generic[Limits, Call]):
     def device_name(self, device: torch.device) -> str:
         return self.limits(device).name
 
-    def candidates(self, task: Task, device: torch.device) -> list[dict[str, int]]:
+    def candidates(self, task: NormTask | GemmTask, device: torch.device) -> list[dict[str, int]]:
         if isinstance(task, GemmTask):
             return self.gemm_planner.candidates(task, self.limits(device))
         return self.norm_planner.candidates(task, self.limits(device))
 
     def plan(self, task: Task, limits: Limits, settings: Settings | None = None) -> Plan[Call]:
         """For any device, present or not."""
+        if isinstance(task, WeightTask):
+            return self.plan_dequantising(task, limits)
         if isinstance(task, GemmTask):
             return self.gemm_planner.plan(task, limits, settings or {})
         if task.real == torch.float64 and not limits.float64:

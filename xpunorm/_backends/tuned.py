@@ -6,26 +6,52 @@ from dataclasses import replace
 
 import torch
 
-from .._core import matrices, rows
+from .._core import matrices, rows, weights
 from .._core.dtypes import BY_NAME, dtype_name, statistics_dtype
 from .._core.errors import BadConfig, OverKernelLimit, Unsupported
 from .._core.layout import Layout
 from .._core.matrices import GemmTask
-from .._core.problem import GemmProblem, NormProblem, Problem
+from .._core.problem import GemmProblem, NormProblem, Problem, WeightProblem
 from .._core.program import Program
 from .._core.rows import NormTask
 from .._core.spec import GemmSpec, NormSpec
-from .._schema.ops import GEMM_OPS, NORM_FIRST, NORM_OPS
+from .._core.weights import WeightTask
+from .._schema.formats import QUANTISED_WEIGHTS
+from .._schema.operands import PRODUCTS
+from .._schema.ops import ADD_NORM_FIRST, GEMM_OPS, NORM_LAST, NORM_OPS
 from .._tables import tuning
 from .._tables.files import FileError
 from .base import Backend
 from .plan import Settings
 
-Task = NormTask | GemmTask
+Task = NormTask | GemmTask | WeightTask
 
 
 def arrange(problem: Problem) -> Task:
+    if isinstance(problem, WeightProblem):
+        return weights.arrange(problem)
     return rows.arrange(problem) if isinstance(problem, NormProblem) else matrices.arrange(problem)
+
+
+def _plainest_gemm(key: tuning.Key, device: torch.device) -> GemmProblem:
+    dtype, first, gated = BY_NAME[key.dtype], key.op != NORM_LAST, "glu" in key.steps
+    stored = next((getattr(torch, name) for name, step in QUANTISED_WEIGHTS.items() if step in key.steps), None)
+    n = max(1, key.out_features // (1 + gated))
+
+    def dense(*shape: int, dtype: torch.dtype = dtype) -> Layout:
+        return Layout.dense(shape, dtype, device)
+
+    given = {"input": dense(key.rows, key.width), "norm_weight": dense(key.width if first else n)}
+    for names in PRODUCTS[: 1 + gated]:
+        given[names.weight] = dense(n, key.width // (2 if "int4" in key.steps else 1), dtype=stored or dtype)
+        given |= {names.scale: dense(n, 1)} if stored else {}
+    spec, results = (
+        GemmSpec(1.0, dtype, first, glu="silu" if gated else None, operand_dtype=dtype),
+        {"out0": dense(key.rows, n)},
+    )
+    if key.op == ADD_NORM_FIRST:
+        spec, results = spec._replace(sum_dtype=dtype), results | {"residual_out": given["input"]}
+    return GemmProblem(given, results, spec)
 
 
 def _plainest(key: tuning.Key, device: torch.device) -> Problem:
@@ -37,10 +63,7 @@ def _plainest(key: tuning.Key, device: torch.device) -> Problem:
 
     input = dense(count, key.width)
     if key.op in GEMM_OPS:
-        first = key.op == NORM_FIRST
-        given = {"input": input, "weight0": dense(key.out_features, key.width)}
-        given["norm_weight"] = dense(key.width if first else key.out_features)
-        return GemmProblem(given, {"out0": dense(count, key.out_features)}, GemmSpec(1.0, dtype, first))
+        return _plainest_gemm(key, device)
     kind, more = NORM_OPS[key.op], {}
     spec = NormSpec(1.0, dtype, kind.center, normalise=not kind.elementwise and "no_norm" not in key.steps)
     if kind.rotary:
@@ -64,21 +87,33 @@ class TunedBackend(Backend):
         """As tuning files spell it."""
 
     @abstractmethod
-    def candidates(self, task: Task, device: torch.device) -> list[dict[str, int]]:
+    def candidates(self, task: NormTask | GemmTask, device: torch.device) -> list[dict[str, int]]:
         """Whole configurations for the tuner to try, the default first."""
 
     @abstractmethod
     def program_with(self, problem: Problem, settings: Settings) -> Program:
         """`settings` replace those of the default configuration. Raises BadConfig if they are impossible."""
 
-    def key(self, task: Task, device: torch.device) -> tuning.Key:
+    @abstractmethod
+    def fuses_by_rule(self, task: GemmTask, device: torch.device) -> bool:
+        """Whether `fuse=None` fuses, where no table has an entry."""
+
+    def migrated(self, task: Task, device: torch.device, settings: Settings) -> Settings:
+        """Settings that may be an earlier release's, as today's."""
+        return settings
+
+    def key(self, task: NormTask | GemmTask, device: torch.device) -> tuning.Key:
         """A standalone norm's has no row count, so no table can make its bits depend on one."""
         common, dtype = (self.device_name(device), self.name), dtype_name(task.dtype)
         if isinstance(task, NormTask):
             return tuning.Key(*common, task.op, task.stage, dtype, task.width, steps=task.steps)
-        return tuning.Key(*common, task.spec.op, "forward", dtype, task.k, sum(task.ns), task.m * task.batch)
+        return tuning.Key(
+            *common, task.spec.op, "forward", dtype, task.k, sum(task.ns), task.m * task.batch, task.steps
+        )
 
     def entry(self, task: Task, device: torch.device) -> tuning.Entry | None:
+        if isinstance(task, WeightTask):
+            return None
         # Only the 16-byte kernels are tuned; an entry does not describe the general ones.
         return tuning.lookup(self.key(task, device)) if isinstance(task, GemmTask) or task.vector > 1 else None
 

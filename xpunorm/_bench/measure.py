@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 
-from . import peers, timing, workload
+from . import gemms, peers, timing, workload
 from .workload import Op, Workload
 
 if TYPE_CHECKING:
@@ -37,6 +37,9 @@ def _checked(job: Job) -> tuple[dict[str, list[timing.Function]], float, dict[st
     variants: dict[str, list[timing.Function]] = {
         f"floor {at}": list(functions) for at, functions in enumerate(zip(*floors, strict=True))
     }
+    for data in copies if work.is_gemm else ():
+        for name, product in gemms.bare_products(work.gemm, data).items():
+            variants.setdefault(name, []).append(product)
     left_out = {}
     for name, op in (_ours(job) | peers.peers(work, job.device, job.with_compile)).items():
         try:

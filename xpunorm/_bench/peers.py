@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _compat
+from . import gemms
 from .steps import EPS, Data, Modulation
 from .workload import Op, Workload, in_torch_ops
 
@@ -97,10 +97,10 @@ def peers(work: Workload, device: torch.device, with_compile: bool) -> dict[str,
     return {name: op for name, op in found.items() if op is not None}
 
 
-def floors(work: Workload, data: Data, incoming: list[Tensor]) -> tuple[list[Callable[[], Tensor]], float]:
+def floors(work: Workload, data: Data, incoming: list[Tensor]) -> tuple[list[Callable[[], object]], float]:
     """The cheapest things like the op, and what to multiply the best time by to move as many bytes."""
     if work.is_gemm:
-        return [lambda: F.linear(data["input"], data["matrix"])], 1.0
+        return [gemms.floor(work.gemm, data)], 1.0
     x = data["input"].detach().contiguous()
     if work.stage == "forward":  # the driver's copy and a kernel's: on an H100, each wins at some sizes
         return [x.clone, x.neg], work.bytes_moved / (2 * x.nbytes)

@@ -1,6 +1,8 @@
 """The sets of shapes that `xpunorm bench --suite` names."""
 
-from .._schema.ops import NORM_OPS
+from .._schema.formats import QUANTISED_WEIGHTS
+from .._schema.ops import ADD_NORM_FIRST, NORM_OPS
+from .gemms import GLU, QKV, Form
 from .workload import Workload
 
 _STAGES = ("forward", "backward")
@@ -22,6 +24,10 @@ _LINEAR_NORM = (
     (32768, 1536, 576),
     (32768, 512, 512),
     (65536, 1024, 128),
+)
+_LAYERS = (
+    *((width, width + 2048, QKV) for width in (2048, 3072, 4096)),
+    *((width, 2 * inner, GLU) for width, inner in ((2048, 6144), (3072, 8192), (4096, 14336))),
 )
 _MODULATED = (
     ((9216, 3072), "modulated per batch"),
@@ -81,5 +87,16 @@ SUITES = {
     "gemm": [
         *(Workload("rms_norm_linear", "forward", "bfloat16", *shape) for shape in _NORM_LINEAR),
         *(Workload("linear_rms_norm", "forward", "bfloat16", *shape) for shape in _LINEAR_NORM),
+    ],
+    "decoding": [
+        Workload(ADD_NORM_FIRST, "forward", "bfloat16", rows, k, n, form=layer)
+        for rows in (1, 4, 16)
+        for k, n, layer in _LAYERS
+    ],
+    "quantised": [
+        Workload(ADD_NORM_FIRST, "forward", "bfloat16", 1, k, n, form=str(Form(layer, weights)))
+        for weights in QUANTISED_WEIGHTS.values()
+        for k, n, layer in _LAYERS
+        if k * n >= 16_000_000
     ],
 }

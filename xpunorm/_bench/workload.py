@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import functional
-from .._schema.ops import GEMM_OPS, LABELS, NORM_LAST, NORM_OPS, NormOp
-from . import steps
+from .._schema.ops import GEMM_OPS, LABELS, NORM_FIRST, NORM_LAST, NORM_OPS, NormOp
+from . import gemms, steps
 from .steps import EPS, FP8, Data
 
 Op = Callable[[Data], tuple[Tensor, ...]]
@@ -25,7 +25,7 @@ class Workload(NamedTuple):
     width: int  # in_features, for a GEMM
     out_features: int = 0
     heads: int = 0  # if set, the input is this many heads of a fused QKV with half as many again
-    form: str = ""  # one of steps.FORMS
+    form: str = ""  # one of steps.FORMS, or a gemms.Form
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -38,11 +38,15 @@ class Workload(NamedTuple):
     @property
     def norm(self) -> NormOp:
         """Of a GEMM, the norm that it has."""
-        return NORM_OPS.get(self.op, NormOp(adds=self.op == NORM_LAST))
+        return NORM_OPS.get(self.op, NormOp(adds=self.op != NORM_FIRST))
 
     @property
     def has_steps(self) -> bool:
-        return bool(self.form) or self.norm.elementwise or self.norm.rotary
+        return bool(self.form and not self.is_gemm) or self.norm.elementwise or self.norm.rotary
+
+    @property
+    def gemm(self) -> gemms.Form:
+        return gemms.Form.of(self.form)
 
     @property
     def steps(self) -> steps.Form | None:
@@ -53,10 +57,9 @@ class Workload(NamedTuple):
         """Each tensor of the rows' shape once; for a GEMM, the weight too."""
         if self.has_steps:
             return steps.bytes_moved(self.op, self.steps, self.stage, make_data(self, torch.device("meta"))[0])
-        size = self.torch_dtype.itemsize
         if self.is_gemm:
-            outputs = 3 if self.op == "linear_rms_norm" else 1
-            return size * (self.rows * (self.width + outputs * self.out_features) + self.width * self.out_features)
+            return gemms.bytes_moved(self.op, self.gemm, make_data(self, torch.device("meta"))[0])
+        size = self.torch_dtype.itemsize
         forward, backward = (4, 4) if self.norm.adds else (3, 5) if self.norm.gated else (2, 3)
         each = size + 1 if self.norm.quantised else size * (forward if self.stage == "forward" else backward)
         return each * self.rows * self.width
@@ -78,7 +81,7 @@ def make_data(work: Workload, device: torch.device) -> list[Data]:
         made = steps.make_data(work.op, work.steps, normal(work.rows, work.width))
         trained = made.keys() - {"cos", "sin"} if work.stage == "backward" else set()
         return [{name: tensor.detach().requires_grad_(name in trained) for name, tensor in made.items()}]
-    width = work.out_features if work.op == "linear_rms_norm" else work.width
+    width = work.out_features if work.op == NORM_LAST else work.width
     data = {"input": normal(work.rows, work.width), "weight": 1 + normal(width) / 4}
     if work.heads:
         data["input"] = normal(work.rows // work.heads, work.heads * 3 // 2, width)[:, : work.heads]
@@ -90,15 +93,16 @@ def make_data(work: Workload, device: torch.device) -> list[Data]:
         data["gate"] = normal(work.rows, width)
     if not work.is_gemm:
         return [{name: tensor.detach().requires_grad_(work.stage == "backward") for name, tensor in data.items()}]
-    copies = 1 if device.type == "cpu" else min(32, math.ceil(_COLD_BYTES / work.bytes_moved))
-    shape = (work.out_features, work.width)
+    copies = 1 if device.type in ("cpu", "meta") else min(32, math.ceil(_COLD_BYTES / work.bytes_moved))
     return [
-        {name: t.clone() for name, t in data.items()} | {"matrix": normal(*shape) / work.width**0.5}
+        {name: t.clone() for name, t in data.items()} | gemms.weights(work.gemm, data["input"], work.out_features)
         for _ in range(copies)
     ]
 
 
 def ours(work: Workload, **options: object) -> Op:
+    if work.is_gemm:
+        return lambda d: gemms.ours(work.op, work.gemm, d, options)
     function, labels, settings = getattr(functional, work.op), LABELS.get(work.op, {}), steps.options(work.steps)
     settings |= {} if work.norm.elementwise else {"eps": EPS}
     settings |= {"dtype": FP8} if work.norm.quantised else {}
@@ -107,12 +111,6 @@ def ours(work: Workload, **options: object) -> Op:
     copies: dict[int, Data] = {}
 
     def run(d: Data) -> tuple[Tensor, ...]:
-        if work.op == "rms_norm_linear":
-            return (function(d["input"], d["weight"], d["matrix"], eps=EPS, **options),)
-        if work.op == "linear_rms_norm":
-            return function(
-                d["input"], d["matrix"], d["weight"], eps=EPS, residual=d["residual"], return_residual=True, **options
-            )
         if settings.get("inplace"):  # on copies, made once, so that the other implementations find the data as it was
             d = copies[id(d)] = copies.get(id(d)) or {name: tensor.clone() for name, tensor in d.items()}
         result = function(**{labels.get(name, name): tensor for name, tensor in d.items()}, **settings, **options)
@@ -123,13 +121,14 @@ def ours(work: Workload, **options: object) -> Op:
 
 def in_torch_ops(work: Workload) -> Op:
     op, center, quantised = work.op, work.norm.center, work.norm.quantised
-    has_steps, form = work.has_steps, work.steps
+    has_steps, form, gemm = work.has_steps, work.steps, work.gemm if work.is_gemm else None
 
     def run(d: Data) -> tuple[Tensor, ...]:
         if has_steps:
             return steps.in_torch_ops(op, form, d)
-        x = F.linear(d["input"], d["matrix"]) if op == "linear_rms_norm" else d["input"]
-        x = x + d["residual"] if "residual" in d else x
+        if gemm is not None:
+            return gemms.in_torch_ops(op, gemm, d)
+        x = d["input"] + d["residual"] if "residual" in d else d["input"]
         if center:
             y = F.layer_norm(x, x.shape[-1:], d["weight"], d["bias"], EPS)
         else:
@@ -139,7 +138,6 @@ def in_torch_ops(work: Workload) -> Op:
             scale = largest / torch.finfo(FP8).max
             return (y / scale).to(FP8), scale, largest.amax()
         y = y * F.silu(d["gate"]) if "gate" in d else y
-        y = F.linear(y, d["matrix"]) if op == "rms_norm_linear" else y
         return (y, x) if "residual" in d else (y,)
 
     return run

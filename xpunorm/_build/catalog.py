@@ -26,6 +26,7 @@ class Kernel:
     function: str
     args: type[Structure]
     targets: tuple[Target, ...] = TARGETS
+    on_the_engine: bool = False  # on an Intel GPU it then has 256 registers, and half the threads
 
     @property
     def entry(self) -> str:
@@ -91,87 +92,73 @@ def sum_partials(float64: bool) -> Kernel:
     return Kernel(f"sum_partials_{tag}", "norm/sum_partials.hpp", f"sum_partials<{real}>", abi.SumArgs)
 
 
-class GemmShape(NamedTuple):
-    """A work-group's share of a GEMM: `across` x `splits` sub-groups, each with one tile."""
+class GemmImage(NamedTuple):
+    """A main loop, and the most that its tile can be. Constants cut it down to what a plan asks for."""
 
-    rows: int
-    tile_columns: int
-    tile_depth: int
-    across: int
-    splits: int = 1
-    depth_lanes: int = 0  # 0 on the matrix engine; see plain_tile.hpp
+    loop: str  # one of LOOPS
+    rows: int  # of a sub-group's tile
+    columns: int
+    sub_groups: int  # in a work-group
+    accesses: int = 1  # on the engine: to each of its weight's rows, that a lane has in flight
 
     @property
     def matrix(self) -> bool:
-        return not self.depth_lanes
-
-    @property
-    def columns(self) -> int:
-        return self.tile_columns * self.across
-
-    @property
-    def depth(self) -> int:
-        return self.tile_depth * self.splits
+        return self.loop in (ENGINE, MANY)
 
     def local_bytes(self, target: Target) -> int:
-        """gemm.hpp asserts that this is what it takes."""
-        depth = self.depth
-        pass_rows = (16 if target is PTX else 8) if self.matrix else min(self.rows, 8)
-        staged = self.rows * (depth + abi.CHUNK) * (2 if self.matrix else 4)
-        if self.matrix and target is PTX:
-            staged += 2 * self.columns * self.splits * (self.tile_depth + abi.CHUNK)
-        return max(staged, 4 * self.splits * pass_rows * self.columns) + 4 * self.rows * (depth // abi.CHUNK + 1)
+        """The kernel asserts that this is what it takes."""
+        row = self.columns + abi.SUM_PADDING
+        if self.loop == MANY:
+            return 48 * 1024 if target is PTX else 4 * self.sub_groups * target.sub_group * self.columns
+        scratch = (self.columns + self.rows) * abi.ENGINE_DEPTH // 2 if self.matrix and target is not PTX else 0
+        return 4 * self.sub_groups * (max(self.rows * row, scratch) + self.rows)
 
 
-def _plain_shapes(lanes: int) -> tuple[GemmShape, ...]:
-    return (
-        GemmShape(1, 2, lanes * 32, across=4, depth_lanes=lanes),
-        GemmShape(16, lanes // 4, 128, across=8, depth_lanes=8),
-        GemmShape(8, lanes * 2, 64, across=128 // lanes, depth_lanes=1),
-        GemmShape(8, lanes * 4, 64, across=256 // lanes, depth_lanes=1),
-    )
-
-
-# For decoding, for many rows, and then as wide as local memory allows, for a norm after the GEMM.
-GEMM_SHAPES = {
-    SPIRV8: (*_plain_shapes(8), GemmShape(16, 16, 64, 1, 8), GemmShape(16, 16, 64, 8), GemmShape(8, 32, 64, 32)),
-    SPIRV16: (*_plain_shapes(16), GemmShape(16, 16, 64, 1, 8), GemmShape(32, 32, 64, 4), GemmShape(16, 64, 64, 16)),
+# For few rows: in plain arithmetic on any operands, the same on aligned ones, and on the matrix engine. For many.
+GENERAL, PLAIN, ENGINE, MANY = LOOPS = ("general", "plain", "engine", "many")
+_INTEL_IMAGES = (GemmImage(GENERAL, 4, 2, 16), GemmImage(PLAIN, 1, 8, 32), GemmImage(PLAIN, 4, 4, 32))
+GEMM_IMAGES = {
+    SPIRV8: (*_INTEL_IMAGES, GemmImage(ENGINE, 8, 8, 8), GemmImage(ENGINE, 8, 16, 8), GemmImage(MANY, 16, 32, 16)),
+    SPIRV16: (*_INTEL_IMAGES, GemmImage(ENGINE, 16, 16, 8), GemmImage(ENGINE, 16, 32, 8), GemmImage(MANY, 32, 64, 16)),
     PTX: (
-        *_plain_shapes(32),
-        GemmShape(1, 4, 1024, across=4, depth_lanes=32),
-        GemmShape(1, 2, 2048, across=4, depth_lanes=32),
-        GemmShape(1, 1, 4096, across=8, depth_lanes=32),
-        GemmShape(16, 16, 64, 1, 8),
-        GemmShape(16, 16, 64, 2, 4),
-        GemmShape(16, 16, 64, 3, 4),
-        GemmShape(16, 16, 128, 2, 3),
-        GemmShape(16, 16, 64, 4, 4),
-        GemmShape(64, 32, 64, 4),
-        GemmShape(32, 80, 16, 8),
+        GemmImage(GENERAL, 4, 2, 16),
+        GemmImage(PLAIN, 1, 16, 16),
+        GemmImage(PLAIN, 4, 8, 16),
+        GemmImage(ENGINE, 16, 32, 16, 4),
+        GemmImage(ENGINE, 16, 64, 8, 2),
+        GemmImage(MANY, 32, 64, 8),
     ),
 }
 MATRIX_TYPES = ("bfloat16", "float16")
 
 
-def gemm(shape: GemmShape, element: str, target: Target) -> Kernel:
-    sizes = f"{shape.rows}, {shape.tile_columns}, {shape.tile_depth}"
-    if shape.matrix:
-        engine, tile = element, f"MatrixTile<xpunorm::Type::{element}, {sizes}>"
-    else:
-        engine, tile = "plain", f"PlainTile<{sizes}, {shape.depth_lanes}>"
-    function = f"gemm<xpunorm::{tile}, {shape.across}, {shape.splits}, {shape.local_bytes(target)}>"
-    return Kernel(
-        f"gemm_{engine}_{shape.rows}x{shape.columns}x{shape.depth}", "gemm/gemm.hpp", function, abi.GemmArgs, (target,)
-    )
+def gemm(image: GemmImage, element: str, target: Target) -> Kernel:
+    name = f"gemm_{image.loop}_{f'{element}_' if image.matrix else ''}{image.rows}x{image.columns}"
+    kind, local_bytes = f"xpunorm::Type::{element}", image.local_bytes(target)
+    if image.loop == MANY:
+        tile = f"ManyRowsTile<{kind}, {image.rows}, {image.columns}, {image.sub_groups}>"
+        function = f"many_rows<xpunorm::{tile}, {local_bytes}>"
+        return Kernel(name, "gemm/many_rows.hpp", function, abi.GemmArgs, (target,), image.matrix)
+    tile = f"FewRowsTile<{kind}, {image.columns}, {image.accesses}>" if image.matrix else f"PlainTile<{image.rows}, {image.columns}>"
+    sizes = f"{int(image.loop != GENERAL)}, {image.sub_groups}, {local_bytes}"
+    function = f"few_rows<xpunorm::{tile}, {sizes}>"
+    return Kernel(name, "gemm/few_rows.hpp", function, abi.GemmArgs, (target,), image.matrix)
+
+
+def dequantise(aligned: bool) -> Kernel:
+    name = "dequantise" if aligned else "dequantise_general"
+    return Kernel(name, "gemm/dequantise.hpp", f"dequantise<{int(aligned)}>", abi.DequantiseArgs)
 
 
 KERNELS = (
     *(
-        gemm(shape, element, target)
-        for target, shapes in GEMM_SHAPES.items()
-        for shape in shapes
-        for element in (MATRIX_TYPES if shape.matrix else ("any",))
+        gemm(image, element, target)
+        for target, images in GEMM_IMAGES.items()
+        for image in images
+        for element in (MATRIX_TYPES if image.matrix else ("any",))
     ),
+    dequantise(True),
+    dequantise(False),
     *(norm(*kind, False, e, v) for kind, built in VECTORS.items() for e, counts in built.items() for v in counts),
     *(norm(family, stage, False, e, v) for (family, stage, e), counts in PTX_VECTORS.items() for v in counts),
     *(norm(family, stage, True, accesses(family), v) for (family, stage), v in FLOAT64_VECTORS.items()),

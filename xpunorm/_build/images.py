@@ -24,27 +24,26 @@ _PTX_FLAGS = (
 ).split()
 _PTX_BUILTINS = "lib/clc/remangled-l64-signed_char.libspirv-nvptx64-nvidia-cuda.bc"
 # Only what the kernels need, so that older drivers accept the images.
-_SPIRV_FLAGS = (
-    "-spirv-max-version=1.3",
+_SPIRV_EXTENSIONS = (
     "-spirv-ext=-all,+SPV_KHR_no_integer_wrap_decoration,+SPV_INTEL_subgroups,+SPV_INTEL_joint_matrix"
-    ",+SPV_KHR_cooperative_matrix",
+    ",+SPV_KHR_cooperative_matrix"
 )
+# An Intel GPU gives a thread twice the registers if an engine holds half the threads. This is what SYCL's grf_size
+# property becomes, but DPC++ drops that property from a kernel that is a free function.
+_MANY_REGISTERS = "num-thread-per-eu 4"
 
 
 def _unit(kernels: list[Kernel]) -> str:
     """One translation unit: the SYCL headers cost more than the kernels, so kernels share one."""
     lines = [f'#include "{kernels[0].header}"']
-    lines += [f"XPUNORM_KERNEL({k.name}, {k.args.__name__}, {k.function})" for k in kernels]
+    lines += [f"XPUNORM_KERNEL({kernel.name}, {kernel.args.__name__}, {kernel.function})" for kernel in kernels]
     return "\n".join([*lines, ""])
 
 
 def _tidy_ptx(text: str) -> str:
     # DPC++ adds a copy of each kernel for launches with a global offset, which the driver would compile too.
     text = re.sub(r"^\.weak \.entry \w+_with_offset\(.*?^}$", "", text, flags=re.MULTILINE | re.DOTALL)
-    text = text.replace(".weak .entry", ".visible .entry")
-    # It also forgets that joint_matrix's pointers are local, as all of ours are, and loads word by word.
-    matrix_access = r"(wmma\.(?:load|store)\S*m16n16k16)(\.\w+\s[^;\[]*)\[(%rd\d+)([^\]]*\][^;]*;)"
-    return re.sub(matrix_access, r"{ .reg .u64 local; cvta.to.shared.u64 local, \3; \1.shared\2[local\4 }", text)
+    return text.replace(".weak .entry", ".visible .entry")
 
 
 def check(image: bytes, kernel: Kernel, target: Target) -> None:
@@ -87,7 +86,9 @@ def compile_kernels(prefix: Path, kernels: list[Kernel], target: Target, out: Pa
                 run(tools / "llc", "-O3", "-mcpu=sm_80", "-mattr=+ptx80", modules[kernel.entry], "-o", image)
                 image.write_text(_tidy_ptx(image.read_text()))
             else:
-                run(tools / "llvm-spirv", *_SPIRV_FLAGS, modules[kernel.entry], "-o", image)
+                run(tools / "llvm-spirv", "-spirv-max-version=1.3", _SPIRV_EXTENSIONS, modules[kernel.entry], "-o", image)
+                if kernel.on_the_engine:
+                    image.write_bytes(spirv.Module(image.read_bytes()).annotated(kernel.entry, _MANY_REGISTERS))
             check(image.read_bytes(), kernel, target)
             shutil.copyfile(image, out / image.name)
 

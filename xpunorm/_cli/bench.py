@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _FLOORS = {
     False: "The floor is the time that a plain copy or add takes to move as many bytes as the op must.",
-    True: "The floor is the time of the bare F.linear, with no norm.",
+    True: "The floor is the time of a bare F.linear for each weight, unquantised, with no norm.",
 }
 
 

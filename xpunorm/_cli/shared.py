@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 
-from .._bench import environment
+from .._bench import environment, gemms
 from .._bench.workload import Workload
 from .._runtime import selection
-from .._schema.ops import GEMM_OPS, NORM_OPS
+from .._schema.formats import QUANTISED_WEIGHTS
+from .._schema.ops import GEMM_OPS, NORM_FIRST, NORM_LAST, NORM_OPS
 
 KERNEL_BACKENDS = tuple(selection.KERNEL_BACKENDS)
 
@@ -41,6 +42,10 @@ def add_workloads(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", nargs="+", choices=("float16", "bfloat16", "float32"), default=["bfloat16"], help="for shapes"
     )
+    parser.add_argument(
+        "--weights", nargs="+", choices=("plain", *QUANTISED_WEIGHTS.values()), default=["plain"], help="after a norm"
+    )
+    parser.add_argument("--glu", action="store_true", help="a shape's N is shared by the two weights of a gate")
     parser.add_argument("--jobs", type=positive, default=1, help="processes that compile; one at a time measures")
 
 
@@ -64,11 +69,18 @@ def backends(options: argparse.Namespace, chosen: torch.device) -> tuple[str, ..
     return usable
 
 
+def after_a_norm(work: Workload, layer: str, options: argparse.Namespace) -> list[Workload]:
+    """With each kind of `--weights`."""
+    if layer == gemms.GLU and work.out_features % 2:
+        raise ValueError(f"with --glu, N counts both weights, so it must be even, got {work.out_features}")
+    return [work._replace(form=str(gemms.Form(layer, "" if each == "plain" else each))) for each in options.weights]
+
+
 def workloads(shapes: Sequence[tuple[int, ...]], options: argparse.Namespace, norms: tuple[str, ...]) -> list[Workload]:
-    """Each op of `--op` that fits a shape, forward and backward; without `--op`, `norms` and both GEMMs."""
+    """Each op of `--op` that fits a shape, forward and backward; without `--op`, `norms` and a GEMM each way."""
     found = []
     for shape in shapes:
-        ops = [op for op in options.op or norms + GEMM_OPS if (op in GEMM_OPS) == (len(shape) == 3)]
+        ops = [op for op in options.op or (*norms, NORM_FIRST, NORM_LAST) if (op in GEMM_OPS) == (len(shape) == 3)]
         if not ops:
             raise ValueError(
                 f"no --op takes the shape {'x'.join(map(str, shape))}; norms take two sizes, and GEMMs three"
@@ -76,9 +88,9 @@ def workloads(shapes: Sequence[tuple[int, ...]], options: argparse.Namespace, no
         rows, width, out_features = (*shape, 0)[:3]
         for op in ops:
             stages = ("forward",) if op in GEMM_OPS or NORM_OPS[op].quantised else ("forward", "backward")
-            found += [
-                Workload(op, stage, dtype, rows, width, out_features) for stage in stages for dtype in options.dtype
-            ]
+            for work in (Workload(op, s, dtype, rows, width, out_features) for s in stages for dtype in options.dtype):
+                takes_forms = op in GEMM_OPS and op != NORM_LAST
+                found += after_a_norm(work, gemms.GLU if options.glu else "", options) if takes_forms else [work]
     return found
 
 

@@ -1,14 +1,16 @@
 """Measure launch configurations, and fused against split, and add the winners to a tuning file."""
 
 import argparse
+import itertools
 import shlex
 from pathlib import Path
 
 from tqdm import tqdm
 
 from .._bench import suites, workers
+from .._bench.gemms import GLU, QKV
 from .._bench.workload import Workload
-from .._schema.ops import NORM_OPS
+from .._schema.ops import ADD_NORM_FIRST, GEMM_OPS, NORM_FIRST, NORM_LAST, NORM_OPS
 from .._tables import tuning
 from .._tuner import tuner
 from . import shared
@@ -36,18 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _preset(name: str, options: argparse.Namespace) -> list[Workload]:
     hidden, qkv, inner = PRESETS[name]
-    gemms = {
-        "rms_norm_linear": [(hidden, qkv), (hidden, 2 * inner)],
-        "linear_rms_norm": [(hidden, hidden), (inner, hidden)],
+    layers = {
+        NORM_FIRST: [(hidden, qkv, QKV), (hidden, 2 * inner, "")],
+        ADD_NORM_FIRST: [(hidden, qkv, QKV), (hidden, 2 * inner, GLU)],
+        NORM_LAST: [(hidden, hidden, ""), (inner, hidden, "")],
     }
     works = []
-    for op in options.op or (*_PRESET_NORMS, *gemms):
-        shapes = (
-            [(rows, *sizes) for sizes in gemms[op] for rows in _PRESET_ROWS]
-            if op in gemms
-            else [(2**25 // hidden, hidden)]
-        )
-        works += shared.workloads(shapes, argparse.Namespace(op=[op], dtype=options.dtype), ())
+    for op in options.op or (*_PRESET_NORMS, *layers):
+        if op not in GEMM_OPS:
+            works += shared.workloads([(2**25 // hidden, hidden)], argparse.Namespace(op=[op], dtype=options.dtype), ())
+        for (k, n, layer), rows, dtype in itertools.product(layers.get(op, ()), _PRESET_ROWS, options.dtype):
+            work = Workload(op, "forward", dtype, rows, k, n)
+            works += [work] if op == NORM_LAST else shared.after_a_norm(work, layer, options)
     return works
 
 

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 
 import torch
 
+from .._schema.abi import CHUNK
+from .._schema.formats import QUANTISED_WEIGHTS
 from .._schema.operands import GEMM_INPUTS, PRODUCTS, Extent, Product
 from . import rows
+from .dtypes import dtype_name
 from .errors import Unsupported
 from .layout import ACCESS_BYTES, Layout, merge_dims
 from .problem import GemmProblem, NormProblem
+from .sizes import divide_up
 from .spec import GemmSpec
+from .weights import MAX_SIZE, Format, format_of
 
-_MAX_SIZE = 2**30  # M, K and N are 32-bit in the kernels; offsets are 64-bit
+_SMALL_WEIGHT = 2**16  # elements that one work-group reads in the time of a second launch
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,35 @@ class GemmTask:
     m: int
     k: int
     ns: tuple[int, ...]
+    format: Format
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.layouts["weight0"].dtype
+        """That of the product's operands."""
+        return self.spec.operand_dtype or self.format.dtype
+
+    @property
+    def quantised(self) -> bool:
+        return self.format.scale is not None
+
+    @property
+    def adds(self) -> bool:
+        """Before the norm."""
+        return self.norm_first and self.spec.sum_dtype is not None
+
+    @property
+    def steps(self) -> frozenset[str]:
+        """As tuning files name them."""
+        found = ["glu"] if self.spec.glu else []
+        return frozenset(found + ([QUANTISED_WEIGHTS[dtype_name(self.format.dtype)]] if self.quantised else []))
+
+    def column_blocks(self, outputs: int) -> int:
+        """Of that many outputs each. Each weight begins a new one, and a gate's two weights share theirs."""
+        return sum(divide_up(n, outputs) for n in self.ns[: 1 if self.spec.glu else None])
+
+    def suits_whole_rows(self, rows: int, compute_units: int) -> bool:
+        """Whether work-groups that each take so many rows, and all columns, leave the device little idle time."""
+        return 2 * self.batch * divide_up(self.m, rows) >= compute_units or self.k * sum(self.ns) <= _SMALL_WEIGHT
 
     @property
     def norm_first(self) -> bool:
@@ -49,6 +79,14 @@ class GemmTask:
         layout = self.layouts[name]
         pitch, step = (steps.get(name, 0) * layout.dtype.itemsize for steps in (self.pitches, self.batch_steps))
         return not (layout.address % address_bytes or step % address_bytes or pitch % ACCESS_BYTES)
+
+    @property
+    def aligned(self) -> bool:
+        """Whether all that the main loop reads can be read 16 bytes at a time, with one scale for those."""
+        size = max(CHUNK, self.format.per_access)
+        read = ["input", *(each.weight for each in self.products)]
+        read += ["residual"] if self.norm_first and "residual" in self.layouts else []
+        return not (self.k % size or self.format.group % size) and all(map(self.is_aligned, read))
 
 
 def _pitch(layout: Layout, batched: bool) -> int | None:
@@ -69,6 +107,8 @@ def arrange(problem: GemmProblem) -> GemmTask:
     batched = len(layouts["weight0"].shape) == 3
     pitches, batch_steps = {}, {}
     for name, layout in problem.given.items():
+        if GEMM_INPUTS[name].extent is Extent.WEIGHT_GROUP:
+            continue
         is_matrix = GEMM_INPUTS[name].extent is not Extent.COLUMN
         if is_matrix:
             usable = _pitch(layout, batched) is not None
@@ -83,9 +123,12 @@ def arrange(problem: GemmProblem) -> GemmTask:
     shape = layouts["input"].shape
     m, k = math.prod(shape[batched:-1]), shape[-1]
     ns = tuple(layouts[each.weight].shape[-2] for each in PRODUCTS if each.weight in layouts)
-    if any(size > _MAX_SIZE for size in (m, k, sum(ns))):
-        raise Unsupported(f"its fused GEMM takes sizes of up to {_MAX_SIZE}, got {m} x {k} x {sum(ns)}")
-    return GemmTask(problem.spec, layouts, pitches, batch_steps, shape[0] if batched else 1, m, k, ns)
+    if any(size > MAX_SIZE for size in (m, k, sum(ns))):
+        raise Unsupported(f"its fused GEMM takes sizes of up to {MAX_SIZE}, got {m} x {k} x {sum(ns)}")
+    first, *others = (format_of(layouts, each) for each in PRODUCTS[: len(ns)])
+    if any(other != first for other in others):
+        raise Unsupported("its fused GEMM takes weights that are quantised alike: in dtypes, zero points and groups")
+    return GemmTask(problem.spec, layouts, pitches, batch_steps, shape[0] if batched else 1, m, k, ns, first)
 
 
 def sum_buffer(task: GemmTask) -> tuple[str, dict[str, Layout]]:

@@ -37,7 +37,15 @@ class GemmProblem(_Tensors):
         return self.spec.op
 
 
-Problem = NormProblem | GemmProblem
+@dataclass(frozen=True)
+class WeightProblem(_Tensors):
+    """Dequantising one weight."""
+
+    spec: torch.dtype  # of the result
+    stage: str = "dequantise"
+
+
+Problem = NormProblem | GemmProblem | WeightProblem
 
 
 def to_allocate(given: Layouts, results: Mapping[str, tuple[Sequence[int], torch.dtype]]) -> dict[str, Layout]:

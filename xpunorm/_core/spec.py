@@ -17,6 +17,7 @@ Activation = Literal["silu", "sigmoid"]
 GluActivation = Literal["silu", "sigmoid", "gelu", "gelu_tanh"]
 HeadNorm = Literal["head", "all_heads"] | None
 InPlace = bool | Literal["residual"]
+GELUS = {"gelu": "none", "gelu_tanh": "tanh"}  # as `approximate` in F.gelu
 
 
 class NormSpec(NamedTuple):
@@ -55,10 +56,22 @@ class GemmSpec(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     sum_dtype: torch.dtype | None = None  # set where the sum is rounded and kept
+    glu: str | None = None
+    operand_dtype: torch.dtype | None = None  # what a quantised weight stands for; None: the weight's own dtype
 
     @property
     def op(self) -> str:
-        return ops.NORM_FIRST if self.norm_first else ops.NORM_LAST
+        if not self.norm_first:
+            return ops.NORM_LAST
+        return ops.NORM_FIRST if self.sum_dtype is None else ops.ADD_NORM_FIRST
+
+    def sum(self) -> NormSpec:
+        """The sum before the norm, on its own."""
+        return NormSpec(0.0, self.sum_dtype or self.out_dtype, normalise=False)
+
+    def gate(self) -> NormSpec:
+        """`glu` on its own."""
+        return NormSpec(0.0, self.out_dtype, silu=self.glu == "silu", gelu=GELUS.get(self.glu or ""), normalise=False)
 
     def norm(self, weight_shape: Sequence[int], out_dtype: torch.dtype) -> NormSpec:
         """The norm on its own. With a weight for each batch, it takes (M, L, N) views, as L groups of N."""

@@ -19,9 +19,7 @@ class Trace:
 
     def layouts(self, table: Table, row_dims: range) -> dict[str, Layout]:
         """Of tensors that have been checked against the table. `row_dims` count the rows."""
-        first, lead = next(
-            (name, tensor) for name, tensor in self.tensors.items() if table[name].extent is Extent.ELEMENT
-        )
+        first, lead = min(self.tensors.items(), key=lambda each: table[each[0]].extent is not Extent.ELEMENT)
         counts = {dim: self._size(Symbol(first, "size", dim), lead.shape[dim]) for dim in row_dims}
         ranks, layouts = {name: tensor.ndim for name, tensor in self.tensors.items()}, {}
         for name, tensor in ({first: lead} | self.tensors).items():  # it comes first, as the others use its sizes

@@ -4,14 +4,14 @@ Where torch refuses the same mistake, the exception has torch's type.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from .._core.dtypes import FLOATS, INDICES
+from .._core.dtypes import FLOATS, INDICES, dtype_name
 from .._core.layout import Tensors
 from .._runtime import selection
 from .route import Arguments
@@ -19,8 +19,13 @@ from .route import Arguments
 _Call = TypeVar("_Call", bound=tuple[object, ...])
 
 
-def tensors(op: str, arguments: Arguments, required: Collection[str]) -> Tensors:
-    """The arguments that are present, once they are tensors of a dtype that we take, on the first one's device."""
+def tensors(
+    op: str, arguments: Arguments, required: Collection[str], dtypes: Mapping[str, Sequence[torch.dtype]] | None = None
+) -> Tensors:
+    """The arguments that are present, once they are tensors of a dtype that we take, on the first one's device.
+
+    That is a floating-point one, apart from `positions` and the names in `dtypes`.
+    """
     given: Tensors = {}
     for name, value in arguments.items():
         if value is None and name not in required:
@@ -31,9 +36,10 @@ def tensors(op: str, arguments: Arguments, required: Collection[str]) -> Tensors
             raise NotImplementedError(
                 f"{op}: {name} must be a dense tensor, got a {'nested' if value.is_nested else 'sparse'} one"
             )
-        if value.dtype not in (INDICES if name == "positions" else FLOATS):
-            taken = "int32 or int64" if name == "positions" else "float16, bfloat16, float32 or float64"
-            raise NotImplementedError(f"{op}: {name} must be {taken}, got {value.dtype}")
+        taken = dtypes[name] if dtypes and name in dtypes else INDICES if name == "positions" else FLOATS
+        if value.dtype not in taken:
+            *most, last = [dtype_name(each) for each in taken]
+            raise NotImplementedError(f"{op}: {name} must be {', '.join(most)} or {last}, got {value.dtype}")
         given[name] = value
         same_device(op, name, value, next(iter(given.values())))
     return given

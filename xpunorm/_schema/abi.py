@@ -4,20 +4,22 @@
 """
 
 from collections.abc import Iterable, Iterator
-from ctypes import Structure, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p, sizeof
+from ctypes import Array, Structure, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p, sizeof
 from enum import IntEnum
 from typing import NamedTuple
 
 from . import formats, operands
 
 # A kernel learns an operand's type from a constant. "absent" also says that a step is skipped.
-TYPES = ("absent", *formats.FLOATS, *formats.QUANTISED_MAX, formats.POWER_OF_TWO, *formats.INDICES)
+TYPES = ("absent", *formats.FLOATS, *formats.QUANTISED_MAX, formats.POWER_OF_TWO, *formats.INDICES, formats.PACKED)
 
 MAX_GROUP = 1024  # work-items in a work-group
 MAX_SHARED_GROUP = 256  # the same, in a work-group of the backward that holds several teams
 CHUNK = 8  # elements along K that a lane of a GEMM reads at once
-ENGINE_DEPTH = 16  # K of a matrix engine's tile, and a multiple of its N
+ENGINE_DEPTH = 32  # elements along K in a step on the matrix engine
+SUM_PADDING = 4  # floats after each row of a GEMM's sums in local memory, so that rows start in different banks
 _LIMITS = {"kMaxGroup": MAX_GROUP, "kMaxSharedGroup": MAX_SHARED_GROUP, "kChunk": CHUNK, "kEngineDepth": ENGINE_DEPTH}
+_LIMITS |= {"kSumPadding": SUM_PADDING, "kMaxWeights": operands.MAX_WEIGHTS}
 
 
 class Phase(IntEnum):
@@ -131,48 +133,69 @@ SumArgs = _struct(
     "SumArgs", (c_void_p, ["partials", *operands.SUMMED_GRADIENTS]), (c_int32, ["segments", "blocks", "columns"])
 )
 
+# One weight of a GEMM, and what goes with it. The strides are in elements, as stored.
+ProductArgs = _struct(
+    "ProductArgs",
+    (c_void_p, ["weight", "weight_scale", "zero_point", "bias", "out"]),
+    (c_int64, ["pitch", "scale_row", "scale_group", "zero_row", "zero_group"]),
+    (c_int32, ["n", "unused"]),
+)
+
 GemmArgs = _struct(
     "GemmArgs",
-    (c_void_p, operands.GEMM_OPERANDS),
-    (c_int64, ["input_pitch", "residual_pitch", *(f"pitch{index}" for index in range(operands.MAX_WEIGHTS))]),
+    (c_void_p, ["input", "norm_weight", "residual", "residual_out", "stats"]),
+    (ProductArgs * operands.MAX_WEIGHTS, ["products"]),
+    (c_int64, ["input_pitch", "residual_pitch"]),
     (c_int64, ["input_batch", "weight_batch", "residual_batch", "norm_weight_batch", "bias_batch"]),
-    (c_int32, ["m", "k", *(f"n{index}" for index in range(operands.MAX_WEIGHTS)), "tiles"]),
+    (c_int32, ["m", "k", "tiles"]),
     (c_float, ["eps", "weight_offset", "alpha", "beta"]),
 )
 
-_OF_A_SIDE = (Strides, Space, Walk, Table, ForwardArgs, BackwardArgs, RotationArgs)
-STRUCTS = (*_OF_A_SIDE, ForwardSides, BackwardSides, SumArgs, GemmArgs)
+DequantiseArgs = _struct(
+    "DequantiseArgs",
+    (ProductArgs, ["product"]),
+    (c_void_p, ["norm_weight"]),
+    (c_int32, ["k"]),
+    (c_float, ["weight_offset"]),
+)
+
+_PICKED = (Strides, Space, Walk, Table, ForwardArgs, BackwardArgs, RotationArgs, ProductArgs)
+STRUCTS = (*_PICKED, ForwardSides, BackwardSides, SumArgs, GemmArgs, DequantiseArgs)
 
 
 class Field(NamedTuple):
-    name: str  # such as "space.rows", inside a nested struct
+    name: str  # such as "space.rows" or "products[0].n", inside a nested struct
     offset: int
     code: str  # as Python's `struct` has it
+    is_pointer: bool
 
 
 def _members(struct: type[Structure]) -> list[tuple[str, type]]:
     return [(member[0], member[1]) for member in struct._fields_]
 
 
+def _parts(array: type) -> tuple[type[Structure], int]:
+    """Its elements' type, and their number."""
+    return vars(array)["_type_"], vars(array)["_length_"]
+
+
 def fields(struct: type[Structure], prefix: str = "", start: int = 0) -> Iterator[Field]:
     """Every pointer and number in the struct, in order."""
     for name, kind in _members(struct):
         offset = start + getattr(struct, name).offset
-        if issubclass(kind, Structure):
+        if issubclass(kind, Array):
+            element, length = _parts(kind)
+            for at in range(length):
+                yield from fields(element, f"{prefix}{name}[{at}].", offset + at * sizeof(element))
+        elif issubclass(kind, Structure):
             yield from fields(kind, f"{prefix}{name}.", offset)
         else:
-            yield Field(prefix + name, offset, _SCALARS[kind][1])
+            yield Field(prefix + name, offset, _SCALARS[kind][1], kind is c_void_p)
 
 
 def pointers(struct: type[Structure]) -> tuple[str, ...]:
     """Those of nested structs too, named as in `fields`."""
-    found: list[str] = []
-    for name, kind in _members(struct):
-        if issubclass(kind, Structure):
-            found += [f"{name}.{inner}" for inner in pointers(kind)]
-        elif kind is c_void_p:
-            found.append(name)
-    return tuple(found)
+    return tuple(field.name for field in fields(struct) if field.is_pointer)
 
 
 # Constants are fixed when an image is loaded (see specialise.py), so that the driver's compiler
@@ -208,11 +231,24 @@ OPTIONS = (
     "prefetch",  # how many steps ahead to prefetch
     "norm_first",  # GEMM: the norm comes before the product
     "norm_last",  # GEMM: the norm comes after the product
-    "aligned",  # GEMM: operand rows can be read 16 bytes at a time
+    "gated",  # GEMM: the result is activation(first product) * second product
+    "batched",  # GEMM: each batch has a weight of its own
+    "weights",  # GEMM: how many there are
+    "group",  # GEMM: elements of a quantised weight that share a scale; 0 for a whole row
+    *("rows", "columns", "across", "down", "splits"),  # GEMM: see gemm/block.hpp
+    "accesses",  # GEMM: to each of its weight's rows, that a lane has in flight
+    "vectors",  # GEMM: the epilogue can take a chunk at a time
 )
 # Beside each pointer's type: what "llama" rounds the normalised value and its product to.
 TYPED = ("normalised", "product", *dict.fromkeys(name for s in STRUCTS for name in pointers(s) if "." not in name))
 CONSTANTS = (*OPTIONS, *(f"{name}_type" for name in TYPED))
+
+
+def _declaration(name: str, kind: type) -> str:
+    if issubclass(kind, Array):
+        element, length = _parts(kind)
+        return _declaration(f"{name}[{length}]", element)
+    return f"{_SCALARS[kind][0] if kind in _SCALARS else kind.__name__} {name};"
 
 
 def header() -> str:
@@ -231,13 +267,11 @@ def header() -> str:
     ]
     for struct in STRUCTS:
         name = struct.__name__
-        members = [
-            (field, _SCALARS[kind][0] if kind in _SCALARS else kind.__name__) for field, kind in _members(struct)
-        ]
-        lines.append(f"struct {name} {{ {' '.join(f'{kind} {field};' for field, kind in members)} }};")
+        members = _members(struct)
+        lines.append(f"struct {name} {{ {' '.join(_declaration(*member) for member in members)} }};")
         lines.append(f"static_assert(sizeof({name}) == {sizeof(struct)});")
         lines += [f"static_assert(offsetof({name}, {f}) == {getattr(struct, f).offset});" for f, _ in members]
-        if struct in _OF_A_SIDE:  # field by field, since a choice between two addresses would put both in memory
+        if struct in _PICKED:  # field by field, since a choice between two addresses would put both in memory
             chosen = ", ".join(f"pick(second, a.{field}, b.{field})" for field, _ in members)
             parameters = f"bool second, const {name}& a, const {name}& b"
             lines.append(f"XPUNORM_INLINE {name} pick({parameters}) {{ return {{{chosen}}}; }}")

@@ -27,11 +27,14 @@ class Extent(Enum):
     GROUP = "each statistic of each group of each row: (..., groups, statistics)"
     SCALAR = "the whole call"
     MATRIX = "each output and input feature of a GEMM"
+    WEIGHT_GROUP = "each output feature of a GEMM, and each group of its input features"
 
 
 class Dtype(Enum):
     FLOAT = "any floating-point dtype"
     FLOAT32 = "float32"
+    WEIGHT = "any floating-point dtype, or beside a scale a quantised one"
+    NUMBER = "any floating-point dtype, int8, uint8 or int32"
     INDEX = "int32 or int64"
     SCALE = "the spec's scale_dtype"
     OUT = "the spec's out_dtype"
@@ -195,10 +198,12 @@ class Product(NamedTuple):
     weight: str
     bias: str
     out: str
+    scale: str
+    zero_point: str
 
 
 def product(index: int) -> Product:
-    return Product(f"weight{index}", f"bias{index}", f"out{index}")
+    return Product(f"weight{index}", f"bias{index}", f"out{index}", f"scale{index}", f"zero_point{index}")
 
 
 PRODUCTS = tuple(product(index) for index in range(MAX_WEIGHTS))
@@ -207,10 +212,12 @@ GEMM_INPUTS = _table(
     Operand("norm_weight", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS),
     Operand("residual", Extent.ELEMENT, gradient=Gradient.ON_DEMAND),
     *(
-        Operand(each.weight, Extent.MATRIX, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS, required=index == 0)
+        Operand(each.weight, Extent.MATRIX, Dtype.WEIGHT, Gradient.ON_DEMAND, Saved.ALWAYS, required=index == 0)
         for index, each in enumerate(PRODUCTS)
     ),
     *(Operand(each.bias, Extent.COLUMN, gradient=Gradient.ON_DEMAND) for each in PRODUCTS),
+    *(Operand(each.scale, Extent.WEIGHT_GROUP, saved=Saved.ALWAYS) for each in PRODUCTS),
+    *(Operand(each.zero_point, Extent.WEIGHT_GROUP, Dtype.NUMBER, saved=Saved.ALWAYS) for each in PRODUCTS),
 )
 GEMM_RESULTS = _table(
     Operand("residual_out", Extent.ELEMENT, Dtype.SUM, Gradient.ALWAYS, Saved.ALWAYS),

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from .formats import QUANTISED_WEIGHTS
+
 
 class NormOp(NamedTuple):
     center: bool = False  # LayerNorm: the mean is subtracted
@@ -35,4 +37,6 @@ ROTARY_LABELS = {"input": "q", "input_k": "k", "weight": "q_weight", "weight_k":
 LABELS = {"qk_norm_rope": ROTARY_LABELS, "glu": {"input": "up"}}
 STEPS = ("input_scale", "modulation", "blocks", "no_norm")  # in a tuning file, those that set a call apart
 
-NORM_FIRST, NORM_LAST = GEMM_OPS = ("rms_norm_linear", "linear_rms_norm")
+NORM_FIRST, NORM_LAST, ADD_NORM_FIRST = GEMM_OPS = ("rms_norm_linear", "linear_rms_norm", "add_rms_norm_linear")
+GEMM_STEPS = ("glu", *QUANTISED_WEIGHTS.values())
+GLU_ACTIVATIONS = ("silu", "sigmoid", "gelu", "gelu_tanh")

@@ -13,7 +13,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from .._schema.formats import FLOATS
 from .._schema.operands import STAGES
-from .._schema.ops import GEMM_OPS, NORM_OPS, STEPS
+from .._schema.ops import GEMM_OPS, GEMM_STEPS, NORM_OPS, STEPS
 from .files import VERSION, FileError, as_json, read_json
 
 _SHOWN = 80  # characters of a wrong value
@@ -96,6 +96,7 @@ class GemmEntry(_Common):
     in_features: _Count
     out_features: _Count
     rows: Annotated[list[_Count], AfterValidator(_ascending)]
+    steps: NotRequired[list[Annotated[str, _one_of(GEMM_STEPS)]]]
     fuse: bool
     config: NotRequired[dict[str, _Whole] | None]
 

@@ -58,7 +58,8 @@ def _entry(clean: "NormEntry | GemmEntry", origin: str, shipped: bool = False) -
         return Entry(key, 0, norm["config"], None, origin, shipped)
     gemm = cast("GemmEntry", clean)
     least, most = gemm["rows"]
-    key = Key(*common, "forward", gemm["dtype"], gemm["in_features"], gemm["out_features"], least)
+    sizes = (gemm["in_features"], gemm["out_features"], least)
+    key = Key(*common, "forward", gemm["dtype"], *sizes, frozenset(gemm.get("steps", ())))
     return Entry(key, most, gemm.get("config"), gemm["fuse"], origin, shipped)
 
 

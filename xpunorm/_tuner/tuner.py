@@ -13,13 +13,15 @@ from .._bench import timing, workload
 from .._bench.workload import Workload
 from .._core.errors import BadConfig, Unsupported
 from .._core.layout import Tensors
+from .._core.matrices import GemmTask
+from .._core.weights import WeightTask
 from .._runtime import executor, observe, selection
 from .._schema.operands import gradient_name
 from .._tables import tuning
 from .._tables.files import FileError
 
 # Of the workload's results.
-_ORDER = ("out", "out0", "out_k", "row_scale", "amax", "residual_out")
+_ORDER = ("out", "out0", "out1", "out2", "out_k", "row_scale", "amax", "residual_out")
 
 
 class Candidate(NamedTuple):
@@ -48,12 +50,12 @@ class Outcome(NamedTuple):
     def entry(self) -> dict[str, object]:
         key = self.key
         common = {"device": key.device, "backend": key.backend, "op": key.op, "dtype": key.dtype}
+        steps = {"steps": sorted(key.steps)} if key.steps else {}
         if self.fuse is None:
-            steps = {"steps": sorted(key.steps)} if key.steps else {}
             return {**common, "stage": key.stage, "width": key.width, **steps, "config": self.config}
         most = next_power_of_two(key.rows)
         sizes = {"in_features": key.width, "out_features": key.out_features, "rows": [most // 2 + 1, most]}
-        return {**common, **sizes, "fuse": self.fuse, "config": self.config}
+        return {**common, **sizes, **steps, "fuse": self.fuse, "config": self.config}
 
 
 def read_candidates(path: Path) -> tuple[Candidate, ...]:
@@ -79,8 +81,15 @@ def _name(config: Mapping[str, int]) -> str:
     return " ".join(f"{setting}={value}" for setting, value in config.items())
 
 
-def _variants(job: Job) -> tuple[tuning.Key, dict[str, list[timing.Function]], dict[str, dict[str, int]]]:
-    """The key, functions to time, all checked, and the configuration of each. The first is the default."""
+class _Field(NamedTuple):
+    key: tuning.Key
+    variants: dict[str, list[timing.Function]]  # to time, all checked; the first is the default
+    settings: dict[str, dict[str, int]]  # of each
+    standing: str  # what the call gets today
+    fused: bool
+
+
+def _field(job: Job) -> _Field:
     work, backend = job.work, selection.KERNEL_BACKENDS[job.backend]
     copies = workload.make_data(work, job.device)
     incoming = workload.incoming_gradients(work, copies[0]) if work.stage == "backward" else []
@@ -94,9 +103,11 @@ def _variants(job: Job) -> tuple[tuning.Key, dict[str, list[timing.Function]], d
             workload.timed_part(work, op, data, incoming)()
         calls.append(recorded[-1])
     task = arrange(problem := calls[0].problem)
+    assert not isinstance(task, WeightTask)
     key, built_in = backend.key(task, job.device), backend.candidates(task, job.device)
     entry = tuning.lookup(key, job.output)
-    built_in.append(built_in[0] | dict((entry and entry.config) or {}))
+    built_in.append(standing := built_in[0] | dict(backend.migrated(task, job.device, (entry and entry.config) or {})))
+    fused = bool(entry.fuse) if entry else isinstance(task, GemmTask) and backend.fuses_by_rule(task, job.device)
     own = [
         (c.config, c.origin) for c in job.candidates if (c.backend, c.op, c.stage) == (job.backend, work.op, work.stage)
     ]
@@ -113,7 +124,7 @@ def _variants(job: Job) -> tuple[tuning.Key, dict[str, list[timing.Function]], d
         error = workload.relative_error(_in_order(execute(calls[0].tensors, ()), calls[0], copies[0]), wanted)
         if not error <= allowed:
             raise RuntimeError(f"{config} is wrong on {work}: its relative error is {error:.2g}")
-        config = built_in[0] | config
+        config = built_in[0] | dict(backend.migrated(task, job.device, config))
         settings[_name(config)] = config
         variants[_name(config)] = [partial(execute, call.tensors, ()) for call in calls]
     if not settings:
@@ -121,11 +132,11 @@ def _variants(job: Job) -> tuple[tuning.Key, dict[str, list[timing.Function]], d
     if work.is_gemm:
         split = workload.ours(work, backend=job.backend, fuse=False)
         variants["split"] = [workload.timed_part(work, split, data, incoming) for data in copies]
-    return key, variants, settings
+    return _Field(key, variants, settings, _name(standing), fused)
 
 
 def warm(job: Job) -> None:
-    _variants(job)
+    _field(job)
 
 
 def tune(job: Job) -> Outcome:
@@ -138,10 +149,8 @@ def tune(job: Job) -> Outcome:
         return best if timing.beats(again[best], again[standing]) else standing
 
     with timing.side_stream(job.device):
-        key, variants, settings = _variants(job)
+        key, variants, settings, standing, fused = _field(job)
         times = timing.medians(rounds := timing.device_rounds(variants, job.device))
-        default, entry = next(iter(settings)), tuning.lookup(key, job.output)
-        standing, fused = _name(settings[default] | dict((entry and entry.config) or {})), bool(entry and entry.fuse)
-        best = winner(standing if standing in settings else default, settings)
+        best = winner(standing if standing in settings else next(iter(settings)), settings)
         fuse = winner(best if fused else "split", (best, "split")) == best if job.work.is_gemm else None
     return Outcome(key, settings[best], fuse, times, changes=(best, bool(fuse)) != (standing, fused))

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from .._core.dtypes import dtype_name
 from .._schema.operands import NORM_INPUTS, Extent
-from .._schema.ops import GEMM_OPS, LABELS, NORM_OPS, NormOp
+from .._schema.ops import ADD_NORM_FIRST, GEMM_OPS, LABELS, NORM_LAST, NORM_OPS, NormOp
+from ..functional import QuantizedWeight
+from ._quantised import Quantisation, quantised_parts
 
 Allocate = Callable[..., Tensor]
 _MAX_POSITION = 11
@@ -39,6 +41,7 @@ class Options(TypedDict, total=False):
     gate_first: bool
     activation: str
     fuse: bool
+    glu: str
     alpha: float
     beta: float
     modulation_offset: float
@@ -71,6 +74,7 @@ class Case:
     masks: dict[str, str] = field(default_factory=dict)
     k_heads: int = 0  # 0: as many as q has
     tables: str = "elements"  # or pairs, spaced_pairs; without sin they are matrices
+    weights: Quantisation | None = None  # a GEMM's
 
     @property
     def name(self) -> str:
@@ -82,6 +86,7 @@ class Case:
         words += [f"{option}={short(value)}" for option, value in self.options.items()]
         usual = {"layout": "dense", "values": "normal", "grads": "all", "dims": 1, "k_heads": 0, "tables": "elements"}
         words += [f"{name}={getattr(self, name)}" for name, value in usual.items() if getattr(self, name) != value]
+        words += [":".join(map(short, self.weights))] if self.weights else []
         words += [f"{slot}@{mask}" for slot, mask in self.masks.items()]
         return "-".join(words + [f"batched:{slot}" for slot in self.batched])
 
@@ -186,7 +191,8 @@ def _shapes(case: Case) -> dict[str, tuple[int, ...]]:
         shapes = {name: row if each.extent is Extent.COLUMN else case.shape for name, each in NORM_INPUTS.items()}
         return shapes | {name: _masked(case.shape, mask) for name, mask in case.masks.items()}
     n, k = case.outputs[0], case.shape[-1]
-    shapes = {"norm_weight": (k if case.op == "rms_norm_linear" else n,), "residual": (*case.shape[:-1], n)}
+    width = n if case.op == NORM_LAST else k
+    shapes = {"norm_weight": (width,), "residual": (*case.shape[:-1], width)}
     for index, n in enumerate(case.outputs):
         shapes |= {f"weight{index}": (n, k), f"bias{index}": (n,)}
     return {slot: (case.shape[0], *shape) if slot in case.batched else shape for slot, shape in shapes.items()}
@@ -215,6 +221,10 @@ def make_tensors(case: Case, device: torch.device, allocate: Allocate) -> dict[s
         else:
             value = normal(*shapes[slot]) * (0.3 if "bias" in slot else 1)
         values[slot] = value.to(dtype or case.dtype)
+    if case.weights:
+        for index in range(len(case.outputs)):
+            parts = quantised_parts(values[f"weight{index}"], case.weights, generator)
+            values |= {f"{part}{index}": tensor for part, tensor in parts.items()}
 
     tensors = {}
     for slot, value in values.items():
@@ -222,9 +232,12 @@ def make_tensors(case: Case, device: torch.device, allocate: Allocate) -> dict[s
         layout = case.layout if strided and (slot == "input" or case.layout not in ("far", "expanded")) else "dense"
         if is_table := slot in ("cos", "sin"):
             layout = "spaced" if case.tables == "spaced_pairs" else layout
+        is_part = case.weights and slot[-1].isdigit() and not slot.startswith("bias")
+        if is_part and case.weights and case.weights.transposed and not slot.startswith("weight"):
+            layout = "transposed"
         tensors[slot] = lay_out(value, layout, device, allocate)
         trained = case.grads == "tables" if is_table else case.grads != "input" or slot == "input"
-        if case.differentiable and trained and value.is_floating_point():
+        if case.differentiable and trained and not is_part and value.is_floating_point():
             tensors[slot].requires_grad_()
     return tensors
 
@@ -238,11 +251,16 @@ def arguments(case: Case, tensors: dict[str, Tensor]) -> dict[str, object]:
     if case.kind.rotary:
         made = {"k": None, "sin": None} | made
     made[LABELS.get(case.op, {}).get("input", "input")] = made.pop("input")
-    if case.kind.adds:
+    if case.kind.adds or case.op == ADD_NORM_FIRST:
         made.setdefault("residual", None)
     if case.op in GEMM_OPS:
         made.setdefault("norm_weight", None)
         for name in ("weight", "bias"):
-            several = [tensors.get(f"{name}{index}") for index in range(len(case.outputs))]
+            several: list[object] = [tensors.get(f"{name}{index}") for index in range(len(case.outputs))]
+            if case.weights and name == "weight":
+                several = [
+                    QuantizedWeight(tensors[f"weight{at}"], tensors[f"scale{at}"], tensors.get(f"zero_point{at}"))
+                    for at in range(len(several))
+                ]
             made[name] = several if len(several) > 1 else several[0]
     return made

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.dtypes import statistics_dtype
 from .._core.errors import Unsupported
 from .._runtime import observe, selection
-from .._schema.ops import GEMM_OPS, NORM_FIRST
+from .._schema.ops import ADD_NORM_FIRST, GEMM_OPS, NORM_FIRST
 from . import _memory, _routes, _tolerance
 from ._case import Allocate, Case, SkipCase, arguments, lay_out, make_tensors
 from ._reference import Evaluation
@@ -38,6 +38,9 @@ def name_results(case: Case, returned: _routes.Returned) -> dict[str, Tensor]:
         names = ["out", "out_k"]
     if case.op == NORM_FIRST:
         names = [f"out{index}" for index in range(len(values))]
+    if case.op == ADD_NORM_FIRST:
+        values = (*(values[:1] if isinstance(values[0], Tensor) else values[0]), values[-1])
+        names = [*(f"out{index}" for index in range(len(values) - 1)), "residual_out"]
     return {name: value for name, value in zip(names, values, strict=False) if value is not None}
 
 

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._schema.ops import GEMM_OPS
-from . import _rotation
+from .._schema.ops import ADD_NORM_FIRST, GEMM_OPS, NORM_LAST
+from . import _quantised, _rotation
 from ._case import Case
 
 
@@ -108,6 +108,11 @@ class Evaluation:
         self._input_scale = get("input_scale", self.case.options.get("input_scale", 1))
         return x * self._input_scale + get("residual", 0)
 
+    def _rounded_sum(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """That is what is normalised, so the exact evaluation rounds it too."""
+        wide = torch.float64 if torch.float64 in (dtype, *self.given.values()) else torch.float32
+        return x - x.detach() + self._sum(wide, detached=True).to(dtype) if self.exact else self._round(x, dtype)
+
     def _weighted(self, y: Tensor, dtype: torch.dtype, slot: str, input: str = "input") -> tuple[Tensor, torch.dtype]:
         """And the dtype that it has, unless another is asked for."""
         if self.case.options.get("rounding") != "llama" or self.case.options.get("norm", "head") is None:
@@ -122,9 +127,7 @@ class Evaluation:
         if kind.adds or "residual" in self.leaves:
             source, x = self._sum_dtype(), self._sum(self.real, detached=False)
         if not kind.elementwise and (kind.adds or "residual" in self.leaves):
-            # The rounded sum is what is normalised, so the exact evaluation rounds it too.
-            wide = torch.float64 if torch.float64 in (source, *self.given.values()) else torch.float32
-            x = x - x.detach() + self._sum(wide, detached=True).to(source) if self.exact else self._round(x, source)
+            x = self._rounded_sum(x, source)
             if options.get("return_residual", True):
                 self._output("residual_out", x, source)
         self.source = x
@@ -156,6 +159,9 @@ class Evaluation:
 
     def _linear(self, x: Tensor, index: int) -> Tensor:
         weight = self.leaves[f"weight{index}"]
+        if how := self.case.weights:
+            parts = (self.leaves[f"scale{index}"], self.leaves.get(f"zero_point{index}"))
+            weight = _quantised.weight_of(weight, *parts, how.data == torch.uint8).to(x.dtype)
         y = (x.to(weight.dtype) @ weight.mT).to(self.real) * self.case.options.get("alpha", 1)
         if (slot := f"bias{index}") in self.leaves:
             y = y + (self._get(slot).unsqueeze(1) if slot in self.case.batched else self._get(slot))
@@ -163,12 +169,19 @@ class Evaluation:
 
     def _gemm(self) -> None:
         options, dtype = self.case.options, self.given["input"]
-        if self.case.op == "rms_norm_linear":
-            self.source = self._get("input")
-            y = self._scale(self._normalise(self.source, dtype), "norm_weight")
-            y = y if self.exact else y.to(dtype)
-            for index in range(len(self.case.outputs)):
-                self._output(f"out{index}", self._linear(y, index), options.get("out_dtype") or dtype)
+        if self.case.op != NORM_LAST:
+            x = self._get("input")
+            if adds := self.case.op == ADD_NORM_FIRST:
+                x = self._rounded_sum(self._sum(self.real, detached=False), self._sum_dtype())
+            self.source = x
+            y = self._scale(self._normalise(x, dtype), "norm_weight")
+            outs = [self._linear(y if self.exact else y.to(dtype), index) for index in range(len(self.case.outputs))]
+            for index, out in enumerate(
+                [_ACTIVATIONS[options["glu"]](outs[0]) * outs[1]] if "glu" in options else outs
+            ):
+                self._output(f"out{index}", out, options.get("out_dtype") or dtype)
+            if adds:
+                self._output("residual_out", x, self._sum_dtype())
             return
         x, dtype = self._linear(self._get("input"), 0), self._sum_dtype()
         x = x + self._get("residual") * options.get("beta", 1) if "residual" in self.leaves else x

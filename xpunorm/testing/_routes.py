@@ -2,15 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _compat, functional
-from .._schema.ops import NORM_FIRST, NORM_OPS
+from .._schema.ops import ADD_NORM_FIRST, NORM_FIRST, NORM_OPS
 from ._case import Case
 
-Returned = Tensor | Sequence[Tensor | None]
+Returned = Tensor | Sequence[Any]
 
 
 def by_function(case: Case, given: Mapping[str, object]) -> Returned:
@@ -25,11 +26,20 @@ def _rotated(packet: Callable[..., object], given: dict[str, object]) -> Returne
     return [_tensor(given[name]) for name in ("q", "k") if given[name] is not None]
 
 
+def _norm_linear(case: Case, given: dict[str, Any]) -> Returned:
+    packet = getattr(torch.ops.xpunorm, case.op)
+    if not case.weights:
+        return (packet.list if len(case.outputs) > 1 else packet.default)(**given)
+    given |= {name: [given[name]] for name in ("weight", "bias") if len(case.outputs) == 1}
+    data, scale, zero_point = map(list, zip(*given["weight"], strict=True))
+    return packet.quantized(**given | {"weight": data}, scale=scale, zero_point=zero_point)
+
+
 def by_op(case: Case, given: Mapping[str, object]) -> Returned:
     """What the function would return, from `torch.ops.xpunorm`. Call it inside `tracing`."""
     given, packet = dict(given), getattr(torch.ops.xpunorm, case.op)
-    if case.op == NORM_FIRST:
-        return tuple(packet.list(**given)) if len(case.outputs) > 1 else packet.default(**given)
+    if case.op in (NORM_FIRST, ADD_NORM_FIRST):
+        return _norm_linear(case, given)
     if case.op not in NORM_OPS:
         return (packet.residual if given.pop("return_residual", False) else packet.default)(**given)
     if NORM_OPS[case.op].quantised:

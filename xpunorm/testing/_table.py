@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import bfloat16, float16, float32, float64
 
-from . import _step_table
+from . import _decoding_table, _step_table
 from ._case import Case, Options
 from ._pairwise import ABSENT, case_of, pairwise
 
@@ -211,4 +211,4 @@ def _gemms() -> Iterator[Case]:
 def cases() -> tuple[Case, ...]:
     """Every op with its options in pairs, then the shapes, layouts and values that break kernels."""
     paired = (case_of(choice) for factors in _FACTORS for choice in pairwise(factors, _is_allowed))
-    return (*paired, *_widths(), *_layouts(), *_values(), *_gemms(), *_step_table.cases())
+    return (*paired, *_widths(), *_layouts(), *_values(), *_gemms(), *_step_table.cases(), *_decoding_table.cases())

@@ -10,12 +10,13 @@ import torch
 from ..._build import paths, toolchain
 from ..._core.errors import BadConfig, OverKernelLimit, Unsupported
 from ..._core.layout import Layouts
+from ..._core.matrices import GemmTask
 from ..._core.problem import Problem
 from ..._core.program import Kernel, Launch, Program
 from ..kernel_backend import KernelBackend
 from ..plan import Plan, Settings
 from ..tuned import Task
-from . import cuda, plan_gemm, plan_norm, queues
+from . import cuda, gemm_calls, plan_gemm, plan_norm, queues
 from .kernel_call import KernelCall
 from .limits import Limits
 from .runtime import Runtime
@@ -40,6 +41,7 @@ def _open(device: torch.device) -> Runtime:
 class SyclBackend(KernelBackend[Limits, KernelCall]):
     name = "sycl"
     norm_planner, gemm_planner = plan_norm.PLANNER, plan_gemm.PLANNER
+    plan_dequantising = staticmethod(gemm_calls.dequantising)
 
     def __init__(self) -> None:
         self.runtimes: dict[torch.device, Runtime | str] = {}  # or why there is none
@@ -76,7 +78,15 @@ class SyclBackend(KernelBackend[Limits, KernelCall]):
     def limits(self, device: torch.device) -> Limits:
         return self.runtime(device).limits
 
+    def fuses_by_rule(self, task: GemmTask, device: torch.device) -> bool:
+        return plan_gemm.fuses_by_rule(task, self.limits(device))
+
+    def migrated(self, task: Task, device: torch.device, settings: Settings) -> Settings:
+        return plan_gemm.migrated(task, self.limits(device), settings) if isinstance(task, GemmTask) else settings
+
     def plan(self, task: Task, limits: Limits, settings: Settings | None = None) -> Plan[KernelCall]:
+        if settings and isinstance(task, GemmTask):
+            settings = plan_gemm.migrated(task, limits, settings)
         plan = super().plan(task, limits, settings)
         for call in plan.calls:
             if call.groups > _MAX_GROUPS:

@@ -29,6 +29,7 @@ class KernelCall:
     resident: int = 0  # work-groups that should fit on an NVIDIA multiprocessor; 0 leaves it open
     access_bytes: int = 0  # what the plan promises of each access to a row
     tensors: dict[str, str] | None = None  # for each pointer; None: the tensor of the pointer's own name
+    wide_loads: int = 0  # a GEMM of few rows: the reads of 16 bytes, of weights and input, that the plan promises
 
     def __str__(self) -> str:
         return self.kernel.name
@@ -42,7 +43,7 @@ class KernelCall:
         values: dict[str, object] = {name: value for name, value in self.fields.items() if not _is_zero(value)}
         values |= {name: Address(Ref(tensors[name])) for name in abi.pointers(self.kernel.args) if name in tensors}
         layout, end, arguments = "<", 0, {}
-        for name, offset, code in abi.fields(self.kernel.args):
+        for name, offset, code, _ in abi.fields(self.kernel.args):
             if name in values:
                 layout += f"{offset - end}x{code}" if offset > end else code
                 end, arguments[name] = offset + struct.calcsize(code), values.pop(name)

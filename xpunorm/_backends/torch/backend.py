@@ -6,12 +6,12 @@ import torch
 
 from ..._core.errors import Unsupported
 from ..._core.layout import Tensors
-from ..._core.problem import NormProblem, Problem
+from ..._core.problem import NormProblem, Problem, WeightProblem
 from ..._core.program import Compute, Copy, Explanation, Program, Ref, refs
 from ..._core.spec import NormSpec
 from ..._schema.operands import DESTINATIONS
 from ..base import Backend
-from . import formulas
+from . import formulas, weights
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -36,6 +36,11 @@ def _backward(tensors: Tensors, spec: NormSpec, dtypes: dict[str, torch.dtype], 
         }
 
 
+def _dequantise(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+    with torch.no_grad():
+        return {"out0": weights.dequantise(tensors["weight0"], tensors["scale0"], tensors.get("zero_point0"), dtype)}
+
+
 class TorchBackend(Backend):
     name = "torch"
 
@@ -43,6 +48,9 @@ class TorchBackend(Backend):
         return None
 
     def program(self, problem: Problem) -> Program:
+        if isinstance(problem, WeightProblem):
+            compute = Compute(_dequantise, (problem.spec,), refs(*problem.given), refs(*problem.results))
+            return Program(problem, Explanation(self.name, "torch_dequantise", ""), (compute,))
         if not isinstance(problem, NormProblem):
             raise Unsupported("it has no fused GEMM")
         written = {name: Ref(f"{name}_value") for name in DESTINATIONS if name in problem.given}

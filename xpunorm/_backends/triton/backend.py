@@ -6,9 +6,10 @@ import torch
 
 from ..._core.errors import Unsupported
 from ..._core.layout import Layouts
+from ..._core.matrices import GemmTask
 from ..._core.program import Launch
 from ..kernel_backend import KernelBackend
-from . import plan_gemm, plan_norm
+from . import gemm_calls, plan_gemm, plan_norm
 from .kernel_call import KernelCall, Limits
 
 
@@ -31,6 +32,7 @@ def _open(device: torch.device) -> Limits:
 class TritonBackend(KernelBackend[Limits, KernelCall]):
     name = "triton"
     norm_planner, gemm_planner = plan_norm.PLANNER, plan_gemm.PLANNER
+    plan_dequantising = staticmethod(gemm_calls.dequantising)
 
     def __init__(self) -> None:
         self._devices: dict[torch.device, Limits | str] = {}  # or why there are none
@@ -48,6 +50,9 @@ class TritonBackend(KernelBackend[Limits, KernelCall]):
         if isinstance(found := self._devices[device], str):
             raise Unsupported(found)
         return found
+
+    def fuses_by_rule(self, task: GemmTask, device: torch.device) -> bool:
+        return plan_gemm.fuses_by_rule(task, self.limits(device))
 
     def compile(self, call: KernelCall, layouts: Layouts, device: torch.device) -> Launch:
         from . import launch  # which imports Triton

@@ -1,8 +1,14 @@
-"""A norm kernel's constants, which its functions pass along as `F`."""
+"""Constants that a kernel's functions pass along together: a norm's as `F`, and a quantised weight's as `Q`."""
 
 from typing import NamedTuple
 
 import torch
+
+
+class Quantisation(NamedTuple):
+    KIND: str = ""  # "int8", "fp8" or "int4"; empty for a weight that is not quantised
+    GROUP: int = 0  # elements that share a scale; 0 for a whole row
+    ZERO: str = ""  # the zero point's type, if there is one: "float", or an integer dtype's name
 
 
 class Form(NamedTuple):

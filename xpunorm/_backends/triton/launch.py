@@ -15,7 +15,7 @@ from ..._core.errors import Unsupported
 from ..._core.layout import ACCESS_BYTES, Layout, Layouts
 from ..._core.program import Address, CurrentStream, Kernel, Launch, Ref
 from ..._core.sizes import Size, concrete, replace_all
-from .form import Form
+from .form import Form, Quantisation
 from .kernel_call import INTEL_LANES, Descriptor, KernelCall, Limits, intel_limits
 from .kernels.steps import INTERPRETED
 
@@ -68,10 +68,10 @@ def _function(call: KernelCall) -> _JitFunction:
 
 
 def _for_triton(value: object) -> object:
-    if isinstance(value, Form) and INTERPRETED:  # which would make tensors of a tuple's numbers
+    if isinstance(value, (Form, Quantisation)) and INTERPRETED:  # which would make tensors of a tuple's numbers
         return SimpleNamespace(**{name: _for_triton(each) for name, each in value._asdict().items()})
-    if isinstance(value, Form):
-        return Form._make(tl.constexpr(_for_triton(each)) for each in value)
+    if isinstance(value, (Form, Quantisation)):
+        return type(value)(*(tl.constexpr(_for_triton(each)) for each in value))
     return getattr(tl, dtype_name(value)) if isinstance(value, torch.dtype) else value
 
 

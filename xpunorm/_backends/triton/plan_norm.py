@@ -62,7 +62,7 @@ def _per_intel_lane(task: NormTask, core: IntelCore) -> int:
     strained = core.lane_words < 128 and (task.quantised or task.real == torch.float64)
     if task.stage == "forward" and (task.vector == 1 or strained):
         words *= 2
-    if task.steps & {"input_scale", "modulation"} or task.rotation:
+    if task.steps & {"input_scale", "modulation", "blocks"} or task.rotation:
         words *= 2
     return max(core.lane_words // words, 2 if task.rotation else 1)
 

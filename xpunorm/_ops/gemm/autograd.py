@@ -1,4 +1,4 @@
-"""The backward of both GEMM ops: the vendor's GEMMs around the norm's backward kernel."""
+"""The backward of the GEMM ops: the vendor's GEMMs around the norm's backward kernel."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, cast
@@ -19,7 +19,7 @@ from ..norm import programs as norm_programs
 from ..norm import traced as norm_traced
 from ..norm import validate as norm_validate
 from ..norm.shapes import Backward, Forward
-from . import shapes, traced
+from . import dequantise, shapes, traced
 from .split import flat
 
 
@@ -42,6 +42,8 @@ class _Context(registry.Context, Protocol):
 def _save(ctx: _Context, spec: GemmSpec, backend: str | None, tensors: Tensors, results: Tensors) -> None:
     """The normalised input of `rms_norm_linear` is not kept; the backward makes it again."""
     saved = {name: t for name, t in (tensors | results).items() if GEMM_OPERANDS[name].saved is Saved.ALWAYS}
+    if spec.norm_first and "residual_out" in saved:
+        del saved["input"]
     ctx.save_for_backward(*saved.values())
     ctx.set_materialize_grads(False)
     wanted = {name: tensor.dtype for name, tensor in tensors.items() if tensor.requires_grad}
@@ -75,27 +77,38 @@ def _norm_backward(
 
 
 def _norm_first(kept: _Kept, saved: Tensors, grads: Tensors) -> route.Arguments:
-    input, norm_weight, wanted = saved["input"], saved.get("norm_weight"), kept.wanted
-    spec = kept.spec.norm((), saved["weight0"].dtype)
-    again = _normalise(spec, input, norm_weight, kept.backend)
+    source, norm_weight, wanted = saved.get("residual_out", saved.get("input")), saved.get("norm_weight"), kept.wanted
+    assert source is not None
+    dtype = kept.spec.operand_dtype or saved["weight0"].dtype
+    spec = kept.spec.norm((), dtype)
     results: Tensors = {}
-    total = None
-    for weight, bias, out in PRODUCTS:
-        if out not in grads:
+    total, again = None, _normalise(spec, source, norm_weight, kept.backend)
+    for each in PRODUCTS:
+        if each.out not in grads:
             continue
-        grad = flat(grads[out]).to(spec.out_dtype)
-        if weight in wanted:
-            results[weight] = grad.mT @ flat(again["out"])
-        if bias in wanted:
-            results[bias] = grad.sum(0)
-        if "input" in wanted or "norm_weight" in wanted:
-            total = grad @ saved[weight] if total is None else torch.addmm(total, grad, saved[weight])
+        grad = flat(grads[each.out]).to(dtype)
+        if each.weight in wanted:
+            results[each.weight] = grad.mT @ flat(again["out"])
+        if each.bias in wanted:
+            results[each.bias] = grad.sum(0)
+        if wanted.keys() & {"input", "residual", "norm_weight"}:
+            weight = dequantise.dense(saved, each, dtype, kept.backend)
+            total = grad @ weight if total is None else torch.addmm(total, grad, weight)
+            del weight
     del again["out"]
     if total is None:
-        return results
-    given = {"grad_out": total.view(input.shape), "source": input, "weight": norm_weight, "stats": again["stats"]}
-    norm = _norm_backward(kept, spec, {"grad_input": input.dtype, "grad_weight": wanted.get("norm_weight")}, given)
-    return {**results, "input": norm["grad_input"], "norm_weight": norm.get("grad_weight")}
+        return {**results, **{name: grads.get("residual_out") for name in ("input", "residual") if name in wanted}}
+    given = {"grad_out": total.view(source.shape), "grad_residual_out": grads.get("residual_out"), "source": source}
+    own = wanted.get("input", wanted.get("residual", source.dtype))
+    dtypes = {
+        "grad_input": own,
+        "grad_residual": None if wanted.get("residual") == own else wanted.get("residual"),
+        "grad_weight": wanted.get("norm_weight"),
+    }
+    given |= {"weight": norm_weight, "stats": again["stats"]}
+    norm = _norm_backward(kept, spec._replace(sum_dtype=kept.spec.sum_dtype), dtypes, given)
+    sums = {"input": norm["grad_input"], "residual": norm.get("grad_residual", norm["grad_input"])}
+    return {**results, **sums, "norm_weight": norm.get("grad_weight")}
 
 
 def _scaled(tensor: Tensor, factor: float) -> Tensor:
@@ -164,7 +177,7 @@ def _gradients(ctx: _Context, grad_outputs: Sequence[Tensor | None]) -> list[Ten
     saved = dict(zip(kept.saved, ctx.saved_tensors, strict=True))
     grads = route.present(dict(zip(kept.outputs, grad_outputs, strict=False)))
     _check_unchanged(kept, saved, grads)
-    with without_autocast(saved["input"].device):
+    with without_autocast(saved["weight0"].device):
         results = (_norm_first if kept.spec.norm_first else _norm_last)(kept, saved, grads) if grads else {}
     return [results.get(name) for name in kept.inputs]
 
@@ -204,7 +217,7 @@ def _setup_context(
     results = dict(zip(shapes.result_names(gemm, tensors), output, strict=True))
     if "stats" in results:
         ctx.mark_non_differentiable(results["stats"])
-    ctx.trainable = gemm.keep_stats or gemm.spec.norm_first
+    ctx.trainable = not gemm.spec.glu if gemm.spec.norm_first else gemm.keep_stats
     _save(ctx, gemm.spec, backend, tensors, results)
 
 

@@ -18,3 +18,4 @@ class GemmCall(NamedTuple):
     beta: float = 1.0
     residual_dtype: torch.dtype | None = None
     return_residual: bool = False
+    glu: str | None = None

@@ -10,34 +10,38 @@ from ..._core.program import Program
 from ..._core.trace import Trace
 from ..._runtime import cache, selection
 from ..._schema.operands import GEMM_INPUTS
-from .. import checks
 from . import shapes, split, validate
 from .shapes import Gemm
 
 
-def _table_says_fuse(problem: GemmProblem, name: str | None) -> bool:
+def _fusing_pays(problem: GemmProblem, name: str | None) -> bool:
+    """As a tuning table says, or else the backend's rule."""
     for candidate in (name,) if name else selection.defaults(problem.device):
         backend = selection.KERNEL_BACKENDS.get(candidate)
         if backend is not None and backend.unavailable(problem.device) is None:
-            entry = backend.entry(matrices.arrange(problem), problem.device)
-            return entry is not None and bool(entry.fuse)
+            entry = backend.entry(task := matrices.arrange(problem), problem.device)
+            return backend.fuses_by_rule(task, problem.device) if entry is None else bool(entry.fuse)
     return False
 
 
 def _program(problem: GemmProblem, fuse: bool | None, backend: str | None) -> Program:
-    why = "split, as fuse=False" if fuse is not None else "split, as no tuning entry says that fusing is faster"
+    why = "split, as fuse=False" if fuse is not None else "split, as no tuning entry or rule says that fusing is faster"
     if any(0 in layout.shape for layout in problem.given.values()):
         why = "split, as an operand is empty"
     elif fuse:
         return selection.program(problem, backend, only=selection.KERNEL_BACKENDS)
     elif fuse is None:
         try:
-            if _table_says_fuse(problem, backend):
+            if _fusing_pays(problem, backend):
                 return selection.program(problem, backend, only=selection.KERNEL_BACKENDS)
         except Unsupported as refusal:
             why = f"split, as {refusal}"
     made = split.program(problem, backend)
     return replace(made, explanation=made.explanation._replace(reason=f"{made.explanation.reason}; {why}"))
+
+
+def is_fused(program: Program) -> bool:
+    return not program.explanation.kernel.endswith(split.VENDORS)
 
 
 def row_dims(tensors: Tensors) -> range:
@@ -66,7 +70,6 @@ def add(key: cache.Key, gemm: Gemm, tensors: Tensors, backend: str | None) -> ca
 def run(gemm: Gemm, tensors: Tensors, backend: str | None) -> Tensors:
     key = key_of((gemm, backend), tensors)
     if (found := cache.find(key, tensors)) is None:
-        checks.tensors(gemm.spec.op, tensors, ())
-        validate.operands(gemm.spec.op, tensors, autocast=True)
+        validate.traced(gemm.spec, tensors)
         found = add(key, gemm, tensors, backend)
     return found[0].run(tensors, found[1])

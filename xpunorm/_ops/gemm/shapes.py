@@ -23,7 +23,7 @@ def result_names(gemm: Gemm, given: Mapping[str, Described]) -> list[str]:
     """The outputs, and then what else is kept. stats is the last."""
     names = [each.out for each in PRODUCTS if each.weight in given]
     if gemm.spec.norm_first:
-        return names
+        return (names[:1] if gemm.spec.glu else names) + ["residual_out"] * (gemm.spec.sum_dtype is not None)
     # With a norm weight for each batch, the backward takes the statistics again in its own order.
     per_batch = "norm_weight" in given and len(given["norm_weight"].shape) == 2
     return names + ["residual_out"] * gemm.keep_sum + ["stats"] * (gemm.keep_stats and not per_batch)
@@ -37,5 +37,6 @@ def results(gemm: Gemm, given: Mapping[str, Described]) -> Results:
         if each.weight in given
     }
     real = statistics_dtype([spec.out_dtype, spec.sum_dtype, *(each.dtype for each in given.values())])
-    possible |= {"residual_out": (possible["out0"][0], spec.sum_dtype or real), "stats": ((*leading, 1, 1), real)}
+    total = tuple(given["input"].shape) if spec.norm_first else possible["out0"][0]
+    possible |= {"residual_out": (total, spec.sum_dtype or real), "stats": ((*leading, 1, 1), real)}
     return {name: possible[name] for name in result_names(gemm, given)}

@@ -1,7 +1,7 @@
 """The programs of a GEMM op that is not fused: our norm's kernel beside the vendor's GEMM."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -14,9 +14,12 @@ from ..._core.layout import Tensors
 from ..._core.problem import GemmProblem
 from ..._core.program import Action, Allocate, Compute, Program, Ref, refs, renamed
 from ..._core.spec import GemmSpec
-from ..._schema.operands import PRODUCTS
+from ..._schema.operands import PRODUCTS, Product
 from ..norm.programs import forward_program
 from ..norm.shapes import Forward
+from . import dequantise
+
+VENDORS = " + the vendor's GEMM"  # ends the name of such a program's kernels
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -35,14 +38,10 @@ def scaled_product(tensors: Tensors, alpha: float) -> Tensor:
     return torch.addmm(addend, flat(input), weight.mT, beta=beta, alpha=alpha).view(*input.shape[:-1], weight.shape[0])
 
 
-def _products(tensors: Tensors, out_dtype: torch.dtype) -> Tensors:
-    normalised, outs = tensors["normalised"], {}
-    with torch.no_grad(), without_autocast(normalised.device):
-        for weight, bias, out in PRODUCTS:
-            if weight in tensors:
-                product = F.linear(normalised, tensors[weight], tensors.get(bias))
-                outs[out] = product.detach() if product.dtype is out_dtype else product.to(out_dtype)
-    return outs
+def _product(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+    with torch.no_grad(), without_autocast(tensors["input"].device):
+        product = F.linear(tensors["input"], tensors["weight"], tensors.get("bias"))
+        return {"out": product.detach() if product.dtype is dtype else product.to(dtype)}
 
 
 def _terms(tensors: Tensors, spec: GemmSpec, real: torch.dtype) -> Tensors:
@@ -59,18 +58,43 @@ def _transposed(tensors: Tensors) -> Tensors:
 
 
 def _program(problem: GemmProblem, norm: Program, actions: Iterable[Action]) -> Program:
-    explanation = norm.explanation._replace(kernel=f"{norm.explanation.kernel} + the vendor's GEMM")
+    explanation = norm.explanation._replace(kernel=norm.explanation.kernel + VENDORS)
     return replace(norm, problem=problem, explanation=explanation, actions=tuple(actions))
+
+
+def _linear(
+    problem: GemmProblem, names: Product, out: str, dtypes: tuple[torch.dtype, torch.dtype], backend: str | None
+) -> Iterator[Action]:
+    """`dtypes` are those of the operands and of the result. Each dense weight takes the place of the last."""
+    operands = {"input": Ref("normalised"), "weight": Ref(names.weight)}
+    operands |= {"bias": Ref(names.bias)} if names.bias in problem.given else {}
+    if names.scale in problem.given:
+        parts = {own: name for own, name in dequantise.as_first(names).items() if name in problem.given}
+        program = dequantise.program({own: problem.given[name] for own, name in parts.items()}, dtypes[0], backend)
+        yield from renamed(program.actions, parts | {"out0": "dense_weight"})
+        operands["weight"] = Ref("dense_weight")
+    yield Compute(_product, dtypes[1:], operands, {"out": Ref(out)})
 
 
 def _norm_first(problem: GemmProblem, backend: str | None) -> Program:
     spec, given = problem.spec, problem.given
-    names = {"input": "input", "weight": "norm_weight", "out": "normalised"}
+    dtype = spec.operand_dtype or given["weight0"].dtype
+    names = {"input": "input", "residual": "residual", "weight": "norm_weight", "out": "normalised"}
     norm_given = {own: given[name] for own, name in names.items() if name in given}
-    norm = forward_program(Forward(spec.norm((), given["weight0"].dtype)), norm_given, backend)
-    operands = refs("normalised", *(name for name in given if name not in names.values()))
-    products = Compute(_products, (spec.out_dtype,), operands, refs(*problem.results))
-    return _program(problem, norm, (*renamed(norm.actions, names), products))
+    norm_spec = spec.norm((), dtype)._replace(sum_dtype=spec.sum_dtype)
+    norm = forward_program(Forward(norm_spec, keep_sum=True), norm_given, backend)
+    actions = list(renamed(norm.actions, names))
+    if not spec.glu:
+        for each in PRODUCTS:
+            actions += (
+                _linear(problem, each, each.out, (dtype, spec.out_dtype), backend) if each.weight in given else ()
+            )
+        return _program(problem, norm, actions)
+    for each, name in zip(PRODUCTS, ("gate", "up"), strict=False):
+        actions += _linear(problem, each, name, (dtype, dtype), backend)
+    both = dict.fromkeys(("input", "gate"), problem.results["out0"]._replace(dtype=dtype))
+    gate = forward_program(Forward(spec.gate()), both, backend)
+    return _program(problem, norm, (*actions, *renamed(gate.actions, {"input": "up", "out": "out0"})))
 
 
 def _norm_last(problem: GemmProblem, backend: str | None) -> Program:

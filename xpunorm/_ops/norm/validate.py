@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._core.dtypes import QUANTISED_MAX, statistics_dtype
 from ..._core.layout import Tensors
-from ..._core.spec import NormSpec
+from ..._core.spec import GELUS, NormSpec
 from ..._schema.operands import (
     BACKWARD_INPUTS,
     BROADCAST,
@@ -22,15 +22,12 @@ from ..._schema.operands import (
     name_on,
     sides,
 )
-from ..._schema.ops import LABELS, NORM_OPS
+from ..._schema.ops import GLU_ACTIVATIONS, LABELS, NORM_OPS
 from .. import checks
 from ..route import Arguments, present
 from . import validate_rotation
 from .call import NormCall
 from .shapes import Backward, Forward, shape_of
-
-_GLU_ACTIVATIONS = ("silu", "sigmoid", "gelu", "gelu_tanh")
-_GELUS = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
 class _TooFewDimensions(ValueError, RuntimeError):
@@ -123,7 +120,7 @@ def _check_options(call: NormCall) -> None:
     op = call.op
     checks.backend(op, call.backend)
     checks.choice(op, "rounding", call.rounding, ("once", "llama"))
-    checks.choice(op, "activation", call.activation, _GLU_ACTIVATIONS if op == "glu" else _GLU_ACTIVATIONS[:2])
+    checks.choice(op, "activation", call.activation, GLU_ACTIVATIONS if op == "glu" else GLU_ACTIVATIONS[:2])
     checks.choice(op, "inplace", call.inplace, (False, True) if call.rotation else (False, True, "residual"))
     checks.float_dtype(op, "residual_dtype", call.residual_dtype)
     if NORM_OPS[op].quantised:
@@ -163,7 +160,7 @@ def _side_spec(call: NormCall, tensors: Tensors, side: int) -> NormSpec:
         product_dtype=product_dtype,
         gate_first=bool(call.gate_first),
         silu=kind.gated and call.activation == "silu",
-        gelu=_GELUS.get(call.activation),
+        gelu=GELUS.get(call.activation),
         normalise=normalise,
         input_factor=1.0 if call.input_factor is None else checks.number(op, "input_scale", call.input_factor),
         modulation_offset=checks.number(op, "modulation_offset", call.modulation_offset),

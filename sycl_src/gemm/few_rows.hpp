@@ -1,0 +1,119 @@
+// The main loop for decoding, which is bound by reading the weight once. It also takes whatever the loop for
+// many rows cannot.
+//
+// Each lane reads 16 bytes from each of several rows of the weight, and the matching piece of the input from
+// cache. A tile says which rows those are, and multiplies them. Nothing is shared between sub-groups until
+// the end.
+#pragma once
+
+#include "gemm/epilogue.hpp"
+#include "gemm/input.hpp"
+#include "gemm/plain_tile.hpp"
+#include "gemm/weight.hpp"
+#if XPUNORM_SUB_GROUP == 32
+#include "gemm/tensor_cores.hpp"
+#else
+#include "gemm/xmx.hpp"
+#endif
+
+namespace xpunorm {
+
+// `LocalBytes` is the local memory that the planner counts on.
+template <class Tile, bool kAligned, int SubGroups, int LocalBytes>
+XPUNORM_INLINE void few_rows(const GemmArgs& args) {
+  using Weights = Piece<kAligned>;
+  constexpr int kRows = Tile::kRows, kDepthLanes = Tile::kDepthLanes, kOtherLanes = kSubGroup / kDepthLanes;
+  constexpr int kLaneRows = kRows / kOtherLanes, kLaneColumns = Tile::kColumns / kOtherLanes;
+  constexpr int kTileFloats = std::max(kRows * (Tile::kColumns + kSumPadding), Tile::kScratch);
+  static_assert(SubGroups * (kTileFloats + kRows) * sizeof(float) == LocalBytes);
+  Local<float>* const shared = local_array<float, SubGroups*(kTileFloats + kRows)>();
+  Local<float>* const row_values = shared + SubGroups * kTileFloats;  // each split's squares, or else rstd
+
+  const Block block(args);
+  const Input<kAligned> input(args, block);
+  const int depth_lane = uint32_t(sub_group_lane()) % kDepthLanes;
+  const int other_lane = kOtherLanes == 1 ? 0 : uint32_t(sub_group_lane()) / kDepthLanes;
+  const auto each_row = [&](auto visit) XPUNORM_LAMBDA {
+    repeat<kLaneRows>([&](int i) {
+      if (i * kOtherLanes < option::rows()) [[clang::always_inline]]
+        visit(i, i * kOtherLanes + other_lane);
+    });
+  };
+  const auto each_column = [&](auto visit) XPUNORM_LAMBDA {
+    repeat<kLaneColumns>([&](int j) {
+      const ProductArgs w = block.product(j % 2);
+      const int row = smaller(block.weight_row(j % 2) + j / 2 * kOtherLanes + other_lane, w.n - 1);
+      if (j * kOtherLanes < option::columns()) [[clang::always_inline]]
+        visit(j, w, row);
+    });
+  };
+
+  // In float16, input * weight overflows for large rows and vanishes for small ones, where the
+  // normalised value does neither. So there, rstd is taken first and applied before the rounding.
+  const bool early = Tile::kElement == Type::float16 && option::norm_first();
+  Pack<float, kLaneRows> rstds = {}, squares = {};
+  if (early) {
+    XPUNORM_NO_UNROLL
+    for (int r = sub_group_id(); r < block.rows; r += block.sub_groups) {
+      const float rstd = input.measured(block.first_row + r, kSubGroup);
+      if (sub_group_lane() == 0) row_values[r] = rstd;
+    }
+    barrier();
+    each_row([&](int i, int r) { rstds[i] = row_values[r]; });
+  }
+
+  Tile tile(shared + sub_group_id() * kTileFloats);
+  const int64_t matrix = block.batch * args.weight_batch;
+  const int access = kDepthLanes * Weights::size(), step = option::splits() * option::accesses() * access;
+  const int own = block.split * option::accesses() * access + depth_lane * Weights::size();
+  const auto is_made = [](int a)
+                           XPUNORM_LAMBDA { return a == 0 || (a < option::accesses() && !has_scales()); };
+  XPUNORM_NO_UNROLL
+  for (int start = 0; start < args.k; start += step) {
+    Weights pieces[Tile::kAccesses][kLaneColumns];
+    each_column([&](int j, const ProductArgs& w, int row) {
+      repeat<Tile::kAccesses>([&](int a) {
+        if (is_made(a)) pieces[a][j] = Weights(w, matrix, row, start + own + a * access, args.k);
+      });
+    });
+    if (const int ahead = start + own + option::prefetch() * step; option::prefetch() && ahead < args.k) {
+      each_column(
+          [&](int, const ProductArgs& w, int row) { prefetch(Weights::address(w, matrix, row, ahead)); });
+    }
+    // A quantised weight has one access of several chunks, and any other has one chunk in each access.
+    spell_out<Weights::kMostChunks + Tile::kAccesses - 1>([&](int at) {
+      const int a = larger(at + 1 - Weights::kMostChunks, 0), chunk = a ? 0 : at;
+      if (!is_made(a) || chunk >= Weights::chunks()) return;
+      const int k = start + own + a * access + chunk * kChunk;
+      Pack<Chunk, kLaneRows> rows = {};
+      each_row([&](int i, int r) {
+        const Chunk x = input.source(block.first_row + r, k);
+        squares[i] += dot(x, x);
+        rows[i] = input.weighted(early ? x * rstds[i] : x, k);
+      });
+      tile.multiply(rows, pieces[a], chunk);
+    });
+  }
+
+  const bool late = option::norm_first() && !early;
+  if (late) {
+    each_row([&](int i, int r) {
+      const float total = reduce_lanes(squares[i], kDepthLanes);
+      if (depth_lane == 0 && block.across == 0) row_values[block.split * kRows + r] = total;
+    });
+  }
+  const Sums sums(shared, option::rows(), block);
+  tile.unload(block, sums);
+  if (input.keeps_sum()) input.store_sum();
+  barrier();
+  const auto row_of = [&](int r) XPUNORM_LAMBDA { return block.first_row + r; };
+  finish(args, block, sums, row_of, [&](int r) XPUNORM_LAMBDA {
+    if (!late) return args.alpha;
+    float total = 0;
+    XPUNORM_NO_UNROLL
+    for (int split = 0; split < option::splits(); ++split) total += row_values[split * kRows + r];
+    return input.rstd(row_of(r), total);
+  });
+}
+
+}  // namespace xpunorm

@@ -1,0 +1,142 @@
+// The weight loader: plain, 8-bit or 4-bit, as type::weight() says. uint8 holds two 4-bit values.
+#pragma once
+
+#include "gemm/block.hpp"
+
+namespace xpunorm {
+
+XPUNORM_INLINE bool has_scales() { return type::weight_scale() != Type::absent; }
+XPUNORM_INLINE bool is_packed() { return type::weight() == Type::uint8; }
+XPUNORM_INLINE bool is_float8() { return type::weight() == Type::float8_e4m3fn; }
+
+// Byte i of a word, plus kByteBias. NVIDIA's conversions from integers are slow, so there the byte is put in
+// a float's low bits.
+inline constexpr float kByteBias = kSubGroup == 32 ? 0x1p23f : 0;
+XPUNORM_INLINE float biased_byte(uint32_t word, int i) {
+#ifdef __NVPTX__
+  asm("prmt.b32 %0, %0, 0x4b000000, %1;" : "+r"(word) : "r"(0x7650 + i));
+  return float_of(word);
+#else
+  return float(word >> 8 * i & 0xff) + kByteBias;
+#endif
+}
+
+// Byte i of a word as float8_e4m3fn, over 256: its bits as a float16's. A carry out of NaN's fills the
+// exponent.
+XPUNORM_INLINE float float8_byte(uint32_t word, int i) {
+  const uint32_t high = i % 2 ? word : word << 8, magnitudes = high & 0x7f007f00;
+  const uint32_t halves = (magnitudes | ((magnitudes + 0x01000100) & 0x80008000)) >> 1 | (high & 0x80008000);
+  return widen_float16(i / 2 ? halves >> 16 : halves);
+}
+
+XPUNORM_INLINE float read_number(Type type, const void* base, int64_t index) {
+  if (type == Type::int8) return global<int8_t>(base)[index];
+  if (type == Type::uint8) return global<uint8_t>(base)[index];
+  if (type == Type::int32) return global<int32_t>(base)[index];
+  return load<float, 1>(type, base, index)[0];
+}
+
+// The scale and the zero point of one group of a quantised weight, which is `values * scale`.
+class Quantisation {
+  float whole_ = 0, rest_ = 0;  // what is taken from a biased byte, in two steps so that the first is exact
+
+  static XPUNORM_INLINE bool has_rest() {
+    return type::zero_point() != Type::absent && (type::zero_point() <= Type::float64 || is_float8());
+  }
+  XPUNORM_INLINE Chunk less_rest(const Chunk& x) const { return has_rest() ? x - rest_ : x; }
+
+ public:
+  float scale = 1;
+
+  Quantisation() = default;
+  XPUNORM_INLINE Quantisation(const ProductArgs& w, int row, int k) {
+    const uint32_t group = option::group() ? uint32_t(k) / option::group() : 0;
+    scale =
+        load<float, 1>(type::weight_scale(), w.weight_scale, row * w.scale_row + group * w.scale_group)[0];
+    rest_ = is_packed() ? 8 : 0;
+    if (type::zero_point() != Type::absent)
+      rest_ = read_number(type::zero_point(), w.zero_point, row * w.zero_row + group * w.zero_group);
+    whole_ = kByteBias + (is_packed() ? 0 : 128) + (has_rest() ? 0 : rest_);
+    if (is_float8()) scale *= 256, rest_ *= 0x1p-8f;
+  }
+
+  XPUNORM_INLINE Chunk of_nibbles(uint32_t word) const {
+    const auto biased =
+        generate<kChunk>([&](int i) { return biased_byte(word >> i % 2 * 4 & 0x0f0f0f0f, i / 2); });
+    return less_rest(biased - whole_);
+  }
+
+  XPUNORM_INLINE Chunk of_bytes(uint32_t low, uint32_t high) const {
+    const Pack<uint32_t, 2> words = {{low, high}};
+    if (is_float8())
+      return less_rest(generate<kChunk>([&](int i) { return float8_byte(words[i / 4], i % 4); }));
+    return less_rest(generate<kChunk>([&](int i) { return biased_byte(words[i / 4] ^ 0x80808080, i % 4); }) -
+                     whole_);
+  }
+};
+
+// Some elements of one row of a weight, as they are stored. With kAligned they are 16 bytes or more, and
+// share one scale. Otherwise they are read one by one, and past the row's end repeat its last.
+template <bool kAligned>
+class Piece {
+  Pack<uint32_t, kChunk> words_ = {};
+  Quantisation group_;
+
+  static XPUNORM_INLINE bool holds_floats() { return !kAligned || type::weight() == Type::float32; }
+
+  static XPUNORM_INLINE float element(const ProductArgs& w, int64_t start, int row, int k) {
+    if (!has_scales()) return load<float, 1>(type::weight(), w.weight, start + k)[0];
+    const uint32_t byte = global<uint8_t>(w.weight)[start + (is_packed() ? k >> 1 : k)];
+    const Quantisation group(w, row, k);
+    return (is_packed() ? group.of_nibbles(byte >> k % 2 * 4) : group.of_bytes(byte, 0))[0] * group.scale;
+  }
+
+ public:
+  static constexpr int kMostChunks = kAligned ? 4 : 1;
+  static XPUNORM_INLINE int chunks() { return !kAligned || !has_scales() ? 1 : is_packed() ? 4 : 2; }
+  static XPUNORM_INLINE int size() { return chunks() * kChunk; }
+
+  // `start` is the offset of the batch's matrix, and `k` a multiple of size().
+  static XPUNORM_INLINE Global<char>* address(const ProductArgs& w, int64_t start, int row, int k) {
+    const int bytes = has_scales() ? 1 : size_of(type::weight());
+    return global<char>(w.weight) + (start + row * w.pitch + (is_packed() ? k >> 1 : k)) * bytes;
+  }
+
+  Piece() = default;
+  XPUNORM_INLINE Piece(const ProductArgs& w, int64_t start, int row, int k, int depth) {
+    if constexpr (kAligned) {
+      k = smaller(k, depth - size());
+      repeat<2>([&](int i) {
+        if (i && !holds_floats()) return;
+        const Quad quad = read_once<Quad>(address(w, start, row, k) + i * sizeof(Quad));
+        repeat<4>([&](int j) { words_[4 * i + j] = quad[j]; });
+      });
+      if (has_scales()) group_ = Quantisation(w, row, k);
+    } else {
+      repeat<kChunk>([&](int i) {
+        words_[i] = bits_of(element(w, start + row * w.pitch, row, smaller(k + i, depth - 1)));
+      });
+    }
+  }
+
+  // The weight is values(chunk) * scale().
+  XPUNORM_INLINE float scale() const { return group_.scale; }
+  XPUNORM_INLINE Chunk values(int chunk) const {
+    if (kAligned && (chunk || has_scales())) {  // the tests of `chunk` only keep dead code out of the image
+      if (chunk >= 2 || is_packed()) return group_.of_nibbles(words_[chunk]);
+      return group_.of_bytes(words_[2 * chunk], words_[2 * chunk + 1]);
+    }
+    if (holds_floats()) return generate<kChunk>([&](int i) { return float_of(words_[i]); });
+    if (type::weight() == Type::float16)
+      return generate<kChunk>([&](int i) { return unpack(Type::float16, words_, i); });
+    return generate<kChunk>([&](int i) { return unpack(Type::bfloat16, words_, i); });
+  }
+
+  // As a matrix engine takes it.
+  XPUNORM_INLINE Quad narrowed(Type element, int chunk) const {
+    return chunk || has_scales() ? narrow(element, values(chunk) * scale())
+                                 : Quad{words_[0], words_[1], words_[2], words_[3]};
+  }
+};
+
+}  // namespace xpunorm

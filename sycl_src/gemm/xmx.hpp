@@ -1,0 +1,189 @@
+// The two tiles on Intel's matrix engines, XMX and AMX.
+//
+// Neither touches a joint_matrix's own elements: Intel's GPU compiler (26.27) drops such accesses, or crashes
+// on them.
+#pragma once
+
+#include "gemm/epilogue.hpp"
+#include "gemm/input.hpp"
+#include "gemm/weight.hpp"
+
+namespace xpunorm {
+
+namespace matrix = sycl::ext::oneapi::experimental::matrix;
+
+// The engine's own shape is 8x8x16 on Arc A, and 8x16x16 on Xe2 and Max. Those also take 16 rows, with one
+// load.
+template <Type Element, matrix::layout RightLayout, int M = 8>
+struct Engine {
+  static_assert(Element == Type::bfloat16 || Element == Type::float16);
+  static constexpr int kM = M, kN = kSubGroup, kK = 16;
+  using T = std::conditional_t<Element == Type::float16, sycl::half, sycl::ext::oneapi::bfloat16>;
+  using Left = matrix::joint_matrix<sycl::sub_group, T, matrix::use::a, kM, kK, matrix::layout::row_major>;
+  using Right = matrix::joint_matrix<sycl::sub_group, T, matrix::use::b, kK, kN, RightLayout>;
+  using Total = matrix::joint_matrix<sycl::sub_group, float, matrix::use::accumulator, kM, kN>;
+
+  static XPUNORM_INLINE void store(const Total& total, Local<float>* first, int pitch) {
+    joint_matrix_store(sub_group(), total, sycl::decorated_local_ptr<float>(first), pitch,
+                       matrix::layout::row_major);
+  }
+};
+
+// Only a load says which lane of a joint_matrix holds which element. So both operands pass through the
+// sub-group's own local memory, after the norm's steps and the weight loader. The weight is the left one.
+template <Type Element, int Columns, int Accesses>
+class FewRowsTile {
+  using E = Engine<Element, matrix::layout::ext_intel_packed>;
+  static constexpr int kOtherLanes = kSubGroup / 4, kSteps = kEngineDepth / E::kK, kStepWords = E::kK / 2;
+  static constexpr int kTotals = Columns / E::kM;
+
+ public:
+  static constexpr Type kElement = Element;
+  static constexpr int kRows = E::kN, kColumns = Columns, kAccesses = Accesses, kDepthLanes = 4;
+  static constexpr int kScratch = (Columns + kRows) * kEngineDepth / 2;
+
+ private:
+  // In words: [step][column][pair] and [step][pair][row].
+  Local<uint32_t>* const weight_;
+  Local<uint32_t>* const input_ = weight_ + Columns * kEngineDepth / 2;
+  typename E::Total totals_[kTotals];
+
+ public:
+  XPUNORM_INLINE explicit FewRowsTile(Local<float>* scratch) : weight_((Local<uint32_t>*)scratch) {
+    spell_out<kTotals>([&](int i) { joint_matrix_fill(sub_group(), totals_[i], 0.0f); });
+  }
+
+  XPUNORM_INLINE void multiply(const Pack<Chunk, kRows / kOtherLanes>& rows, const Piece<true>* pieces,
+                               int chunk) {
+    const uint32_t lane = sub_group_lane(), other = lane / 4, step = lane % 4 / 2, pair = lane % 2 * 4;
+    sycl::group_barrier(sub_group());
+    repeat<Columns / kOtherLanes>([&](int j) {
+      const int column = j % 2 * Columns / 2 + j / 2 * kOtherLanes + other;
+      *(Local<Quad>*)(weight_ + (step * Columns + column) * kStepWords + pair) =
+          pieces[j].narrowed(Element, chunk);
+    });
+    repeat<kRows / kOtherLanes>([&](int i) {
+      const Quad x = narrow(Element, rows[i]);
+      repeat<4>(
+          [&](int w) { input_[(step * kStepWords + pair + w) * kRows + i * kOtherLanes + other] = x[w]; });
+    });
+    sycl::group_barrier(sub_group());
+
+    const auto elements = [](Local<uint32_t>* words) XPUNORM_LAMBDA {
+      return sycl::decorated_local_ptr<typename E::T>((Local<typename E::T>*)words);
+    };
+    spell_out<kSteps>([&](int s) {
+      typename E::Right right;
+      joint_matrix_load(sub_group(), right, elements(input_ + s * kStepWords * kRows), 2 * kRows);
+      spell_out<kTotals>([&](int i) {
+        typename E::Left left;
+        joint_matrix_load(sub_group(), left, elements(weight_ + (s * Columns + i * E::kM) * kStepWords),
+                          E::kK);
+        joint_matrix_mad(sub_group(), totals_[i], left, right, totals_[i]);
+      });
+    });
+  }
+
+  // The totals are (column, row). They turn in the scratch, which other sub-groups' sums then overwrite.
+  XPUNORM_INLINE void unload(const Block& block, const Sums& sums) const {
+    static_assert(Columns * kRows <= kScratch && kRows == kSubGroup);
+    Local<float>* const turned = (Local<float>*)weight_;
+    sycl::group_barrier(sub_group());
+    spell_out<kTotals>([&](int i) { E::store(totals_[i], turned + i * E::kM * kRows, kRows); });
+    sycl::group_barrier(sub_group());
+    const auto own = generate<Columns>([&](int i) { return float(turned[i * kRows + sub_group_lane()]); });
+    barrier();
+    repeat<Columns>([&](int i) {
+      *sums.at(block.split, sub_group_lane(), block.tile_column(i / (Columns / 2)) + i % (Columns / 2)) =
+          own[i];
+    });
+  }
+};
+
+// Both operands go from global memory straight to registers, by 2D block loads where the GPU has them. The
+// weight is read where it lies, as a column-major right operand. The planner checks that the addresses and
+// shapes suit that.
+template <Type Element, int Rows, int Columns, int SubGroups>
+class ManyRowsTile {
+  using E = Engine<Element, matrix::layout::col_major, kSubGroup>;
+  using T = typename E::T;
+  static constexpr int kDown = Rows / E::kM, kAcross = Columns / E::kN;
+
+  typename E::Total totals_[kDown][kAcross];
+
+  // Every row begins a cache line, and a step is one line. A compiler that sees so needs no arithmetic for a
+  // load.
+  static XPUNORM_INLINE uintptr_t line(Global<T>* row, uint32_t step) {
+    constexpr uintptr_t kLine = kEngineDepth * sizeof(T);
+    return (uintptr_t(row) + step * kLine) & -kLine;
+  }
+
+  // Intel's load makes its pointer generic, and forgets the alignment of one that was not.
+  template <class Matrix>
+  static XPUNORM_INLINE void load_part(Matrix& matrix, uintptr_t line, int part, int64_t pitch) {
+    using Pointer =
+        sycl::multi_ptr<T, sycl::access::address_space::generic_space, sycl::access::decorated::no>;
+    joint_matrix_load(sub_group(), matrix, Pointer((T*)(line | part * E::kK * sizeof(T))), pitch);
+  }
+
+ public:
+  static constexpr int kRows = Rows, kPassRows = E::kM, kPadding = 0;
+  static constexpr int kLocalFloats = SubGroups * kPassRows * Columns;
+
+  XPUNORM_INLINE void multiply(const GemmArgs& args, const Block& block, int, int tile_row, Local<float>*) {
+    spell_out<kDown * kAcross>(
+        [&](int at) { joint_matrix_fill(sub_group(), totals_[at / kAcross][at % kAcross], 0.0f); });
+    const auto input_rows = [&](int row) XPUNORM_LAMBDA {
+      return global<T>(args.input) + Input<true>(args, block).start(tile_row + row);
+    };
+    const auto weight_rows = [&](int half, int row, int count) XPUNORM_LAMBDA {
+      const ProductArgs w = block.product(half);
+      const int first = smaller(block.weight_row(half) + row, w.n - count);
+      return global<T>(w.weight) + block.batch * args.weight_batch + first * w.pitch;
+    };
+    const auto inputs = generate<kDown>([&](int i) { return input_rows(i * E::kM); });
+    const auto weights = generate<kAcross>([&](int j) { return weight_rows(j % 2, j / 2 * E::kN, E::kN); });
+
+    // The sub-groups that will read some lines share the work of asking for them, a line to each lane.
+    constexpr int kInputRuns = Rows / kSubGroup, kWeightRuns = Columns / kSubGroup;
+    const auto input_runs = generate<kInputRuns>([&](int i) {
+      return input_rows(uint32_t(i * option::across() + block.across) % kInputRuns * kSubGroup +
+                        sub_group_lane());
+    });
+    const auto weight_runs = generate<kWeightRuns>([&](int j) {
+      const int run = uint32_t(j * option::down() + block.down) % kWeightRuns;
+      return weight_rows(run % 2, run / 2 * kSubGroup + sub_group_lane(), 1);
+    });
+
+    const uint32_t steps = args.k / kEngineDepth;
+    uint32_t step = 0;
+    XPUNORM_NO_UNROLL
+    do {  // a way round this loop would make the compiler keep a second copy of the totals
+      const auto fetch_soon = [&](Global<T>* row, bool wanted) XPUNORM_LAMBDA {
+        if (wanted && option::prefetch())
+          prefetch((Global<char>*)line(row, smaller(step + option::prefetch(), steps - 1)));
+      };
+      spell_out<kInputRuns>([&](int i) { fetch_soon(input_runs[i], i * option::across() < kInputRuns); });
+      spell_out<kWeightRuns>([&](int j) { fetch_soon(weight_runs[j], j * option::down() < kWeightRuns); });
+      spell_out<kEngineDepth / E::kK>([&](int part) {
+        typename E::Left left[kDown];
+        spell_out<kDown>([&](int i) { load_part(left[i], line(inputs[i], step), part, args.input_pitch); });
+        spell_out<kAcross>([&](int j) {
+          typename E::Right right;
+          load_part(right, line(weights[j], step), part, block.product(j % 2).pitch);
+          spell_out<kDown>(
+              [&](int i) { joint_matrix_mad(sub_group(), totals_[i][j], left[i], right, totals_[i][j]); });
+        });
+      });
+    } while (++step < steps);
+  }
+
+  XPUNORM_INLINE void unload(int pass, const Block& block, const Sums& sums) const {
+    spell_out<kAcross>([&](int j) {
+      E::store(totals_[pass][j], sums.at(0, block.down * kPassRows, block.tile_column(j % 2) + j / 2 * E::kN),
+               sums.pitch);
+    });
+  }
+};
+
+}  // namespace xpunorm

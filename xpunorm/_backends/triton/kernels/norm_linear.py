@@ -1,0 +1,208 @@
+"""A norm and then a GEMM: the residual add, the main loop, and an epilogue of rstd, the bias and the gate."""
+
+import triton
+import triton.language as tl
+
+from .gemm import Source, add_product, add_squares, factor, load_tiles, read_source, row_rstd, rstd_of
+from .steps import activation, narrow, read, round_to, shrink_factor, write
+from .weights import group_of, quantised_tile, rows_of, value_of
+
+
+@triton.jit
+def _right(weight, start, inside, k, Q, DTYPE: tl.constexpr, EVEN: tl.constexpr):
+    if Q.KIND == "":
+        at = start + tl.arange(0, inside.shape[0])
+        return tl.load(weight.data + at[None, :], inside[None, :], other=0.0).T
+    else:
+        return quantised_tile(weight, start, k, Q, DTYPE, inside.shape[0], EVEN)
+
+
+@triton.jit
+def _multiply(
+    source, live, weight, up, described, norm_weight, early_rstd, k, weight_offset, Q,
+    SUM: tl.constexpr, DTYPE: tl.constexpr, NARROW: tl.constexpr, EVEN: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """On the matrix engine. Gives the products with `weight` and with any `up`, and the squares of the source."""
+    ROWS: tl.constexpr = source.input.shape[0]
+    sums = tl.zeros((ROWS, weight.data.shape[0]), tl.float32)
+    up_sums = sums
+    # A thread holds 8 neighbours, so adding those moves no data. A tall tile needs the registers that it saves.
+    squares = tl.zeros((ROWS, DEPTH // 8 if ROWS > 64 else DEPTH), tl.float32)
+    SQUARED_AS_IS: tl.constexpr = early_rstd is None and norm_weight is None and SUM is None
+    for start in range(0, k, DEPTH):
+        at = start + tl.arange(0, DEPTH)
+        inside = tl.full((DEPTH,), True, tl.int1) if EVEN else at < k
+        a, x = load_tiles(source.input, live, described, start, inside, SQUARED_AS_IS)
+        if described is None:
+            b = _right(weight, start, inside, k, Q, DTYPE, EVEN)
+        else:
+            b = described[1].load([described[3], start]).T
+        x = x.to(tl.float32)
+        if source.residual is not None:
+            x += read(source.residual + at[None, :], live & inside[None, :], tl.float32)
+        if SUM is not None:
+            x = round_to(x, SUM)
+            a = x
+        if early_rstd is None:
+            squares = add_squares(squares, x)
+        else:
+            x *= early_rstd
+            a = x
+        if norm_weight is not None:
+            w = tl.load(norm_weight + at[None, :], inside[None, :], other=0.0)
+            a = a * w if NARROW else x * factor(w, weight_offset)
+        a = narrow(a, DTYPE)
+        sums = add_product(sums, a, b)
+        if up is not None:
+            up_sums = add_product(up_sums, a, _right(up, start, inside, k, Q, DTYPE, EVEN))
+    return sums, up_sums, tl.sum(squares, 1)[:, None]
+
+
+@triton.jit
+def _add_words(sums, words, x, zero, Q, FIRST: tl.constexpr, STEP: tl.constexpr):
+    """Adds the products of values FIRST, FIRST + STEP and so on of each word. `x` has those along its last axis."""
+    if x.shape[3] == 1:
+        BITS: tl.constexpr = 4 if Q.KIND == "int4" else 8
+        value = value_of((words >> FIRST * BITS) & ((1 << BITS) - 1), zero, Q)
+        return tl.fma(value, tl.reshape(x, (1, x.shape[1], 4)), sums)
+    else:
+        even, odd = tl.split(tl.reshape(x, (1, x.shape[1], 4, x.shape[3] // 2, 2)))
+        sums = _add_words(sums, words, even, zero, Q, FIRST, 2 * STEP)
+        return _add_words(sums, words, odd, zero, Q, FIRST + STEP, 2 * STEP)
+
+
+@triton.jit
+def _add_pieces(sums, weight, x, first, k, Q):
+    """A piece is 16 bytes of a row, which one thread reads, and which share a scale. `first` is each one's k."""
+    PER_WORD: tl.constexpr = x.shape[3]
+    at = (first // (4 * PER_WORD))[:, :, None] * 4 + tl.arange(0, 4)[None, None, :]
+    pointers = weight.data.to(tl.pointer_type(tl.int32))[:, :, None] + at
+    words = tl.load(tl.multiple_of(pointers, (1, 1, 16)), (first < k)[:, :, None], other=0)
+    scale, zero = group_of(weight, first, k, Q)
+    zero = zero[:, :, None]
+    return tl.fma(_add_words(tl.zeros(words.shape, tl.float32), words, x, zero, Q, 0, 1), scale[:, :, None], sums)
+
+
+@triton.jit
+def _multiply_one_row(source, weight, up, norm_weight, k, weight_offset, Q, SUM: tl.constexpr, DEPTH: tl.constexpr):
+    """As `_multiply`, for quantised weights, in plain arithmetic. The engine would need each weight converted twice."""
+    PER_WORD: tl.constexpr = 8 if Q.KIND == "int4" else 4
+    PIECES: tl.constexpr = DEPTH // (4 * PER_WORD)
+    sums = tl.zeros((weight.data.shape[0], PIECES, 4), tl.float32)
+    up_sums, squares = sums, tl.zeros((1, DEPTH), tl.float32)
+    for start in range(0, k, DEPTH):
+        at = start + tl.arange(0, DEPTH)[None, :]
+        x = read_source(source, at, at < k, SUM)
+        squares = tl.fma(x, x, squares)
+        if norm_weight is not None:
+            x *= factor(tl.load(norm_weight + at, at < k, other=0.0), weight_offset)
+        x, first = tl.reshape(x, (1, PIECES, 4, PER_WORD)), start + 4 * PER_WORD * tl.arange(0, PIECES)[None, :]
+        sums = _add_pieces(sums, weight, x, first, k, Q)
+        if up is not None:
+            up_sums = _add_pieces(up_sums, up, x, first, k, Q)
+    return tl.sum(tl.sum(sums, 2), 1)[None, :], tl.sum(tl.sum(up_sums, 2), 1)[None, :], tl.sum(squares, 1)[:, None]
+
+
+@triton.jit
+def _products(
+    source, live, weight, up, described, norm_weight, residual_out, number, tiles, k, eps, weight_offset, Q,
+    SUM: tl.constexpr, DTYPE: tl.constexpr, NARROW: tl.constexpr, EVEN: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """Of the normalised rows. The programs that have these rows share the work of storing their sum."""
+    # In float16, input * weight overflows for large rows and vanishes for small ones, where the
+    # normalised value does neither. So there, rstd is taken first and applied before the rounding.
+    EARLY: tl.constexpr = DTYPE == tl.float16 and live.shape[0] > 1
+    if EARLY:
+        rstd = row_rstd(source, k, 1.0, eps, SUM, DEPTH)
+        if tl.min(rstd) == 0:
+            rstd = tl.where(rstd == 0, row_rstd(source, k, shrink_factor(tl.float32), eps, SUM, 32), rstd)
+    if live.shape[0] == 1:
+        y, y_up, squares = _multiply_one_row(source, weight, up, norm_weight, k, weight_offset, Q, SUM, DEPTH)
+    else:
+        y, y_up, squares = _multiply(
+            source, live, weight, up, described, norm_weight, rstd if EARLY else None, k, weight_offset, Q,
+            SUM, DTYPE, NARROW, EVEN, DEPTH,
+        )  # fmt: skip
+    if residual_out is not None:
+        for piece in tl.range(number, tl.cdiv(k, DEPTH), tiles, num_stages=1):
+            at = piece * DEPTH + tl.arange(0, DEPTH)[None, :]
+            write(residual_out + at, read_source(source, at, at < k, None), live & (at < k))
+    if not EARLY:
+        rstd = rstd_of(squares, source, k, eps, SUM)
+        y, y_up = y * rstd, y_up * rstd
+    return y, y_up
+
+
+@triton.jit
+def scale_weight(weight0, norm_weight, scaled, pitch, k, weight_offset, BLOCK: tl.constexpr):
+    """For `prescale`: puts the norm's weight into a copy of the GEMM's, which leaves the input as it is."""
+    row = tl.program_id(0).to(tl.int64)
+    for start in range(0, k, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        scale = factor(tl.load(norm_weight + at, at < k), weight_offset)
+        write(scaled + row * k + at, read(weight0 + row * pitch + at, at < k, tl.float32) * scale, at < k)
+
+
+@triton.jit
+def _own(weight, scale, zero_point, bias, out, strides, n, any_bias):
+    """One weight's arguments, with pointers in place of None, so that each weight's have the same types."""
+    return (
+        weight, weight if scale is None else scale, weight if zero_point is None else zero_point,
+        any_bias if bias is None else bias, tl.cast(bias is not None, tl.int1), out, tl.cast(n, tl.int32),
+        tl.cast(strides[0], tl.int64), tl.cast(strides[1], tl.int64), tl.cast(strides[2], tl.int64),
+        tl.cast(strides[3], tl.int64), tl.cast(strides[4], tl.int64),
+    )  # fmt: skip
+
+
+@triton.jit
+def _pick(tile, chosen, weight, scale, zero_point, bias, out, strides, n, COLUMNS: tl.constexpr):
+    """Moves on to this weight if the tile lies past the chosen one. Each weight begins a new tile."""
+    a, b, c, d, e, f, own_n, g, h, i, j, k = chosen
+    if out is not None:
+        if tile >= tl.cdiv(own_n, COLUMNS):
+            tile -= tl.cdiv(own_n, COLUMNS)
+            a, b, c, d, e, f, own_n, g, h, i, j, k = _own(weight, scale, zero_point, bias, out, strides, n, d)
+    return tile, (a, b, c, d, e, f, own_n, g, h, i, j, k)
+
+
+@triton.jit(do_not_specialize=["m", "tiles"])
+def rms_norm_linear(
+    input, residual, norm_weight, residual_out, any_bias, input_tiles, weight_tiles,
+    weight0, scale0, zero_point0, bias0, out0, strides0, weight1, scale1, zero_point1, bias1, out1, strides1,
+    weight2, scale2, zero_point2, bias2, out2, strides2, weight3, scale3, zero_point3, bias3, out3, strides3,
+    pitches, ns, m, k, tiles, eps, weight_offset, Q, SUM: tl.constexpr, DTYPE: tl.constexpr, GLU: tl.constexpr,
+    NARROW: tl.constexpr, EVEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """With GLU there is no `out1`, and a program takes the same columns of the first two weights."""
+    # Columns vary fastest, so that programs that run together share their input rows in cache.
+    number = tl.program_id(0) % tiles
+    first_row = tl.program_id(0) // tiles * ROWS
+    rows = (first_row + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    chosen = _own(weight0, scale0, zero_point0, bias0, out0, strides0, ns[0], weight0 if any_bias is None else any_bias)
+    tile, chosen = _pick(number, chosen, weight1, scale1, zero_point1, bias1, out1, strides1, ns[1], COLUMNS)
+    tile, chosen = _pick(tile, chosen, weight2, scale2, zero_point2, bias2, out2, strides2, ns[2], COLUMNS)
+    tile, chosen = _pick(tile, chosen, weight3, scale3, zero_point3, bias3, out3, strides3, ns[3], COLUMNS)
+    weight, scale, zero, bias, has_bias, out, n, pitch, scale_row, scale_step, zero_row, zero_step = chosen
+    columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    # Rows and columns past the end repeat the last one, so that every address is valid.
+    own_rows = tl.minimum(rows, m - 1)
+    weight_rows = tl.minimum(tile * COLUMNS + tl.arange(0, COLUMNS), n - 1).to(tl.int64)[:, None]
+    y, y_up = _products(
+        Source(input + own_rows * pitches[0], None if residual is None else residual + own_rows * pitches[1]),
+        rows < m,
+        rows_of(weight, scale, zero, (pitch, scale_row, scale_step, zero_row, zero_step), weight_rows),
+        None if GLU is None else rows_of(
+            weight1, weight1 if scale1 is None else scale1, weight1 if zero_point1 is None else zero_point1,
+            strides1, weight_rows,
+        ),
+        None if input_tiles is None else (input_tiles, weight_tiles, first_row, tile * COLUMNS),
+        norm_weight, None if residual_out is None else residual_out + rows * k,
+        number, tiles, k, tl.cast(eps, tl.float32), weight_offset, Q, SUM, DTYPE, NARROW, EVEN, DEPTH,
+    )  # fmt: skip
+    if any_bias is not None:
+        y += read(bias + columns, has_bias & (columns < n), tl.float32)
+    if GLU is not None:
+        if bias1 is not None:
+            y_up += read(bias1 + columns, columns < n, tl.float32)
+        y = activation(y, GLU) * y_up
+    write(out + rows * n + columns, y, (rows < m) & (columns < n))

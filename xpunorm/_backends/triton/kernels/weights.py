@@ -1,0 +1,85 @@
+"""The weight loader: plain, 8-bit or 4-bit. `Q` is a quantised weight's `Quantisation`, of ../form.py."""
+
+from collections import namedtuple
+
+import triton
+import triton.language as tl
+
+from .steps import narrow, write
+
+# Pointers to the start of some rows of a weight, of their scales and of their zero points. With each of the last two,
+# the stride from group to group.
+Rows = namedtuple("Rows", "data scale scale_step zero zero_step")
+
+
+@triton.jit
+def rows_of(data, scale, zero, strides, rows):
+    """`strides` are the pitch, and then two each of the scale and the zero point. What is absent is any pointer."""
+    return Rows(data + rows * strides[0], scale + rows * strides[1], strides[2], zero + rows * strides[3], strides[4])
+
+
+@triton.jit
+def group_of(weight, at, k, Q):
+    """The scale and the zero point of element `at` of each row. Any 8-bit tensor comes as unsigned bytes."""
+    group = tl.minimum(at, k - 1) // Q.GROUP if Q.GROUP > 0 else 0
+    scale = tl.load(weight.scale + group * weight.scale_step).to(tl.float32)
+    if Q.ZERO == "":
+        zero = tl.full(scale.shape, 8 if Q.KIND == "int4" else 0, tl.float32)
+    else:
+        stored = tl.load(weight.zero + group * weight.zero_step)
+        zero = (stored.to(tl.int8, bitcast=True) if Q.ZERO == "int8" else stored).to(tl.float32)
+    return scale, zero
+
+
+@triton.jit
+def value_of(code, zero, Q):
+    """Of codes, as int32, less their zero point. A code goes into a float's bits, since conversions are slow."""
+    if Q.KIND == "fp8":  # as a float16, it is 256 times too small. A carry out of NaN's bits fills the exponent
+        magnitude = code & 0x7F
+        bits = (magnitude | ((magnitude + 1) & 0x80)) << 7 | (code & 0x80) << 8
+        return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256 - zero
+    else:
+        SIGN: tl.constexpr = 0x80 if Q.KIND == "int8" else 0
+        biased = (code ^ (0x4B000000 + SIGN)).to(tl.float32, bitcast=True)
+        if Q.ZERO == "float":
+            return biased - (2.0**23 + SIGN) - zero
+        else:  # a whole zero point joins the bias exactly
+            return biased - (zero + (2.0**23 + SIGN))
+
+
+@triton.jit
+def dequantised(weight, start, k, Q, DEPTH: tl.constexpr, EVEN: tl.constexpr):
+    """A tile of (rows, DEPTH), in float32. `weight` holds columns of pointers. Past the end it is finite."""
+    ROWS: tl.constexpr = weight.data.shape[0]
+    if Q.KIND == "int4":
+        at = tl.multiple_of(start // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
+        pairs = (tl.load(weight.data + at) if EVEN else tl.load(weight.data + at, 2 * at < k, other=0)).to(tl.int32)
+        codes = tl.reshape(tl.join(pairs & 15, pairs >> 4), (ROWS, DEPTH))
+    else:
+        at = start + tl.arange(0, DEPTH)[None, :]
+        codes = (tl.load(weight.data + at) if EVEN else tl.load(weight.data + at, at < k, other=0)).to(tl.int32)
+    GROUP: tl.constexpr = tl.constexpr(Q.GROUP)
+    if GROUP % DEPTH == 0:
+        scale, zero = group_of(weight, start, k, Q)
+        return value_of(codes, zero, Q) * scale
+    else:
+        RUN: tl.constexpr = GROUP & -GROUP  # the longest power of two that never spans two groups
+        scale, zero = group_of(weight, start + tl.arange(0, DEPTH // RUN)[None, :] * RUN, k, Q)
+        runs = value_of(tl.reshape(codes, (ROWS, DEPTH // RUN, RUN)), zero[:, :, None], Q) * scale[:, :, None]
+        return tl.reshape(runs, (ROWS, DEPTH))
+
+
+@triton.jit
+def quantised_tile(weight, start, k, Q, DTYPE: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr):
+    """As the right operand of a product."""
+    return tl.trans(narrow(dequantised(weight, start, k, Q, DEPTH, EVEN), DTYPE))
+
+
+@triton.jit
+def dequantise(weight0, scale0, zero_point0, out0, strides, n, k, Q, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+    tiles = tl.cdiv(k, DEPTH)
+    rows = (tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    start = tl.program_id(0) % tiles * DEPTH
+    weight = rows_of(weight0, scale0, scale0 if zero_point0 is None else zero_point0, strides, tl.minimum(rows, n - 1))
+    at = start + tl.arange(0, DEPTH)[None, :]
+    write(out0 + rows * k + at, dequantised(weight, start, k, Q, DEPTH, False), (rows < n) & (at < k))

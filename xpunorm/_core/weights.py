@@ -1,0 +1,85 @@
+"""A GEMM's weight as its kernels address it: plain, 8-bit or 4-bit."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .._schema.operands import PRODUCTS, Product
+from .errors import Unsupported
+from .layout import ACCESS_BYTES, Layout, Layouts
+from .problem import WeightProblem
+
+MAX_SIZE = 2**30  # M, K and N are 32-bit in the kernels; offsets are 64-bit
+
+
+class Format(NamedTuple):
+    """What the weights of one launch have in common."""
+
+    dtype: torch.dtype  # as stored
+    scale: torch.dtype | None = None  # None: it is not quantised
+    zero_point: torch.dtype | None = None
+    group: int = 0  # elements that share a scale; 0 for a whole row
+
+    @property
+    def packed(self) -> bool:
+        return self.dtype == torch.uint8
+
+    @property
+    def per_access(self) -> int:
+        """Elements in 16 bytes."""
+        return ACCESS_BYTES * (2 if self.packed else 1) // self.dtype.itemsize
+
+
+def in_features(dtype: torch.dtype, stored: int) -> int:
+    return 2 * stored if dtype == torch.uint8 else stored
+
+
+def format_of(layouts: Layouts, names: Product) -> Format:
+    weight = layouts[names.weight]
+    if names.scale not in layouts:
+        return Format(weight.dtype)
+    scale, zero_point = layouts[names.scale], layouts.get(names.zero_point)
+    group = in_features(weight.dtype, weight.shape[-1]) // scale.shape[1] if scale.shape[1] > 1 else 0
+    return Format(weight.dtype, scale.dtype, zero_point and zero_point.dtype, group)
+
+
+def group_strides(layouts: Layouts, names: Product) -> tuple[int, ...]:
+    """From row to row and from group to group: of the scale, and then of the zero point."""
+    return tuple(
+        step
+        for name in (names.scale, names.zero_point)
+        for step in (layouts[name].strides if name in layouts else (0, 0))
+    )
+
+
+@dataclass(frozen=True)
+class WeightTask:
+    """Dequantising one weight."""
+
+    layouts: dict[str, Layout]
+    format: Format
+    n: int
+    k: int
+    pitch: int
+
+    @property
+    def aligned(self) -> bool:
+        """Whether it can be read 16 bytes at a time, with one scale for those."""
+        size = self.format.per_access
+        return not (
+            self.k % size or self.format.group % size or self.pitch % ACCESS_BYTES
+            or self.layouts["weight0"].address % ACCESS_BYTES
+        )  # fmt: skip
+
+
+def arrange(problem: WeightProblem) -> WeightTask:
+    layouts = problem.given | problem.results
+    n, k = layouts["out0"].shape
+    if any(layout.dtype == torch.float64 for layout in layouts.values()):
+        raise Unsupported("it dequantises with float16, bfloat16 and float32, got float64")
+    if max(n, k) > MAX_SIZE or not 0 < n * k < 2**33:
+        raise Unsupported(f"it dequantises from 1 to {2**33} elements, got {n} x {k}")
+    if layouts["weight0"].strides[1] != 1:
+        layouts["weight0"] = layouts["weight0"].copied()
+    return WeightTask(layouts, format_of(layouts, PRODUCTS[0]), n, k, layouts["weight0"].strides[0])

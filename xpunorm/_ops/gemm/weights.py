@@ -1,0 +1,62 @@
+"""The kinds of weight that a norm's GEMM takes: a tensor, a `QuantizedWeight`, and tensor subclasses."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import _compat
+
+_Torchao = Any  # its types cannot be named without importing it
+_WEIGHT_ONLY = ("Int8Tensor", "Float8Tensor", "Int4PlainInt32Tensor")
+
+
+class QuantizedWeight(NamedTuple):
+    """The weight `(data - zero_point) * scale`. It has no gradient.
+
+    `data` is (out, in) int8 or float8_e4m3fn, with a default zero point of 0. Or it is (out, in / 2) uint8, with two
+    unsigned 4-bit values to a byte, the first in the low half, and a default zero point of 8. `scale` and `zero_point`
+    are (out, groups), with any strides.
+    """
+
+    data: Tensor
+    scale: Tensor
+    zero_point: Tensor | None = None
+
+
+Weight = Tensor | QuantizedWeight
+
+
+def has_own_linear(weight: object) -> bool:
+    """Whether it is a tensor subclass that our ops know nothing of."""
+    kind = type(weight)
+    return isinstance(weight, Tensor) and kind not in _compat.TORCHS_OWN_TENSORS and kind.__name__ != "DTensor"
+
+
+def is_torchaos(weight: object) -> bool:
+    """Whether it is of one of torchao's quantised types."""
+    return type(weight).__name__ in _WEIGHT_ONLY and type(weight).__module__.startswith("torchao.")
+
+
+def has_no_backward(weight: object) -> bool:
+    """torch has no derivative of its 4-bit product."""
+    return type(weight).__name__ == "Int4PlainInt32Tensor"
+
+
+def torchaos_parts(weight: _Torchao) -> QuantizedWeight | None:
+    """Views of what a weight-only tensor holds. None if its `linear` does more than a product with those."""
+    steps = (getattr(weight, name, None) for name in ("act_quant_kwargs", "act_pre_scale"))
+    if weight.ndim != 2 or any(step is not None for step in steps):
+        return None
+    data, scale, zero_point = weight.qdata, weight.scale, getattr(weight, "zero_point", None)
+    if has_no_backward(weight):  # on an XPU its words are our bytes, in order; an NPU packs in its own way
+        usable = data.device.type != "npu" and data.is_contiguous() and data.shape[0] == weight.shape[0]
+        return QuantizedWeight(data.view(torch.uint8), scale.t(), weight.zero_point.t()) if usable else None
+    if data.dtype not in (torch.int8, torch.float8_e4m3fn) or scale.ndim != 2 or scale.shape[0] not in (1, len(data)):
+        return None
+    if scale.shape[0] != len(data):
+        scale, zero_point = (
+            scale.expand(len(data), -1),
+            None if zero_point is None else zero_point.expand(len(data), -1),
+        )
+    return QuantizedWeight(data, scale, zero_point)
