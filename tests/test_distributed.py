@@ -60,6 +60,7 @@ def sharded_ops(mesh):
         lambda x, r, w, m: xpunorm.add_layer_norm(x, r, w)[0],
         lambda x, r, w, m: torch.ops.xpunorm.gated_rms_norm(x, r, w),
         lambda x, r, w, m: xpunorm.rms_norm_linear(x + r, w, m),
+        lambda x, r, w, m: xpunorm.add_rms_norm_linear(x, r, w, [m, m.T], glu="silu")[0],
         lambda x, r, w, m: xpunorm.linear_rms_norm(x, m, w, residual=r, fuse=True),
     ]
     torch.manual_seed(0)

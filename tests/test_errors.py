@@ -11,7 +11,11 @@ x, r, w, m = torch.randn(4, 8), torch.randn(4, 8), torch.randn(8), torch.randn(5
 trained = torch.randn(8, requires_grad=True)
 FP8 = torch.float8_e4m3fn
 q, k, t, at = x.view(2, 2, 8), r.view(2, 2, 8), m[:2, None], torch.arange(2)
-rope = X.qk_norm_rope
+rope, codes = X.qk_norm_rope, m.to(torch.int8)
+
+
+def quantised(*parts):
+    return X.rms_norm_linear(x, w, X.QuantizedWeight(*parts))
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
@@ -132,6 +136,21 @@ BAD = [
     (lambda: X.rms_norm_linear(x, w, m, fuse="yes"), ValueError, "fuse must be one of"),
     (lambda: X.rms_norm_linear(x, w, m, fuse=True, backend="torch"), RuntimeError, "no fused GEMM"),
     (lambda: X.rms_norm_linear(x.double(), None, m.double(), fuse=True), RuntimeError, "cannot run"),
+    (lambda: X.rms_norm_linear(x, w, m, glu="silu"), ValueError, r"sequence of two, \(gate, up\), got 1"),
+    (lambda: X.rms_norm_linear(x, w, [m] * 3, glu="silu"), ValueError, "sequence of two.*got 3"),
+    (lambda: X.rms_norm_linear(x, trained, [m, m[:4]], glu="silu"), RuntimeError, r"one shape, got .*\[5, 4\]"),
+    (lambda: X.rms_norm_linear(x, w, [m, m], glu="relu"), ValueError, "glu must be one of"),
+    (lambda: X.add_rms_norm_linear(x, r[:2], w, m), RuntimeError, r"residual must have shape \[4, 8\]"),
+    (lambda: X.add_rms_norm_linear(x, r, w, m, residual_dtype=torch.int8), ValueError, "residual_dtype"),
+    (lambda: quantised(codes, m[:4, :2]), RuntimeError, r"weight.scale must have shape \(5, groups\), got \[4, 2\]"),
+    (lambda: quantised(codes, m[:, 0]), RuntimeError, r"weight.scale must have shape \(5, groups\)"),
+    (lambda: quantised(codes, m[:, :3]), RuntimeError, "the 3 groups of weight.scale must divide in_features, 8"),
+    (lambda: quantised(codes, m[:, :2], m[:, :1]), RuntimeError, r"weight.zero_point must have shape \[5, 2\]"),
+    (lambda: quantised(codes, None), TypeError, "weight.scale must be a tensor"),
+    (lambda: quantised(m, m[:, :2]), (TypeError, RuntimeError), "weight.data must .*int8"),
+    (lambda: quantised(codes.byte(), m[:, :2]), RuntimeError, "two values to a byte"),
+    (lambda: quantised(codes, trained[:5, None]), RuntimeError, "a quantised weight has no gradient"),
+    (lambda: X.linear_rms_norm(x, X.QuantizedWeight(codes, m[:, :2])), TypeError, "weight must be a tensor"),
     (lambda: X.linear_rms_norm(x, m, residual=r), RuntimeError, r"residual must have shape \[4, 5\]"),
     (lambda: X.linear_rms_norm(x, m[None]), RuntimeError, "input must have 3 dimensions"),
     (lambda: X.linear_rms_norm(x, m, alpha="1"), TypeError, "alpha must be a number"),

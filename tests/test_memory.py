@@ -85,3 +85,26 @@ def test_a_guard_page_notices_a_stray_read(sycl_cpu, python):
     """
     with pytest.raises(AssertionError, match="status -11"):
         python(code)
+
+
+def kept_bytes(run, parameters):
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        run()
+    return sum(kept[at].nbytes() for at in kept.keys() - {each.data_ptr() for each in parameters})
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_a_gate_keeps_only_the_sum_and_its_two_products(backend, device, quantised):
+    x, r = (torch.randn(32, 16, device=device, requires_grad=True) for _ in range(2))
+    weights = parts = [torch.randn(48, 16, device=device) for _ in range(2)]
+    if quantised:
+        weights = [xpunorm.QuantizedWeight(each.to(torch.int8), each[:, :1].clone()) for each in weights]
+        parts = [part for each in weights for part in each[:2]]
+    kept = kept_bytes(lambda: xpunorm.add_rms_norm_linear(x, r, None, weights, glu="silu", backend=backend), parts)
+    assert kept == x.nbytes + 2 * 32 * 48 * 4

@@ -23,6 +23,7 @@ CALLS = {
     "glu": lambda x, r, w, b, m, **o: X.glu(r, x, **o),
     "scaled_add": lambda x, r, w, b, m, **o: X.scaled_add(x, r, w, input_bias=b, **o),
     "rms_norm_linear": lambda x, r, w, b, m, **o: X.rms_norm_linear(x, w, m, b, **o),
+    "add_rms_norm_linear": lambda x, r, w, b, m, **o: X.add_rms_norm_linear(x, r, w, m, b, **o),
     "linear_rms_norm": lambda x, r, w, b, m, **o: X.linear_rms_norm(x, m, w, b, residual=r, **o),
 }
 UNUSED = {
@@ -33,7 +34,7 @@ UNUSED = {
     "layer_norm_quant": "rm",
 }
 UNUSED |= {"add_rms_norm": "m", "add_layer_norm": "m", "rms_norm_linear": "r", "linear_rms_norm": ""}
-UNUSED |= {"qk_norm_rope": "m", "glu": "wbm", "scaled_add": "m"}
+UNUSED |= {"qk_norm_rope": "m", "glu": "wbm", "add_rms_norm_linear": "", "scaled_add": "m"}
 TRAINED = [name for name in CALLS if "quant" not in name]
 WEIGHTED = [name for name in CALLS if "w" not in UNUSED[name]]
 
@@ -54,7 +55,7 @@ def assert_refused(function, message):
 
 
 def test_every_public_function_is_here():
-    assert CALLS.keys() == set(X.functional.__all__) - {"Quantized"}
+    assert CALLS.keys() == set(X.functional.__all__) - {"Quantized", "QuantizedWeight"}
 
 
 def test_a_gradient_that_is_a_zero_tensor(backend, device):
@@ -119,6 +120,18 @@ def test_a_matrix_that_is_freed_before_the_backward(kernels, device, name):
     loss = CALLS[name](**given, backend=kernels).sum()
     given["m"].untyped_storage().resize_(0)
     assert_refused(loss.backward, "storage holds 0")
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_a_quantised_weight_that_is_freed(kernels, device, part):
+    x = torch.randn(2, 16, device=device, requires_grad=True)
+    weight = X.QuantizedWeight(
+        *(torch.ones(8, n, dtype=t, device=device) for n, t in ((16, torch.int8), (2, None), (2, None)))
+    )
+    loss = X.rms_norm_linear(x, None, weight, fuse=True, backend=kernels).sum()
+    weight[part].untyped_storage().resize_(0)
+    assert_refused(loss.backward, "storage holds 0")
+    assert_refused(lambda: X.rms_norm_linear(x, None, weight, fuse=True, backend=kernels), "storage holds 0")
 
 
 @pytest.mark.parametrize("name", TRAINED)

@@ -1,5 +1,7 @@
 """A real model's weights and activations. These skip where the model cannot be downloaded."""
 
+import copy
+
 import pytest
 import torch
 
@@ -56,6 +58,26 @@ def test_both_fused_gemms(kernels, device, layer, dtype):
         got = name_results(case, getattr(xpunorm, op)(**arguments(case, tensors), backend=kernels))
         exact, usual, real = references(case, tensors)
         compare(case, exact, usual, Run(got, {}, {}), real)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_layer_that_torchao_quantised_gives_its_own_outputs(kernels, device, layer, dtype, rows):
+    quantization = pytest.importorskip("torchao.quantization")
+    block = copy.deepcopy(layer[0]).to(device, dtype)
+    quantization.quantize_(block, quantization.Int8WeightOnlyConfig(version=2))
+    first, residual = (each[:rows].to(device, dtype) for each in layer[1:3])
+    attention, mlp, options = block.self_attn, block.mlp, {"eps": 1e-5, "fuse": True, "backend": kernels}
+    projections, norm = (attention.q_proj, attention.k_proj, attention.v_proj), block.post_attention_layernorm
+    qkv = xpunorm.rms_norm_linear(first, block.input_layernorm.weight, [p.weight for p in projections], **options)
+    gated, total = xpunorm.add_rms_norm_linear(
+        residual - first, first, norm.weight, (mlp.gate_proj.weight, mlp.up_proj.weight), glu="silu", **options
+    )
+    wanted = [each(block.input_layernorm(first)) for each in projections]
+    wanted.append(mlp.act_fn(mlp.gate_proj(norm(total))) * mlp.up_proj(norm(total)))
+    assert torch.equal(total, residual - first + first)
+    for got, own in zip((*qkv, gated), wanted, strict=True):  # its own layers round after each step
+        assert (got - own).float().norm() <= max(2 * torch.finfo(dtype).eps, 1e-5) * own.float().norm()
 
 
 def test_the_demos_tokens_equal_the_stock_models(sycl_cpu, layer, capsys):

@@ -20,6 +20,17 @@ def tensors(device="cpu", dtype=torch.float32, rows=3, grad=True):
     return [each.requires_grad_(grad) for each in made]
 
 
+def parts(like):
+    """Of a 4-bit weight."""
+    data = torch.arange(128, device=like.device).view(16, 8).to(torch.uint8)
+    return data, torch.full((16, 2), 0.1, device=like.device)
+
+
+def as_lists(like):
+    data, scale = parts(like)
+    return [data], {"scale": [scale]}
+
+
 TRAINED = {
     "rms_norm": lambda x, r, w, b, m: X.rms_norm(x, (16,), w, bias=b, weight_offset=0.5, group_size=8),
     "layer_norm": lambda x, r, w, b, m: X.layer_norm(x, (16,), w, b),
@@ -38,6 +49,8 @@ TRAINED = {
         x.view(-1, 2, 8), r[:, None, :8], r[:, None, 8:12], r[:, None, 12:], w[:8], b[:8], rotary_dim=8
     ),
     "rms_norm_linear": lambda x, r, w, b, m: X.rms_norm_linear(x, w, [m, m[:5]], [b, None]),
+    "added_and_gated": lambda x, r, w, b, m: X.add_rms_norm_linear(x, r, w, [m, m.T], [b, None], glu="silu"),
+    "quantised": lambda x, r, w, b, m: X.rms_norm_linear(x, w, X.QuantizedWeight(*parts(x)), b),
     "linear_rms_norm": lambda x, r, w, b, m: X.linear_rms_norm(
         x, m, w, b, residual=r, alpha=0.5, beta=2.0, return_residual=True
     ),
@@ -81,6 +94,10 @@ SAMPLES = {
     "qk_norm_rope.single": lambda x, r, w, b, m: ((x, None, r, r, w), {}),
     "rms_norm_linear.default": lambda x, r, w, b, m: ((x, w, m, b), {}),
     "rms_norm_linear.list": lambda x, r, w, b, m: ((x, w, [m, m.detach().clone()]), {}),
+    "rms_norm_linear.quantized": lambda x, r, w, b, m: ((x, w, as_lists(x)[0]), as_lists(x)[1]),
+    "add_rms_norm_linear.default": lambda x, r, w, b, m: ((x, r, w, m, b), {}),
+    "add_rms_norm_linear.list": lambda x, r, w, b, m: ((x, r, w, [m, m.detach().clone()]), {"glu": "silu"}),
+    "add_rms_norm_linear.quantized": lambda x, r, w, b, m: ((x, r, w, as_lists(x)[0]), as_lists(x)[1]),
     "linear_rms_norm.default": lambda x, r, w, b, m: ((x, m, w, b), {}),
     "linear_rms_norm.residual": lambda x, r, w, b, m: ((x, m, w), {"residual": r}),
 }

@@ -10,7 +10,12 @@ import pytest
 import torch
 
 import xpunorm
-from xpunorm._backends.sycl import plan_norm
+from tools import problems
+from tools.gpus import GPUS, H100
+from xpunorm import testing
+from xpunorm._backends.sycl import backend as sycl
+from xpunorm._backends.sycl import plan_gemm, plan_norm
+from xpunorm._backends.tuned import arrange
 from xpunorm._bench import timing
 from xpunorm._cli.main import main
 from xpunorm._core.errors import OverKernelLimit, Unsupported
@@ -74,6 +79,61 @@ def test_fuse_none_follows_the_table(tuned):
         for rows in (1, 3, 4, 5)
     ]
     assert [kernel.startswith("gemm") for kernel in kernels] == [True, True, False, False]
+
+
+def gemm_kernels(rows):
+    """Of a plain call, a gated one and a quantised one, all of GEMM's shape."""
+    x, weight = torch.ones(rows, 64), torch.ones(32, 64)
+    calls = (weight, None), (weight.chunk(2), "silu"), (xpunorm.QuantizedWeight(weight.char(), weight[:, :1]), None)
+    return [xpunorm.explain(xpunorm.rms_norm_linear, x, None, each, glu=glu).kernel for each, glu in calls]
+
+
+@pytest.mark.parametrize(("steps", "fused"), [({}, 0), ({"steps": ["glu"]}, 1), ({"steps": ["int8"]}, 2)])
+def test_a_gemms_entry_applies_only_to_calls_with_its_steps(tuned, steps, fused):
+    tuned(GEMM | steps | {"fuse": True})
+    assert [kernel.startswith("gemm") for kernel in gemm_kernels(2)] == [at == fused for at in range(3)]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"matrix": 0, "rows": 8, "columns": 256, "depth": 64, "prefetch": 0, "resident": 0},
+        {"matrix": 1, "rows": 64, "columns": 128, "depth": 64, "prefetch": 8, "resident": 8},
+        {"prefetch": 8, "resident": 8},
+    ],
+)
+def test_an_entry_for_a_released_tile_still_fuses(tuned, config):
+    tuned(GEMM | {"fuse": True, "config": config})
+    x, weight = torch.randn(3, 64), torch.randn(32, 64)
+    how = xpunorm.explain(xpunorm.rms_norm_linear, x, None, weight)
+    assert how.kernel.startswith("gemm") and "passed over" not in how.reason
+    torch.testing.assert_close(*(xpunorm.rms_norm_linear(x, None, weight, fuse=fuse) for fuse in (None, False)))
+
+
+@pytest.mark.parametrize(
+    ("limits", "most"), [(GPUS["bmg"], 4), (GPUS["mtl-h"], 4), (H100, 16)], ids=["bmg", "mtl", "h100"]
+)
+def test_with_no_entry_a_gpu_fuses_few_rows(limits, most):
+    for rows in (1, most, most + 1):
+        case = testing.Case(
+            "rms_norm_linear", (rows, 64), torch.bfloat16, {}, {"fuse": True}, grads="none", outputs=(32,)
+        )
+        task = arrange(problems.problems_of([case])[0])
+        assert plan_gemm.fuses_by_rule(task, limits) == (rows <= most)
+        assert limits is H100 or rows > most or not plan_gemm.default_config(task, limits).matrix
+
+
+def test_tune_covers_gates_and_quantised_weights_and_overrides_the_rule(sycl_cpu, fresh_plans, tmp_path, monkeypatch):
+    monkeypatch.setenv("XPUNORM_TUNING", str(path := tmp_path / "t.json"))
+    monkeypatch.setattr(plan_gemm, "fuses_by_rule", lambda *_: True)
+    monkeypatch.setattr(sycl.BACKEND, "candidates", lambda *given, own=sycl.BACKEND.candidates: own(*given)[:1])
+    fastest(monkeypatch, "split")
+    shape = ["--op", "add_rms_norm_linear", "--shape", "2x128x32", "--glu", "--weights", "plain", "int4"]
+    assert main(["tune", "--device", "cpu", *shape]) == 0
+    assert [(sorted(each.key.steps), each.fuse) for each in tuning.read(path)] == [
+        (["glu"], False),
+        (["glu", "int4"], False),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -167,7 +227,7 @@ def test_tune_takes_no_noise_for_a_gain(sycl_cpu, fresh_plans, tmp_path, monkeyp
 
 def test_tune_keeps_what_is_there_and_tries_the_users_candidates(sycl_cpu, fresh_plans, tmp_path, capsys, monkeypatch):
     (path := tmp_path / "t.json").write_bytes(SAMPLE.read_bytes())
-    fastest(monkeypatch, "lanes=32", "rows=8")
+    fastest(monkeypatch, "lanes=32", "tile_columns=2")
     candidates = tmp_path / "c.json"
     command = [
         "tune",
@@ -221,7 +281,7 @@ def test_tune_writes_only_entries_that_change_something(sycl_cpu, fresh_plans, t
         return [(entry.key.stage, entry.fuse) for entry in tuning.read(tmp_path / "t.json")]
 
     assert entries("split") == [] and "Wrote 0 entries" in capsys.readouterr().out
-    assert entries("rows=16", "rows=8") == [("forward", True)]
+    assert entries("tile_columns=2") == [("forward", True)]
     assert entries("split") == [("forward", False)]  # the default, which now undoes an entry
 
 

@@ -25,7 +25,7 @@ def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("emulated")
     sources = shutil.copytree(paths.sources(), folder / "sources")
     shutil.copyfile(Path(__file__).with_name("emulated_nvidia.hpp"), sources / "gemm" / "nvidia.hpp")
-    for header in ("gemm/few_rows.hpp", "gemm/many_rows.hpp"):
+    for header in ("gemm/few_rows.hpp", "gemm/many_rows.hpp", "gemm/dequantise.hpp"):
         kernels = [each for each in catalog.KERNELS if each.header == header and catalog.PTX in each.targets]
         images.compile_kernels(toolchain.find(), kernels, EMULATED, folder, sources)
     return folder

@@ -76,8 +76,6 @@ class WeightTask:
 def arrange(problem: WeightProblem) -> WeightTask:
     layouts = problem.given | problem.results
     n, k = layouts["out0"].shape
-    if any(layout.dtype == torch.float64 for layout in layouts.values()):
-        raise Unsupported("it dequantises with float16, bfloat16 and float32, got float64")
     if max(n, k) > MAX_SIZE or not 0 < n * k < 2**33:
         raise Unsupported(f"it dequantises from 1 to {2**33} elements, got {n} x {k}")
     if layouts["weight0"].strides[1] != 1:

@@ -29,10 +29,9 @@ def _shape(data: Tensor | Layout) -> tuple[int, int]:
 
 def program(given: Layouts, dtype: torch.dtype, backend: str | None) -> Program:
     results = to_allocate(given, {_FIRST.out: (_shape(given[_FIRST.weight]), dtype)})
-    # No kernel has anything to do for an empty weight.
-    return selection.program(
-        WeightProblem(dict(given), results, dtype), backend if all(results[_FIRST.out].shape) else "torch"
-    )
+    # No kernel has anything to do for an empty weight, and none takes float64.
+    in_torch = not all(results[_FIRST.out].shape) or torch.float64 in (dtype, *(each.dtype for each in given.values()))
+    return selection.program(WeightProblem(dict(given), results, dtype), "torch" if in_torch else backend)
 
 
 def _run(tensors: Tensors, dtype: torch.dtype, backend: str | None) -> Tensor:

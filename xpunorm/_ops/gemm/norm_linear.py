@@ -108,6 +108,10 @@ def _with_subclasses(call: GemmCall, shared: route.Arguments, pairs: Pairs) -> O
         parts.append((weight if found is None else found, bias))
     input, trains = shared["input"], _trains(shared)
     if call.fuse:
+        if others := [type(weight).__name__ for weight, _ in parts if weights.has_own_linear(weight)]:
+            raise RuntimeError(
+                f"{call.op}: fuse=True cannot read a weight that has a linear of its own, got {others[0]}"
+            )
         return _on_our_ops(call, shared, parts)
     if isinstance(input, Tensor) and not any(weights.has_own_linear(weight) for weight, _ in parts):
         if trains and any(weights.has_no_backward(weight) for weight, _ in pairs):
