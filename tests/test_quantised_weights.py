@@ -87,7 +87,7 @@ def test_any_other_subclass_runs_its_own_linear(backend, device):
     x, m = torch.randn(2, 16, device=device), torch.randn(8, 16, device=device)
     out = X.rms_norm_linear(x, None, m.as_subclass(Doubling), backend=backend)
     torch.testing.assert_close(out, 2 * F.rms_norm(x, (16,)) @ m.T)
-    with pytest.raises(RuntimeError, match="fuse=True.*Doubling"):
+    with pytest.raises(RuntimeError, match=r"fuse=True.*Doubling"):
         X.rms_norm_linear(x, None, m.as_subclass(Doubling), fuse=True, backend=backend)
 
 
@@ -95,7 +95,7 @@ def test_a_weight_that_scales_its_input_is_not_taken_apart():
     layer, x = quantised(CONFIGS["int8"](), "cpu"), torch.randn(2, 128)
     layer.weight.act_pre_scale = torch.rand(128)
     torch.testing.assert_close(X.rms_norm_linear(x, None, layer.weight), F.linear(F.rms_norm(x, (128,)), layer.weight))
-    with pytest.raises(RuntimeError, match="fuse=True.*Int8Tensor"):
+    with pytest.raises(RuntimeError, match=r"fuse=True.*Int8Tensor"):
         X.rms_norm_linear(x, None, layer.weight, fuse=True)
 
 

@@ -26,8 +26,10 @@ XPUNORM_INLINE void few_rows(const GemmArgs& args) {
   constexpr int kLaneRows = kRows / kOtherLanes, kLaneColumns = Tile::kColumns / kOtherLanes;
   constexpr int kTileFloats = std::max(kRows * (Tile::kColumns + kSumPadding), Tile::kScratch);
   static_assert(SubGroups * (kTileFloats + kRows) * sizeof(float) == LocalBytes);
-  Local<float>* const shared = local_array<float, SubGroups*(kTileFloats + kRows)>();
-  Local<float>* const row_values = shared + SubGroups * kTileFloats;  // each split's squares, or else rstd
+  Local<float>* const row_values =
+      local_array<float, LocalBytes / sizeof(float)>();  // each split's squares, or rstd
+  Local<float>* const shared =
+      row_values + SubGroups * kRows;  // last, since PTX is cut down to what a plan uses
 
   const Block block(args);
   const Input<kAligned> input(args, block);

@@ -21,8 +21,7 @@ class PlainTile {
   XPUNORM_INLINE void multiply(const Pack<Chunk, Rows>& rows, const Weights* pieces, int chunk) {
     repeat<Columns>([&](int j) {
       if (j >= option::columns()) return;
-      const Chunk w = pieces[j].values(chunk);
-      repeat<Rows>([&](int r) { sums_[r][j] += dot(rows[r], w) * pieces[j].scale(); });
+      repeat<Rows>([&](int r) { sums_[r][j] += pieces[j].times(rows[r], chunk) * pieces[j].scale(); });
     });
   }
 

@@ -78,6 +78,15 @@ class ManyRowsTile {
     return row * kRowQuads + (quad ^ row / 2 % kRowQuads);
   }
 
+  // The epilogue would otherwise wait for each of its rows in turn.
+  static XPUNORM_INLINE void fetch_residual(const GemmArgs& args, const Block& block, int block_row) {
+    const int row = smaller<int>(block_row + uint32_t(local_id()) / 2, args.m - 1);
+    const int column =
+        smaller<int>(block.first_column + uint32_t(local_id()) % 2 * Columns, block.product(0).n - 1);
+    const int64_t start = block.batch * args.residual_batch + row * args.residual_pitch;
+    Operand<float, 1>{type::residual(), args.residual, start}.fetch_soon(column);
+  }
+
  public:
   static constexpr int kRows = Rows, kPassRows = 16, kPadding = kSumPadding,
                        kLocalFloats = kStages * kStageQuads * 4;
@@ -112,6 +121,11 @@ class ManyRowsTile {
       await_copies<kStages - 2>();
       barrier();  // which also ends the reads of the stage that is now filled again
       copy(stage == 0 ? kStages - 1 : stage - 1, k + (kStages - 1) * kEngineDepth);
+      if (const int ahead = k + option::prefetch() * 2 * kEngineDepth; option::prefetch() && ahead < args.k) {
+        if (k % (2 * kEngineDepth) == 0 && lane % 2 == 0)  // a line is two steps of a row
+          prefetch((Global<char>*)(pick(lane % 4, sources[0], sources[1]) + ahead));
+      }
+      if (k == larger(args.k - 4 * kEngineDepth, 0)) fetch_residual(args, block, block_row);
       repeat<kEngineDepth / 16>([&](int step) {
         Local<Quad>* const inputs = stages + stage * kStageQuads + place(input_row, 2 * step + lane / 16);
         Local<Quad>* const weights =
@@ -127,14 +141,6 @@ class ManyRowsTile {
         });
       });
     }
-
-    // The epilogue would otherwise wait for each row of the residual in turn.
-    const Operand<float, 1> residual{type::residual(), args.residual, block.batch * args.residual_batch};
-    const int row = smaller<int>(block_row + uint32_t(local_id()) / 2, args.m - 1);
-    const int column =
-        smaller<int>(block.first_column + uint32_t(local_id()) % 2 * Columns, block.product(0).n - 1);
-    Operand<float, 1>{residual.type, residual.base, residual.start + row * args.residual_pitch}.fetch_soon(
-        column);
   }
 
   XPUNORM_INLINE void unload(int pass, const Block& block, const Sums& sums) const {

@@ -9,16 +9,28 @@ XPUNORM_INLINE bool has_scales() { return type::weight_scale() != Type::absent; 
 XPUNORM_INLINE bool is_packed() { return type::weight() == Type::uint8; }
 XPUNORM_INLINE bool is_float8() { return type::weight() == Type::float8_e4m3fn; }
 
+// `into`, whose byte `place` is zero, with byte i of `word` there.
+XPUNORM_INLINE uint32_t with_byte(uint32_t into, int place, uint32_t word, int i) {
+#ifdef __NVPTX__
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(word) : "r"(into), "r"(0x7654 + ((i - 4 - place) << 4 * place)));
+  return word;
+#else
+  return into | (word >> 8 * i & 0xff) << 8 * place;
+#endif
+}
+
 // Byte i of a word, plus kByteBias. NVIDIA's conversions from integers are slow, so there the byte is put in
 // a float's low bits.
 inline constexpr float kByteBias = kSubGroup == 32 ? 0x1p23f : 0;
 XPUNORM_INLINE float biased_byte(uint32_t word, int i) {
-#ifdef __NVPTX__
-  asm("prmt.b32 %0, %0, 0x4b000000, %1;" : "+r"(word) : "r"(0x7650 + i));
-  return float_of(word);
-#else
-  return float(word >> 8 * i & 0xff) + kByteBias;
-#endif
+  const float byte = word >> 8 * i & 0xff;
+  return kByteBias ? float_of(with_byte(0x4b000000, 0, word, i)) : byte;
+}
+
+// Half of nibble i of a word, plus kNibbleBias: it is put just below a float's exponent.
+inline constexpr float kNibbleBias = 8;
+XPUNORM_INLINE float biased_nibble(uint32_t word, int i) {
+  return float_of(with_byte(0x41000000, 2, (i % 2 ? word >> 1 : word << 3) & 0x78787878, i / 2));
 }
 
 // Byte i of a word as float8_e4m3fn, over 256: its bits as a float16's. A carry out of NaN's fills the
@@ -38,7 +50,7 @@ XPUNORM_INLINE float read_number(Type type, const void* base, int64_t index) {
 
 // The scale and the zero point of one group of a quantised weight, which is `values * scale`.
 class Quantisation {
-  float whole_ = 0, rest_ = 0;  // what is taken from a biased byte, in two steps so that the first is exact
+  float whole_ = 0, rest_ = 0;  // what is taken from a biased code, in two steps so that the first is exact
 
   static XPUNORM_INLINE bool has_rest() {
     return type::zero_point() != Type::absent && (type::zero_point() <= Type::float64 || is_float8());
@@ -51,19 +63,29 @@ class Quantisation {
   Quantisation() = default;
   XPUNORM_INLINE Quantisation(const ProductArgs& w, int row, int k) {
     const uint32_t group = option::group() ? uint32_t(k) / option::group() : 0;
-    scale =
-        load<float, 1>(type::weight_scale(), w.weight_scale, row * w.scale_row + group * w.scale_group)[0];
+    const auto index = [&](uint32_t down, uint32_t along)
+                           XPUNORM_LAMBDA { return row * down + group * along; };
+    scale = load<float, 1>(type::weight_scale(), w.weight_scale, index(w.scale_row, w.scale_group))[0];
     rest_ = is_packed() ? 8 : 0;
     if (type::zero_point() != Type::absent)
-      rest_ = read_number(type::zero_point(), w.zero_point, row * w.zero_row + group * w.zero_group);
-    whole_ = kByteBias + (is_packed() ? 0 : 128) + (has_rest() ? 0 : rest_);
+      rest_ = read_number(type::zero_point(), w.zero_point, index(w.zero_row, w.zero_group));
+    if (is_packed()) scale *= 2, rest_ *= 0.5f;
+    whole_ = (is_packed() ? kNibbleBias : kByteBias + 128) + (has_rest() ? 0 : rest_);
     if (is_float8()) scale *= 256, rest_ *= 0x1p-8f;
   }
 
-  XPUNORM_INLINE Chunk of_nibbles(uint32_t word) const {
-    const auto biased =
-        generate<kChunk>([&](int i) { return biased_byte(word >> i % 2 * 4 & 0x0f0f0f0f, i / 2); });
-    return less_rest(biased - whole_);
+  static XPUNORM_INLINE Chunk biased_nibbles(uint32_t word) {
+    return generate<kChunk>([&](int i) { return biased_nibble(word, i); });
+  }
+  XPUNORM_INLINE Chunk of_nibbles(uint32_t word) const { return less_rest(biased_nibbles(word) - whole_); }
+
+  // dot(x, of_nibbles(word)), with one subtraction and not eight. The bias is small, and so costs only two
+  // bits.
+  XPUNORM_INLINE float dot_nibbles(const Chunk& x, uint32_t word) const {
+    const Chunk biased = biased_nibbles(word);
+    float total = -(has_rest() ? whole_ + rest_ : whole_) * sum(x);
+    repeat<kChunk>([&](int i) { total = x[i] * biased[i] + total; });
+    return total;
   }
 
   XPUNORM_INLINE Chunk of_bytes(uint32_t low, uint32_t high) const {
@@ -130,6 +152,11 @@ class Piece {
     if (type::weight() == Type::float16)
       return generate<kChunk>([&](int i) { return unpack(Type::float16, words_, i); });
     return generate<kChunk>([&](int i) { return unpack(Type::bfloat16, words_, i); });
+  }
+
+  XPUNORM_INLINE float times(const Chunk& x, int chunk) const {
+    if (kAligned && (chunk >= 2 || is_packed())) return group_.dot_nibbles(x, words_[chunk]);
+    return dot(x, values(chunk));
   }
 
   // As a matrix engine takes it.

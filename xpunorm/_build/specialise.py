@@ -21,13 +21,18 @@ def specialise_spirv(image: bytes, constants: Mapping[str, int]) -> bytes:
     return spirv.Module(image).with_constants(_values(constants))
 
 
-def specialise_ptx(image: bytes, constants: Mapping[str, int], group_size: int, resident_groups: int) -> bytes:
-    """Also caps the registers, so that `resident_groups` work-groups fit on a multiprocessor."""
+def specialise_ptx(image: bytes, constants: Mapping[str, int], group_size: int, resident_groups: int, local_bytes: int = 0) -> bytes:
+    """Also caps the registers, so that `resident_groups` work-groups fit on a multiprocessor.
+
+    With `local_bytes`, that is all the local memory that is kept. The rest serves as cache.
+    """
     values = _values(constants)
     text = re.sub(r"XPUNORM_CONSTANT_(\d+)", lambda match: str(values[int(match[1])]), image.decode())
     if constants.get("native_fp8"):
         text = text.replace(".version 8.0", ".version 8.1").replace(".target sm_80", ".target sm_89")
     text = text.replace("XPUNORM_SM89", "" if constants.get("native_fp8") else "//")
+    if local_bytes:
+        text = re.sub(r"(\.shared \.align \d+ \.b8 \S+\[)\d+", rf"\g<1>{local_bytes}", text)
     bounds = f".maxntid {group_size}, 1, 1\n"
     if resident_groups:
         bounds += f".minnctapersm {resident_groups}\n"

@@ -1,5 +1,6 @@
 """A GEMM's weight as its kernels address it: plain, 8-bit or 4-bit."""
 
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,6 +41,8 @@ def format_of(layouts: Layouts, names: Product) -> Format:
     if names.scale not in layouts:
         return Format(weight.dtype)
     scale, zero_point = layouts[names.scale], layouts.get(names.zero_point)
+    if any(sum(map(operator.mul, each.shape, each.strides)) >= 2**32 for each in (scale, zero_point) if each):
+        raise Unsupported(f"it takes scales and zero points that span less than {2**32} elements")
     group = in_features(weight.dtype, weight.shape[-1]) // scale.shape[1] if scale.shape[1] > 1 else 0
     return Format(weight.dtype, scale.dtype, zero_point and zero_point.dtype, group)
 

@@ -29,6 +29,7 @@ class KernelCall:
     resident: int = 0  # work-groups that should fit on an NVIDIA multiprocessor; 0 leaves it open
     access_bytes: int = 0  # what the plan promises of each access to a row
     tensors: dict[str, str] | None = None  # for each pointer; None: the tensor of the pointer's own name
+    local_bytes: int = 0  # NVIDIA: what it uses of its local memory, as its constants decide; 0 for all
     wide_loads: int = 0  # a GEMM of few rows: the reads of 16 bytes, of weights and input, that the plan promises
 
     def __str__(self) -> str:
@@ -57,7 +58,9 @@ class KernelCall:
         if path is None:
             raise Unsupported(f"{self.kernel.file(self.target)} is missing or damaged; run `xpunorm build`")
         if self.target.format == "ptx":
-            return specialise.specialise_ptx(path.read_bytes(), self.constants, self.group_size, self.resident)
+            return specialise.specialise_ptx(
+                path.read_bytes(), self.constants, self.group_size, self.resident, self.local_bytes
+            )
         return specialise.specialise_spirv(path.read_bytes(), self.constants)
 
     @property

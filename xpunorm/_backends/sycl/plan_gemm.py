@@ -1,6 +1,7 @@
 """Plans a fused GEMM: a pure function from a task and a device's limits to kernels and geometry."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
 import torch
@@ -11,7 +12,7 @@ from ..._core.dtypes import dtype_name
 from ..._core.errors import require
 from ..._core.matrices import GemmTask
 from ..._core.sizes import divide_up
-from ..._schema.abi import CHUNK, ENGINE_DEPTH
+from ..._schema.abi import CHUNK, ENGINE_DEPTH, SUM_PADDING
 from ..plan import Config, Plan, Planner, Settings, is_power_of_two, next_power_of_two
 from . import gemm_calls
 from .kernel_call import KernelCall
@@ -75,7 +76,7 @@ def takes_many_rows(task: GemmTask, limits: Limits) -> bool:
 
 
 def fuses_by_rule(task: GemmTask, limits: Limits) -> bool:
-    """Few rows after a norm, on a GPU. Nothing has been timed on Intel's, so there the matrix engine waits for a tuning entry."""
+    """Few rows after a norm, on a GPU. Nothing has been timed on Intel's, so their matrix engine waits for tuning."""
     most = _ENGINE_ROWS if limits.kind == "nvidia" and engine_can_run(task, limits) else _PLAIN_ROWS
     return limits.kind != "cpu" and task.norm_first and task.m <= most and task.aligned
 
@@ -113,19 +114,22 @@ def _plain_config(task: GemmTask, limits: Limits) -> GemmConfig:
     if limits.kind == "intel":  # where a wider piece leaves registers for fewer columns
         wide = task.quantised or task.format.dtype.itemsize == 4
         return _few_rows(task, limits, image, image.columns // (2 if wide and image.columns > 4 else 1), 1, 8)
-    # The more columns, the less of the work on the input falls to each weight.
-    return _few_rows(task, limits, image, image.columns if task.quantised else min(image.columns, 8), 1, 8)
+    # The more columns, the less of the work on the input falls to each weight; the fewer, the more evenly it spreads.
+    return _few_rows(task, limits, image, min(image.columns, 8 if task.quantised or task.m > 1 else 4), 1, 4)
+
+
+def _with_resident(config: GemmConfig, sub_groups: int) -> GemmConfig:
+    """With the registers of so many on a multiprocessor. Left to itself, the assembler puts off reads to save some."""
+    return replace(config, resident=max(1, sub_groups // (config.splits * config.across)))
 
 
 def _engine_config(task: GemmTask, limits: Limits) -> GemmConfig:
     narrow, wide = _images(limits, ENGINE)
-    if (
-        limits.kind == "nvidia"
-    ):  # with 16 rows, a narrow tile reads as much of the input and the residual as of the weight
-        image = wide if task.m > 8 and sum(task.ns) >= wide.columns * limits.compute_units else narrow
-    else:
+    if limits.kind != "nvidia":  # where unpacking leaves registers for fewer columns
         image = narrow if task.quantised else wide
-    return _few_rows(task, limits, image, image.columns, 2, 8)
+        return _few_rows(task, limits, image, image.columns, 1, 8)
+    splits = 4 if sum(task.ns) >= 2 * narrow.columns * limits.compute_units else 8
+    return _with_resident(_few_rows(task, limits, narrow, narrow.columns, 2, splits), 16)
 
 
 def _many_config(task: GemmTask, limits: Limits, across: int | None = None) -> GemmConfig:
@@ -156,37 +160,25 @@ def migrated(task: GemmTask, limits: Limits, settings: Settings) -> Settings:
     return {**asdict(_default(task, limits, bool(settings["matrix"]))), **settings}
 
 
-def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
-    on_nvidia, found = limits.kind == "nvidia", []
-    if task.m > _ENGINE_ROWS and takes_many_rows(task, limits):
-        shapes = [_many_config(task, limits, across) for across in (None, 2, 4)]
-        if on_nvidia:
-            return [replace(shapes[0], resident=resident) for resident in (1, 2)]
-        return [replace(config, prefetch=ahead) for config in shapes for ahead in (0, 2, 3)]
-    images = _images(limits, ENGINE) if engine_can_run(task, limits) else []
-    images += [_plain_image(task, limits)] if task.m <= _PLAIN_ROWS or not images else []
-    for image, share, accesses, splits in itertools.product(images, (1, 2, 4), (2, 4), (4, 8, 16)):
+def _few_rows_tiles(task: GemmTask, limits: Limits, image: GemmImage) -> Iterator[GemmConfig]:
+    for share, accesses, splits in itertools.product((1, 2, 4), (2, 4), (4, 8) if image.matrix else (2, 4, 8)):
         config = _few_rows(task, limits, image, image.columns // share, accesses, splits)
         if next((each for each in _images(limits, image.loop) if _holds(each, config, limits)), None) is image:
-            found.append(config)
-            # Sub-groups side by side share the input in their cache.
-            if (
-                image.matrix
-                and task.m > 8
-                and config.across == 1
-                and 2 * config.splits <= _most_sub_groups(image, limits)
-            ):
-                found.append(replace(config, across=2))
-    if not on_nvidia:
-        return found if limits.kind == "cpu" else [*found, *(replace(config, prefetch=1) for config in found)]
-    usual = [
-        config for config in dict.fromkeys(found) if config.splits * config.across in (4, 8) and config.accesses < 4
-    ]
-    capped = [
-        replace(config, resident=(16 if task.quantised or task.m > 8 else 24) // (config.splits * config.across))
-        for config in usual
-    ]
-    return [*found, *capped, *(replace(config, prefetch=1) for config in usual[::2])]
+            yield config
+
+
+def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
+    on_nvidia = limits.kind == "nvidia"
+    if task.m > _ENGINE_ROWS and takes_many_rows(task, limits):
+        shapes = [_many_config(task, limits, across) for across in (None, 2, 4)]
+        return [replace(config, prefetch=ahead) for config in shapes for ahead in (0, 2, 3, 6)]
+    engine = engine_can_run(task, limits) and task.m > 1
+    images = _images(limits, ENGINE) if engine else []
+    images += [] if engine and (on_nvidia or task.m > _PLAIN_ROWS) else [_plain_image(task, limits)]
+    found = [config for image in images for config in _few_rows_tiles(task, limits, image)]
+    if on_nvidia:
+        return [*found, *(_with_resident(config, count) for config in found for count in (16, 24))]
+    return found if limits.kind == "cpu" else [*found, *(replace(config, prefetch=1) for config in found)]
 
 
 def _holds(image: GemmImage, config: GemmConfig, limits: Limits) -> bool:
@@ -247,6 +239,13 @@ def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[KernelCall]
         groups=0,
         group_size=sub_groups * limits.sub_group,
         resident=min(config.resident, _NVIDIA_SUB_GROUPS // sub_groups),
+        local_bytes=0
+        if config.down
+        else 4
+        * (
+            image.sub_groups * image.rows
+            + config.splits * config.tile_rows * (config.across * config.tile_columns + SUM_PADDING)
+        ),
         wide_loads=_wide_loads(task, config, limits) if image.loop in (PLAIN, ENGINE) else 0,
     )
     return gemm_calls.gemm(task, template, image.loop == MANY, limits)

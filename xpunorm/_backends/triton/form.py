@@ -9,6 +9,7 @@ class Quantisation(NamedTuple):
     KIND: str = ""  # "int8", "fp8" or "int4"; empty for a weight that is not quantised
     GROUP: int = 0  # elements that share a scale; 0 for a whole row
     ZERO: str = ""  # the zero point's type, if there is one: "float", or an integer dtype's name
+    NVIDIA: bool = False  # the instructions of an H100 may be used
 
 
 class Form(NamedTuple):

@@ -27,7 +27,7 @@ class GemmConfig(TileConfig):
     descriptors: int = 0  # 1 loads the tiles through tensor descriptors, where the device and the operands allow it
 
 
-def _quantisation(format: Format) -> Quantisation:
+def _quantisation(format: Format, limits: Limits) -> Quantisation:
     if format.scale is None:
         return Quantisation()
     zero = (
@@ -37,14 +37,15 @@ def _quantisation(format: Format) -> Quantisation:
         if format.zero_point.is_floating_point
         else dtype_name(format.zero_point)
     )
-    return Quantisation(QUANTISED_WEIGHTS[dtype_name(format.dtype)], format.group, zero)
+    kind = QUANTISED_WEIGHTS[dtype_name(format.dtype)]
+    return Quantisation(kind, format.group, zero, limits.kind == "cuda" and limits.native_fp8)
 
 
 def dequantising(task: WeightTask, limits: Limits) -> Plan[KernelCall]:
     tile = 512 if limits.intel else 4096
     depth = min(max(next_power_of_two(task.k), 2), 512)
     values: dict[str, object] = {"strides": (task.pitch, *group_strides(task.layouts, PRODUCTS[0]))}
-    values |= {"n": task.n, "k": task.k, "Q": _quantisation(task.format), "ROWS": tile // depth, "DEPTH": depth}
+    values |= {"n": task.n, "k": task.k, "Q": _quantisation(task.format, limits), "ROWS": tile // depth, "DEPTH": depth}
     programs = divide_up(task.n, tile // depth) * divide_up(task.k, depth)
     return Plan([KernelCall("weights", "dequantise", {name: name for name in task.layouts}, values, programs, 4)])
 
@@ -106,7 +107,7 @@ def norm_first(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Kerne
         f"strides{at}": (pitches[at], *group_strides(task.layouts, each)) for at, each in enumerate(task.products)
     }
     values |= {"pitches": (task.pitches["input"], task.pitches.get("residual", 0)), "tiles": tiles}
-    values |= {"ns": (*task.ns, 0, 0, 0)[:MAX_WEIGHTS], "Q": _quantisation(task.format), "GLU": task.spec.glu}
+    values |= {"ns": (*task.ns, 0, 0, 0)[:MAX_WEIGHTS], "Q": _quantisation(task.format, limits), "GLU": task.spec.glu}
     values |= {"SUM": task.spec.sum_dtype, "DTYPE": task.dtype, "NARROW": _scales_in_bfloat16(task, config, limits)}
     return Plan([*calls, _call(task, config, tensors, values, tiles, pitches[0])], scratch)
 

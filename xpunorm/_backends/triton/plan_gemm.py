@@ -8,7 +8,7 @@ from ..._core.matrices import GemmTask
 from ..plan import Plan, Planner, next_power_of_two
 from . import gemm_calls
 from .gemm_calls import GemmConfig
-from .kernel_call import IntelCore, KernelCall, Limits, check_config
+from .kernel_call import INTEL_LANES, IntelCore, KernelCall, Limits, check_config
 
 _SMALLEST_TILE = 16  # what tl.dot needs in each dimension
 _EPILOGUE_BYTES = 8192  # of shared memory, kept free of the stages
@@ -40,11 +40,16 @@ def _shared_bytes(task: GemmTask, config: GemmConfig) -> int:
 
 def _can_take_one_row(task: GemmTask) -> bool:
     """In plain arithmetic, with `rows` 1."""
-    return task.quantised and task.aligned
+    return task.norm_first and task.aligned
+
+
+def _one_row(task: GemmTask, columns: int, warps: int, lanes: int = 32) -> GemmConfig:
+    """Each thread reads 16 bytes of each column. `columns` counts both of a gate's weights."""
+    return GemmConfig(1, columns // (2 if task.spec.glu else 1), warps * lanes * task.format.per_access, warps, 1)
 
 
 def fuses_by_rule(task: GemmTask, limits: Limits) -> bool:
-    """Few rows after a norm, on a GPU. Nothing has been timed on Intel's, so there the matrix engine waits for a tuning entry."""
+    """Few rows after a norm, on a GPU. Nothing has been timed on Intel's, so their matrix engine waits for tuning."""
     if limits.kind == "cpu" or not task.norm_first or not task.aligned:
         return False
     if limits.intel:
@@ -89,11 +94,7 @@ def _intel_tiles(task: GemmTask, core: IntelCore) -> list[GemmConfig]:
     if task.steps or task.adds:  # a second product, or converting the weight, takes registers
         few = many = ((16, 32, 32 if core.multiplies and task.dtype.itemsize == 2 else 16, 16), *few[:1])
     found = [GemmConfig(*tile, stages=1) for tile in (few if task.m <= 16 else many)]
-    return (
-        [GemmConfig(1, 4, 64 * task.format.per_access, 8, 1), *found]
-        if task.m == 1 and _can_take_one_row(task)
-        else found
-    )
+    return [_one_row(task, 4, 4, INTEL_LANES), *found] if task.m == 1 and _can_take_one_row(task) else found
 
 
 def _preferred(task: GemmTask, limits: Limits) -> GemmConfig:
@@ -101,12 +102,12 @@ def _preferred(task: GemmTask, limits: Limits) -> GemmConfig:
     if limits.intel:
         return replace(_intel_tiles(task, limits.intel)[0], sweep=sweep)
     if task.m == 1 and _can_take_one_row(task):
-        return GemmConfig(1, 4 if task.spec.glu else 8, 128 * task.format.per_access, 4, 1)
+        return _one_row(task, *((8, 2) if task.quantised else (4, 4)))
     if task.dtype.itemsize == 4:  # without the matrix engine, large tiles only spill
         return GemmConfig(16 if task.m <= 16 else 64, 64, 32, 4, 3, sweep)
     if task.m <= 16:
         columns = 128 if sweep else 64 if sum(task.ns) >= 32 * limits.compute_units else 32
-        stages = 3 if sum(task.ns) > 128 * limits.compute_units else 4
+        stages = 3 if task.spec.glu or sum(task.ns) > 128 * limits.compute_units else 4
         columns //= 2 if task.spec.glu else 1
         return GemmConfig(16, columns, 128 if sweep else 256, 4, stages, sweep)
     if task.steps or task.adds:
@@ -145,10 +146,8 @@ def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
     if limits.intel:
         found = _intel_tiles(task, limits.intel)
     elif task.m == 1 and _can_take_one_row(task):
-        shapes = itertools.product((4, 8, 16), (32, 64, 128), (2, 4))
-        found += [
-            GemmConfig(1, columns, pieces * task.format.per_access, warps, 1) for columns, pieces, warps in shapes
-        ]
+        shapes = itertools.product((4, 8, 16) if task.quantised else (2, 4, 8), (1, 2, 4))
+        found = [*(_one_row(task, *shape) for shape in shapes), *([] if task.quantised else found)]
     if task.m > 32 and task.norm_first:
         found += [replace(config, prescale=1) for config in found]
     elif task.m > 32:
@@ -162,9 +161,9 @@ def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
 
 def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[KernelCall]:
     check_config(config, limits, config.stages, depth=config.depth, warps=config.warps)
-    if config.rows == 1 and task.quantised and not task.aligned:  # an entry does not know this call's alignment
+    if config.rows == 1 and task.norm_first and not task.aligned:  # an entry does not know this call's alignment
         config = default_config(task, limits)
-    if config.rows == 1 and task.quantised:
+    if config.rows == 1 and task.norm_first:
         least = task.format.per_access
         require(config.depth >= least, f"depth must be at least {least}, got {config.depth}")
     else:

@@ -93,7 +93,10 @@ def _norm_first(kept: _Kept, saved: Tensors, grads: Tensors) -> route.Arguments:
             results[each.bias] = grad.sum(0)
         if wanted.keys() & {"input", "residual", "norm_weight"}:
             weight = dequantise.dense(saved, each, dtype, kept.backend)
-            total = grad @ weight if total is None else torch.addmm(total, grad, weight)
+            if total is not None and kept.spec.sum_dtype == torch.float32 != dtype:  # as precise as the sum
+                total = total.float() + grad @ weight
+            else:
+                total = grad @ weight if total is None else torch.addmm(total, grad, weight)
             del weight
     del again["out"]
     if total is None:

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from .gemm import Source, add_product, add_squares, factor, load_tiles, read_source, row_rstd, rstd_of
+from .one_row import multiply_one_row
 from .steps import activation, narrow, read, round_to, shrink_factor, write
-from .weights import group_of, quantised_tile, rows_of, value_of
+from .weights import quantised_tile, rows_of
 
 
 @triton.jit
@@ -59,51 +60,6 @@ def _multiply(
 
 
 @triton.jit
-def _add_words(sums, words, x, zero, Q, FIRST: tl.constexpr, STEP: tl.constexpr):
-    """Adds the products of values FIRST, FIRST + STEP and so on of each word. `x` has those along its last axis."""
-    if x.shape[3] == 1:
-        BITS: tl.constexpr = 4 if Q.KIND == "int4" else 8
-        value = value_of((words >> FIRST * BITS) & ((1 << BITS) - 1), zero, Q)
-        return tl.fma(value, tl.reshape(x, (1, x.shape[1], 4)), sums)
-    else:
-        even, odd = tl.split(tl.reshape(x, (1, x.shape[1], 4, x.shape[3] // 2, 2)))
-        sums = _add_words(sums, words, even, zero, Q, FIRST, 2 * STEP)
-        return _add_words(sums, words, odd, zero, Q, FIRST + STEP, 2 * STEP)
-
-
-@triton.jit
-def _add_pieces(sums, weight, x, first, k, Q):
-    """A piece is 16 bytes of a row, which one thread reads, and which share a scale. `first` is each one's k."""
-    PER_WORD: tl.constexpr = x.shape[3]
-    at = (first // (4 * PER_WORD))[:, :, None] * 4 + tl.arange(0, 4)[None, None, :]
-    pointers = weight.data.to(tl.pointer_type(tl.int32))[:, :, None] + at
-    words = tl.load(tl.multiple_of(pointers, (1, 1, 16)), (first < k)[:, :, None], other=0)
-    scale, zero = group_of(weight, first, k, Q)
-    zero = zero[:, :, None]
-    return tl.fma(_add_words(tl.zeros(words.shape, tl.float32), words, x, zero, Q, 0, 1), scale[:, :, None], sums)
-
-
-@triton.jit
-def _multiply_one_row(source, weight, up, norm_weight, k, weight_offset, Q, SUM: tl.constexpr, DEPTH: tl.constexpr):
-    """As `_multiply`, for quantised weights, in plain arithmetic. The engine would need each weight converted twice."""
-    PER_WORD: tl.constexpr = 8 if Q.KIND == "int4" else 4
-    PIECES: tl.constexpr = DEPTH // (4 * PER_WORD)
-    sums = tl.zeros((weight.data.shape[0], PIECES, 4), tl.float32)
-    up_sums, squares = sums, tl.zeros((1, DEPTH), tl.float32)
-    for start in range(0, k, DEPTH):
-        at = start + tl.arange(0, DEPTH)[None, :]
-        x = read_source(source, at, at < k, SUM)
-        squares = tl.fma(x, x, squares)
-        if norm_weight is not None:
-            x *= factor(tl.load(norm_weight + at, at < k, other=0.0), weight_offset)
-        x, first = tl.reshape(x, (1, PIECES, 4, PER_WORD)), start + 4 * PER_WORD * tl.arange(0, PIECES)[None, :]
-        sums = _add_pieces(sums, weight, x, first, k, Q)
-        if up is not None:
-            up_sums = _add_pieces(up_sums, up, x, first, k, Q)
-    return tl.sum(tl.sum(sums, 2), 1)[None, :], tl.sum(tl.sum(up_sums, 2), 1)[None, :], tl.sum(squares, 1)[:, None]
-
-
-@triton.jit
 def _products(
     source, live, weight, up, described, norm_weight, residual_out, number, tiles, k, eps, weight_offset, Q,
     SUM: tl.constexpr, DTYPE: tl.constexpr, NARROW: tl.constexpr, EVEN: tl.constexpr, DEPTH: tl.constexpr,
@@ -117,7 +73,7 @@ def _products(
         if tl.min(rstd) == 0:
             rstd = tl.where(rstd == 0, row_rstd(source, k, shrink_factor(tl.float32), eps, SUM, 32), rstd)
     if live.shape[0] == 1:
-        y, y_up, squares = _multiply_one_row(source, weight, up, norm_weight, k, weight_offset, Q, SUM, DEPTH)
+        y, y_up, squares = multiply_one_row(source, weight, up, norm_weight, k, weight_offset, Q, SUM, DEPTH)
     else:
         y, y_up, squares = _multiply(
             source, live, weight, up, described, norm_weight, rstd if EARLY else None, k, weight_offset, Q,

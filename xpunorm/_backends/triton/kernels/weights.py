@@ -32,6 +32,13 @@ def group_of(weight, at, k, Q):
 
 
 @triton.jit
+def unbiased(biased, zero, Q):
+    """From 2^23 plus an integer code, and plus 128 if that is signed. A whole zero point joins the bias exactly."""
+    BIAS: tl.constexpr = 2.0**23 + (128 if Q.KIND == "int8" else 0)
+    return biased - BIAS - zero if Q.ZERO == "float" else biased - (zero + BIAS)
+
+
+@triton.jit
 def value_of(code, zero, Q):
     """Of codes, as int32, less their zero point. A code goes into a float's bits, since conversions are slow."""
     if Q.KIND == "fp8":  # as a float16, it is 256 times too small. A carry out of NaN's bits fills the exponent
@@ -39,12 +46,7 @@ def value_of(code, zero, Q):
         bits = (magnitude | ((magnitude + 1) & 0x80)) << 7 | (code & 0x80) << 8
         return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256 - zero
     else:
-        SIGN: tl.constexpr = 0x80 if Q.KIND == "int8" else 0
-        biased = (code ^ (0x4B000000 + SIGN)).to(tl.float32, bitcast=True)
-        if Q.ZERO == "float":
-            return biased - (2.0**23 + SIGN) - zero
-        else:  # a whole zero point joins the bias exactly
-            return biased - (zero + (2.0**23 + SIGN))
+        return unbiased((code ^ (0x4B000080 if Q.KIND == "int8" else 0x4B000000)).to(tl.float32, bitcast=True), zero, Q)
 
 
 @triton.jit
