@@ -61,7 +61,9 @@ class Loop(NamedTuple):
 
 def _multiplying_loop(assembly: str) -> Loop:
     """From the last label before the first `dpas`, that a later jump goes back to."""
-    lines = [text for line in assembly.splitlines() if (text := line.partition("//")[0].strip())]
+    # Panther Lake's listing names a block load only in its comment.
+    code = re.sub(r"send\.ugm.*//.*\b(load_block2d\.)", r"\1", assembly)
+    lines = [text for line in code.splitlines() if (text := line.partition("//")[0].strip())]
     products = [at for at, line in enumerate(lines) if re.search(r"\bdpas\.", line)]
     labels = {line[:-1]: at for at, line in enumerate(lines) if line.endswith(":")}
     spans = [

@@ -67,6 +67,7 @@ template <Type Element, int Rows, int Columns, int SubGroups>
 class ManyRowsTile {
   using Part = Fragment<Element>;
   static constexpr int kStages = 3, kRowQuads = kEngineDepth / kChunk;
+  static constexpr int kBurst = 128;  // the elements of a row that a copy brings into the cache
   static constexpr int kItems = SubGroups * kSubGroup, kCopies = 4;  // each item's, of a stage
   static constexpr int kCopyRows = kItems / kRowQuads, kStageQuads = kCopies * kItems;
   static_assert(SubGroups == 8 && 4 * Rows == 2 * kCopyRows && Columns == kCopyRows);
@@ -81,10 +82,13 @@ class ManyRowsTile {
   // The epilogue would otherwise wait for each of its rows in turn.
   static XPUNORM_INLINE void fetch_residual(const GemmArgs& args, const Block& block, int block_row) {
     const int row = smaller<int>(block_row + uint32_t(local_id()) / 2, args.m - 1);
-    const int column =
-        smaller<int>(block.first_column + uint32_t(local_id()) % 2 * Columns, block.product(0).n - 1);
     const int64_t start = block.batch * args.residual_batch + row * args.residual_pitch;
-    Operand<float, 1>{type::residual(), args.residual, start}.fetch_soon(column);
+    repeat<Columns / kChunk>([&](int i) {
+      const int column = block.first_column + uint32_t(local_id()) % 2 * Columns + i * kChunk;
+      if (i % 2 && type::residual() != Type::float32) return;
+      Operand<float, 1>{type::residual(), args.residual, start}.fetch_soon(
+          smaller(column, block.product(0).n - 1));
+    });
   }
 
  public:
@@ -121,11 +125,13 @@ class ManyRowsTile {
       await_copies<kStages - 2>();
       barrier();  // which also ends the reads of the stage that is now filled again
       copy(stage == 0 ? kStages - 1 : stage - 1, k + (kStages - 1) * kEngineDepth);
-      if (const int ahead = k + option::prefetch() * 2 * kEngineDepth; option::prefetch() && ahead < args.k) {
-        if (k % (2 * kEngineDepth) == 0 && lane % 2 == 0)  // a line is two steps of a row
-          prefetch((Global<char>*)(pick(lane % 4, sources[0], sources[1]) + ahead));
+      if (option::prefetch() && k % kBurst == 0) {
+        repeat<4>([&](int i) {  // a prefetch brings 32 bytes
+          const int ahead = k + option::prefetch() * kBurst + Part::lane_quad() * 3 * kChunk + i % 2 * 16;
+          if (ahead + Part::lane_quad() * kChunk < args.k) prefetch((Global<char>*)(sources[i / 2] + ahead));
+        });
       }
-      if (k == larger(args.k - 4 * kEngineDepth, 0)) fetch_residual(args, block, block_row);
+      if (k == larger(args.k - 2 * kEngineDepth, 0)) fetch_residual(args, block, block_row);
       repeat<kEngineDepth / 16>([&](int step) {
         Local<Quad>* const inputs = stages + stage * kStageQuads + place(input_row, 2 * step + lane / 16);
         Local<Quad>* const weights =

@@ -113,10 +113,8 @@ class ManyRowsTile {
 
   // Every row begins a cache line, and a step is one line. A compiler that sees so needs no arithmetic for a
   // load.
-  static XPUNORM_INLINE uintptr_t line(Global<T>* row, uint32_t step) {
-    constexpr uintptr_t kLine = kEngineDepth * sizeof(T);
-    return (uintptr_t(row) + step * kLine) & -kLine;
-  }
+  static constexpr uintptr_t kLine = kEngineDepth * sizeof(T);
+  static XPUNORM_INLINE uintptr_t first_line(Global<T>* row) { return uintptr_t(row) & -kLine; }
 
   // Intel's load makes its pointer generic, and forgets the alignment of one that was not.
   template <class Matrix>
@@ -134,15 +132,15 @@ class ManyRowsTile {
     spell_out<kDown * kAcross>(
         [&](int at) { joint_matrix_fill(sub_group(), totals_[at / kAcross][at % kAcross], 0.0f); });
     const auto input_rows = [&](int row) XPUNORM_LAMBDA {
-      return global<T>(args.input) + Input<true>(args, block).start(tile_row + row);
+      return first_line(global<T>(args.input) + Input<true>(args, block).start(tile_row + row));
     };
     const auto weight_rows = [&](int half, int row, int count) XPUNORM_LAMBDA {
       const ProductArgs w = block.product(half);
       const int first = smaller(block.weight_row(half) + row, w.n - count);
-      return global<T>(w.weight) + block.batch * args.weight_batch + first * w.pitch;
+      return first_line(global<T>(w.weight) + block.batch * args.weight_batch + first * w.pitch);
     };
-    const auto inputs = generate<kDown>([&](int i) { return input_rows(i * E::kM); });
-    const auto weights = generate<kAcross>([&](int j) { return weight_rows(j % 2, j / 2 * E::kN, E::kN); });
+    auto inputs = generate<kDown>([&](int i) { return input_rows(i * E::kM); });
+    auto weights = generate<kAcross>([&](int j) { return weight_rows(j % 2, j / 2 * E::kN, E::kN); });
 
     // The sub-groups that will read some lines share the work of asking for them, a line to each lane.
     constexpr int kInputRuns = Rows / kSubGroup, kWeightRuns = Columns / kSubGroup;
@@ -159,22 +157,24 @@ class ManyRowsTile {
     uint32_t step = 0;
     XPUNORM_NO_UNROLL
     do {  // a way round this loop would make the compiler keep a second copy of the totals
-      const auto fetch_soon = [&](Global<T>* row, bool wanted) XPUNORM_LAMBDA {
+      const auto fetch_soon = [&](uintptr_t row, bool wanted) XPUNORM_LAMBDA {
         if (wanted && option::prefetch())
-          prefetch((Global<char>*)line(row, smaller(step + option::prefetch(), steps - 1)));
+          prefetch((Global<char>*)(row + smaller(step + option::prefetch(), steps - 1) * kLine));
       };
       spell_out<kInputRuns>([&](int i) { fetch_soon(input_runs[i], i * option::across() < kInputRuns); });
       spell_out<kWeightRuns>([&](int j) { fetch_soon(weight_runs[j], j * option::down() < kWeightRuns); });
       spell_out<kEngineDepth / E::kK>([&](int part) {
         typename E::Left left[kDown];
-        spell_out<kDown>([&](int i) { load_part(left[i], line(inputs[i], step), part, args.input_pitch); });
+        spell_out<kDown>([&](int i) { load_part(left[i], inputs[i], part, args.input_pitch); });
         spell_out<kAcross>([&](int j) {
           typename E::Right right;
-          load_part(right, line(weights[j], step), part, block.product(j % 2).pitch);
+          load_part(right, weights[j], part, block.product(j % 2).pitch);
           spell_out<kDown>(
               [&](int i) { joint_matrix_mad(sub_group(), totals_[i][j], left[i], right, totals_[i][j]); });
         });
       });
+      spell_out<kDown>([&](int i) { inputs[i] += kLine; });
+      spell_out<kAcross>([&](int j) { weights[j] += kLine; });
     } while (++step < steps);
   }
 

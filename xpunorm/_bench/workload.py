@@ -112,7 +112,7 @@ def ours(work: Workload, **options: object) -> Op:
 
     def run(d: Data) -> tuple[Tensor, ...]:
         if settings.get("inplace"):  # on copies, made once, so that the other implementations find the data as it was
-            d = copies[id(d)] = copies.get(id(d)) or {name: tensor.clone() for name, tensor in d.items()}
+            d = copies.get(id(d)) or copies.setdefault(id(d), {name: tensor.clone() for name, tensor in d.items()})
         result = function(**{labels.get(name, name): tensor for name, tensor in d.items()}, **settings, **options)
         return tuple(each for each in result if each is not None) if isinstance(result, tuple) else (result,)
 

@@ -97,6 +97,7 @@ def _few_rows(task: GemmTask, limits: Limits, image: GemmImage, columns: int, ac
     spanning = divide_up(task.ns[0], columns)
     spans = not task.norm_first and spanning <= most and task.suits_whole_rows(rows, limits.compute_units)
     across = spanning if spans else 1
+    splits += steps % splits > 0 and steps % (splits + 1) == 0  # so that none is idle in the last step
     splits = max(1, min(splits, steps, most // across))
     accesses = min(accesses, _most_accesses(task, image), next_power_of_two(divide_up(steps, splits)))
     splits = divide_up(steps, accesses * divide_up(steps, accesses * splits))  # the fewest that need no more steps
@@ -112,10 +113,12 @@ def _plain_config(task: GemmTask, limits: Limits) -> GemmConfig:
     if limits.kind == "cpu":
         return _few_rows(task, limits, image, image.columns, 1, 2)
     if limits.kind == "intel":  # where a wider piece leaves registers for fewer columns
-        wide = task.quantised or task.format.dtype.itemsize == 4
-        return _few_rows(task, limits, image, image.columns // (2 if wide and image.columns > 4 else 1), 1, 8)
+        wide = task.format.packed or (image.rows == 1 and (task.quantised or task.format.dtype.itemsize == 4))
+        return _few_rows(task, limits, image, max(2, image.columns // (1 + wide)), 1, 8)
     # The more columns, the less of the work on the input falls to each weight; the fewer, the more evenly it spreads.
-    return _few_rows(task, limits, image, min(image.columns, 8 if task.quantised or task.m > 1 else 4), 1, 4)
+    if task.format.packed or task.m > 1:
+        return _few_rows(task, limits, image, image.columns, 1, 2 if task.m == 1 else 4)
+    return _with_resident(_few_rows(task, limits, image, min(image.columns, 4), 1, 2 if task.quantised else 4), 24)
 
 
 def _with_resident(config: GemmConfig, sub_groups: int) -> GemmConfig:
@@ -161,7 +164,9 @@ def migrated(task: GemmTask, limits: Limits, settings: Settings) -> Settings:
 
 
 def _few_rows_tiles(task: GemmTask, limits: Limits, image: GemmImage) -> Iterator[GemmConfig]:
-    for share, accesses, splits in itertools.product((1, 2, 4), (2, 4), (4, 8) if image.matrix else (2, 4, 8)):
+    for share, accesses, splits in itertools.product(
+        (1, 2, 4), (2, 4), (4, 8) if image.matrix else (1, 2, 4) if limits.kind == "nvidia" else (2, 4, 8)
+    ):
         config = _few_rows(task, limits, image, image.columns // share, accesses, splits)
         if next((each for each in _images(limits, image.loop) if _holds(each, config, limits)), None) is image:
             yield config
@@ -171,7 +176,7 @@ def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
     on_nvidia = limits.kind == "nvidia"
     if task.m > _ENGINE_ROWS and takes_many_rows(task, limits):
         shapes = [_many_config(task, limits, across) for across in (None, 2, 4)]
-        return [replace(config, prefetch=ahead) for config in shapes for ahead in (0, 2, 3, 6)]
+        return [replace(config, prefetch=ahead) for config in shapes for ahead in range(4)]
     engine = engine_can_run(task, limits) and task.m > 1
     images = _images(limits, ENGINE) if engine else []
     images += [] if engine and (on_nvidia or task.m > _PLAIN_ROWS) else [_plain_image(task, limits)]

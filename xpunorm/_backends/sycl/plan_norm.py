@@ -40,6 +40,8 @@ def _family(task: NormTask) -> str:
 def _elements(task: NormTask, limits: Limits) -> int:
     """Per vector. The CPU's compiler makes vectors across work-items, and only of scalar accesses."""
     per_access = 1 if task.real == torch.float64 or limits.kind == "cpu" else task.vector
+    if limits.kind == "intel" and task.rotation and "positions" in task.layouts and "grad_out" in task.layouts:
+        per_access = min(per_access, ACCESS_BYTES // task.layouts["grad_out"].dtype.itemsize)  # or Max would spill
     return per_access * catalog.accesses(_family(task))
 
 

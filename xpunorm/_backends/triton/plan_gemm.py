@@ -102,7 +102,8 @@ def _preferred(task: GemmTask, limits: Limits) -> GemmConfig:
     if limits.intel:
         return replace(_intel_tiles(task, limits.intel)[0], sweep=sweep)
     if task.m == 1 and _can_take_one_row(task):
-        return _one_row(task, *((8, 2) if task.quantised else (4, 4)))
+        few = sum(task.ns) < 64 * limits.compute_units
+        return _one_row(task, 8, 1 + few if task.quantised else 4)
     if task.dtype.itemsize == 4:  # without the matrix engine, large tiles only spill
         return GemmConfig(16 if task.m <= 16 else 64, 64, 32, 4, 3, sweep)
     if task.m <= 16:
@@ -146,7 +147,7 @@ def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
     if limits.intel:
         found = _intel_tiles(task, limits.intel)
     elif task.m == 1 and _can_take_one_row(task):
-        shapes = itertools.product((4, 8, 16) if task.quantised else (2, 4, 8), (1, 2, 4))
+        shapes = itertools.product((4, 8, 16) if task.quantised else (2, 4, 8), (1, 2) if task.quantised else (1, 2, 4))
         found = [*(_one_row(task, *shape) for shape in shapes), *([] if task.quantised else found)]
     if task.m > 32 and task.norm_first:
         found += [replace(config, prescale=1) for config in found]
