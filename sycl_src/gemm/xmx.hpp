@@ -142,27 +142,20 @@ class ManyRowsTile {
     auto inputs = generate<kDown>([&](int i) { return input_rows(i * E::kM); });
     auto weights = generate<kAcross>([&](int j) { return weight_rows(j % 2, j / 2 * E::kN, E::kN); });
 
-    // The sub-groups that will read some lines share the work of asking for them, a line to each lane.
-    constexpr int kInputRuns = Rows / kSubGroup, kWeightRuns = Columns / kSubGroup;
-    const auto input_runs = generate<kInputRuns>([&](int i) {
-      return input_rows(uint32_t(i * option::across() + block.across) % kInputRuns * kSubGroup +
-                        sub_group_lane());
-    });
-    const auto weight_runs = generate<kWeightRuns>([&](int j) {
-      const int run = uint32_t(j * option::down() + block.down) % kWeightRuns;
-      return weight_rows(run % 2, run / 2 * kSubGroup + sub_group_lane(), 1);
-    });
+    // Sub-groups that will read the same lines share the work of asking for them, two lines to each lane.
+    static_assert(Rows == 2 * kSubGroup && Columns == 4 * kSubGroup);
+    const int lane = sub_group_lane();
+    const uintptr_t own_input = input_rows(block.across % 2 * kSubGroup + lane);
+    const uintptr_t other = option::across() == 1
+                                ? input_rows(kSubGroup + lane)
+                                : weight_rows(block.down % 2, block.down / 2 % 2 * kSubGroup + lane, 1);
 
     const uint32_t steps = args.k / kEngineDepth;
     uint32_t step = 0;
     XPUNORM_NO_UNROLL
     do {  // a way round this loop would make the compiler keep a second copy of the totals
-      const auto fetch_soon = [&](uintptr_t row, bool wanted) XPUNORM_LAMBDA {
-        if (wanted && option::prefetch())
-          prefetch((Global<char>*)(row + smaller(step + option::prefetch(), steps - 1) * kLine));
-      };
-      spell_out<kInputRuns>([&](int i) { fetch_soon(input_runs[i], i * option::across() < kInputRuns); });
-      spell_out<kWeightRuns>([&](int j) { fetch_soon(weight_runs[j], j * option::down() < kWeightRuns); });
+      if (const uintptr_t ahead = smaller(step + option::prefetch(), steps - 1) * kLine; option::prefetch())
+        prefetch((Global<char>*)(own_input + ahead)), prefetch((Global<char>*)(other + ahead));
       spell_out<kEngineDepth / E::kK>([&](int part) {
         typename E::Left left[kDown];
         spell_out<kDown>([&](int i) { load_part(left[i], inputs[i], part, args.input_pitch); });
