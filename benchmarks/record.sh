@@ -6,6 +6,7 @@ set -euo pipefail
 stem=${1:?give the results file, without .json}
 shift
 "${PYTHON:-python3}" -m xpunorm bench --suite first-call host memory --output "$stem-host.json" "$@"
-"${PYTHON:-python3}" -m xpunorm bench --suite rms family widths awkward few-rows scaling gemm --output "$stem.json" "$@"
+"${PYTHON:-python3}" -m xpunorm bench --suite rms family widths awkward few-rows scaling --output "$stem.json" "$@"
 "${PYTHON:-python3}" -m xpunorm bench --suite steps --output "$stem-steps.json" "$@"
+"${PYTHON:-python3}" -m xpunorm bench --suite gemm decoding quantised --no-compile --output "$stem-gemm.json" "$@"
 "${PYTHON:-python3}" "$(dirname "$0")/model.py" --output "$stem-model.json" "$@"

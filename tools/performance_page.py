@@ -24,8 +24,8 @@ def _source(name: str) -> str:
     return f"{document['device']}; {versions}; commit {document['commit']}; {document['date']}; {link}."
 
 
-def _suite(*names: str) -> list[KernelResult]:
-    found = {results.workload_of(record): record for record in _read("h100")["kernels"]}
+def _suite(*names: str, file: str = "h100") -> list[KernelResult]:
+    found = {results.workload_of(record): record for record in _read(file)["kernels"]}
     return [found[work] for name in names for work in SUITES[name]]
 
 
@@ -40,9 +40,15 @@ def render() -> str:
         "Odd and very wide rows, views, few rows, and many": results.kernel_table(
             _suite("awkward", "few-rows", "scaling")
         ),
-        "Fused GEMMs": "Shapes are M x K x N, and the floor is the bare `F.linear`.\n"
-        "A backend's own column is `fuse=None`.\n"
-        f"`linear_rms_norm` takes and returns a residual.\n\n{results.kernel_table(_suite('gemm'))}",
+        "Decoding": f"{_source('h100-gemm')}\n\n"
+        "Shapes are M x K x N, where N counts all of a layer's weights. The floor is one bare `F.linear` for each\n"
+        "weight, as a model calls them, and ours also does the add, the norm and any gate. A backend's own column is\n"
+        f"`fuse=None`.\n\n{results.kernel_table(_suite('decoding', file='h100-gemm'))}",
+        "Decoding with quantised weights": "The floor is still that of bfloat16 weights, so 0.40x is 2.5 times as fast. 8-bit weights have a scale\n"
+        "for each row, and 4-bit ones a scale and a zero point for each 128 elements. torch's int4 kernel does only the\n"
+        f"products.\n\n{results.kernel_table(_suite('quantised', file='h100-gemm'))}",
+        "Fused GEMMs with one weight": "`linear_rms_norm` takes and returns a residual.\n\n"
+        + results.kernel_table(_suite("gemm", file="h100-gemm")),
         "Host time and memory": f"{_source('h100-host')}\n\n{results.overhead_table(_read('h100-host')['overheads'])}",
         "A 1B Llama": f"{_source('h100-model')}\n\n{results.overhead_table(_read('h100-model')['overheads'])}",
         "The CPU device": f"{_source('cpu')}\n\n{results.kernel_table(_read('cpu')['kernels'])}\n\n"
