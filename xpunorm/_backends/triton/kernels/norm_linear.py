@@ -29,7 +29,7 @@ def _multiply(
     up_sums = sums
     # A thread holds 8 neighbours, so adding those moves no data. A tall tile needs the registers that it saves.
     squares = tl.zeros((ROWS, DEPTH // 8 if ROWS > 64 else DEPTH), tl.float32)
-    SQUARED_AS_IS: tl.constexpr = early_rstd is None and norm_weight is None and SUM is None
+    SQUARED_AS_IS: tl.constexpr = (early_rstd is None and norm_weight is None) and SUM is None
     for start in range(0, k, DEPTH):
         at = start + tl.arange(0, DEPTH)
         inside = tl.full((DEPTH,), True, tl.int1) if EVEN else at < k

@@ -49,14 +49,33 @@ def _value(words, zero, Q, AT: tl.constexpr):
 
 
 @triton.jit
-def _add_words(sums, words, x, zero, Q, FIRST: tl.constexpr, STEP: tl.constexpr):
-    """Adds the products of values FIRST, FIRST + STEP and so on of each word. `x` has those along its last axis."""
-    if x.shape[1] == 1:
-        return tl.fma(_value(words, zero, Q, FIRST), tl.reshape(x, (1, x.shape[0])), sums)
+def _even_and_odd(x):
+    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+
+
+@triton.jit
+def _add_two(sums, words, x, zero, Q, FIRST: tl.constexpr, STEP: tl.constexpr):
+    """Adds the products of values FIRST and FIRST + STEP of each word. `x` has those along its last axis."""
+    even, odd = _even_and_odd(x)
+    sums = tl.fma(_value(words, zero, Q, FIRST), tl.reshape(even, (1, x.shape[0])), sums)
+    return tl.fma(_value(words, zero, Q, FIRST + STEP), tl.reshape(odd, (1, x.shape[0])), sums)
+
+
+@triton.jit
+def _add_four(sums, words, x, zero, Q, FIRST: tl.constexpr, STEP: tl.constexpr):
+    """Likewise. Triton 3.4 takes no function that calls itself."""
+    even, odd = _even_and_odd(x)
+    sums = _add_two(sums, words, even, zero, Q, FIRST, 2 * STEP)
+    return _add_two(sums, words, odd, zero, Q, FIRST + STEP, 2 * STEP)
+
+
+@triton.jit
+def _add_words(sums, words, x, zero, Q):
+    if x.shape[1] == 4:
+        return _add_four(sums, words, x, zero, Q, 0, 1)
     else:
-        even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-        sums = _add_words(sums, words, even, zero, Q, FIRST, 2 * STEP)
-        return _add_words(sums, words, odd, zero, Q, FIRST + STEP, 2 * STEP)
+        even, odd = _even_and_odd(x)
+        return _add_four(_add_four(sums, words, even, zero, Q, 0, 2), words, odd, zero, Q, 1, 2)
 
 
 @triton.jit
@@ -92,7 +111,7 @@ def _add_pieces(sums, pieces, inputs, Q):
     for i in tl.static_range(4):
         if Q.KIND == "int4":  # once for a word, and not once for each value
             own = tl.fma(-(zero * 0.5 + NIBBLE_BIAS), tl.sum(inputs[i], 1)[None, :], own)
-        own = _add_words(own, words[i], inputs[i], zero, Q, 0, 1)
+        own = _add_words(own, words[i], inputs[i], zero, Q)
     return tl.fma(own, scale * 2 if Q.KIND == "int4" else scale, sums)
 
 
