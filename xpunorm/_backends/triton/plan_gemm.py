@@ -43,6 +43,11 @@ def _can_take_one_row(task: GemmTask) -> bool:
     return task.norm_first and task.aligned
 
 
+def _can_hold_one_row(task: GemmTask, core: IntelCore) -> bool:
+    """A lane holds all the inputs that 16 bytes of a quantised weight meet, which the smaller registers cannot."""
+    return _can_take_one_row(task) and (core.lane_words >= 128 or not task.quantised)
+
+
 def _one_row(task: GemmTask, columns: int, warps: int, lanes: int = 32) -> GemmConfig:
     """Each thread reads 16 bytes of each column. `columns` counts both of a gate's weights."""
     return GemmConfig(1, columns // (2 if task.spec.glu else 1), warps * lanes * task.format.per_access, warps, 1)
@@ -53,7 +58,7 @@ def fuses_by_rule(task: GemmTask, limits: Limits) -> bool:
     if limits.kind == "cpu" or not task.norm_first or not task.aligned:
         return False
     if limits.intel:
-        return task.m == 1 and _can_take_one_row(task)
+        return task.m == 1 and _can_hold_one_row(task, limits.intel)
     return task.m <= (16 if limits.kind == "cuda" and task.dtype.itemsize == 2 else 4)
 
 
@@ -92,9 +97,13 @@ def _intel_tiles(task: GemmTask, core: IntelCore) -> list[GemmConfig]:
     else:
         few = many = ((16, 32, 16 if last else 32, 32), (16, 32, 16, 16), (32, 32, 16, 32))
     if task.steps or task.adds:  # a second product, or converting the weight, takes registers
-        few = many = ((16, 32, 32 if core.multiplies and task.dtype.itemsize == 2 else 16, 16), *few[:1])
+        depth = 32 if core.multiplies and task.dtype.itemsize == 2 else 16
+        few = many = ((16, 32, depth, 16) if core.lane_words >= 128 else (16, 16, 16, 16), *few[:1])
     found = [GemmConfig(*tile, stages=1) for tile in (few if task.m <= 16 else many)]
-    return [_one_row(task, 4, 4, INTEL_LANES), *found] if task.m == 1 and _can_take_one_row(task) else found
+    if task.m > 1 or not _can_hold_one_row(task, core):
+        return found
+    one = _one_row(task, 2 if task.format.packed else 4, 4, INTEL_LANES)
+    return [one if core.lane_words >= 128 else replace(one, warps=16), *found]
 
 
 def _preferred(task: GemmTask, limits: Limits) -> GemmConfig:
