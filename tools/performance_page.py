@@ -44,9 +44,10 @@ def render() -> str:
         "Shapes are M x K x N, where N counts all of a layer's weights. The floor is one bare `F.linear` for each\n"
         "weight, as a model calls them, and ours also does the add, the norm and any gate. A backend's own column is\n"
         f"`fuse=None`.\n\n{results.kernel_table(_suite('decoding', file='h100-gemm'))}",
-        "Decoding with quantised weights": "The floor is still that of bfloat16 weights, so 0.40x is 2.5 times as fast. 8-bit weights have a scale\n"
-        "for each row, and 4-bit ones a scale and a zero point for each 128 elements. torch's int4 kernel does only the\n"
-        f"products.\n\n{results.kernel_table(_suite('quantised', file='h100-gemm'))}",
+        "Decoding with quantised weights": "The floor is still that of bfloat16 weights, so 0.40x is 2.5 times as\n"
+        "fast. 8-bit weights have a scale for each row, and 4-bit ones a scale and a zero point for each 128\n"
+        "elements. torch's int4 kernel does only the products.\n\n"
+        + results.kernel_table(_suite("quantised", file="h100-gemm")),
         "Fused GEMMs with one weight": "`linear_rms_norm` takes and returns a residual.\n\n"
         + results.kernel_table(_suite("gemm", file="h100-gemm")),
         "Host time and memory": f"{_source('h100-host')}\n\n{results.overhead_table(_read('h100-host')['overheads'])}",
