@@ -71,7 +71,7 @@ def call(runtime):
 
 
 def test_the_launcher_turns_on_indirect_access_itself(runtime, log, call):
-    runtime.kernel(replace(call, constants=call.constants | {"silu": 1}), absent_gpu.queue())  # one that no case has
+    runtime.kernel(replace(call, constants=call.constants | {"gated": 1}), absent_gpu.queue())  # one that no case has
     log.launches()
     *_, newest = log.kernels.values()
     assert newest["indirect"] == [EVERY_KIND_OF_MEMORY] * 2  # the runtime's call, and ours

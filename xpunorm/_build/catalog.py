@@ -125,7 +125,6 @@ GEMM_IMAGES = {
         GemmImage(PLAIN, 1, 16, 16),
         GemmImage(PLAIN, 4, 8, 16),
         GemmImage(ENGINE, 16, 32, 16, 4),
-        GemmImage(ENGINE, 16, 64, 8, 2),
         GemmImage(MANY, 32, 64, 8),
     ),
 }

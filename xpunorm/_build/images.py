@@ -43,6 +43,7 @@ def _unit(kernels: list[Kernel]) -> str:
 def _tidy_ptx(text: str) -> str:
     # DPC++ adds a copy of each kernel for launches with a global offset, which the driver would compile too.
     text = re.sub(r"^\.weak \.entry \w+_with_offset\(.*?^}$", "", text, flags=re.MULTILINE | re.DOTALL)
+    text = re.sub(r"\s*(//.*)?\n\s*", "\n", text)  # comments and indents, which are a tenth of the packed size
     return text.replace(".weak .entry", ".visible .entry")
 
 

@@ -127,9 +127,9 @@ def _with_resident(config: GemmConfig, sub_groups: int) -> GemmConfig:
 
 
 def _engine_config(task: GemmTask, limits: Limits) -> GemmConfig:
-    narrow, wide = _images(limits, ENGINE)
+    narrow, *_ = images = _images(limits, ENGINE)
     if limits.kind != "nvidia":  # where unpacking leaves registers for fewer columns
-        image = narrow if task.quantised else wide
+        image = narrow if task.quantised else images[-1]
         return _few_rows(task, limits, image, image.columns, 1, 8)
     splits = 4 if sum(task.ns) >= 2 * narrow.columns * limits.compute_units else 8
     return _with_resident(_few_rows(task, limits, narrow, narrow.columns, 2, splits), 16)
