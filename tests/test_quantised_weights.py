@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing._internal.two_tensor import TwoTensor
 
 import xpunorm as X
 from xpunorm._runtime import observe
@@ -87,8 +88,13 @@ def test_any_other_subclass_runs_its_own_linear(backend, device):
     x, m = torch.randn(2, 16, device=device), torch.randn(8, 16, device=device)
     out = X.rms_norm_linear(x, None, m.as_subclass(Doubling), backend=backend)
     torch.testing.assert_close(out, 2 * F.rms_norm(x, (16,)) @ m.T)
-    with pytest.raises(RuntimeError, match=r"fuse=True.*Doubling"):
-        X.rms_norm_linear(x, None, m.as_subclass(Doubling), fuse=True, backend=backend)
+
+
+def test_a_subclass_that_only_wraps_its_tensors_can_be_fused(kernels, device):
+    x, m = torch.randn(2, 16, device=device), torch.randn(8, 16, device=device)
+    out = X.rms_norm_linear(x, None, TwoTensor(m, 2 * m), fuse=True, backend=kernels)
+    wanted = F.rms_norm(x, (16,)) @ m.T
+    torch.testing.assert_close((out.a, out.b), (wanted, 2 * wanted), atol=1e-4, rtol=1e-4)
 
 
 def test_a_weight_that_scales_its_input_is_not_taken_apart():

@@ -108,9 +108,9 @@ def _with_subclasses(call: GemmCall, shared: route.Arguments, pairs: Pairs) -> O
         parts.append((weight if found is None else found, bias))
     input, trains = shared["input"], _trains(shared)
     if call.fuse:
-        if others := [type(weight).__name__ for weight, _ in parts if weights.has_own_linear(weight)]:
+        if whole := [type(weight).__name__ for weight, _ in parts if weights.is_torchaos(weight)]:
             raise RuntimeError(
-                f"{call.op}: fuse=True cannot read a weight that has a linear of its own, got {others[0]}"
+                f"{call.op}: fuse=True takes only weight-only tensors of torchao, and this {whole[0]} is not"
             )
         return _on_our_ops(call, shared, parts)
     if isinstance(input, Tensor) and not any(weights.has_own_linear(weight) for weight, _ in parts):
