@@ -48,6 +48,13 @@ def _gated(call: GemmCall, gate: Tensor, up: Tensor) -> list[Tensor]:
     return [norm(glu, {"input": up, "gate": gate})["out"]]
 
 
+def _ungated(call: GemmCall) -> GemmCall:
+    """Spelled out, since torch 2.8 cannot trace `_replace`."""
+    return GemmCall(
+        call.op, call.eps, call.weight_offset, None, call.fuse, call.backend, residual_dtype=call.residual_dtype
+    )
+
+
 def _outputs(launches: list[Tensors]) -> Outputs:
     outs = [out for results in launches for name, out in results.items() if name != "residual_out"]
     return outs, launches[0].get("residual_out")
@@ -64,7 +71,7 @@ def _on_our_ops(call: GemmCall, shared: route.Arguments, pairs: Pairs, only_fuse
     # As a whole, so that an error gives a weight's place among all, and comes before any launch.
     if (apart or len(launches) > 1) and not nested.is_nested(shared):
         validate.gemm_spec(checks.with_numbers(call), _arguments(shared, _all_names(pairs), pairs), dtype)
-    results = entry.run(call._replace(glu=None, out_dtype=None) if apart else call, launches, dtype, only_fused)
+    results = entry.run(_ungated(call) if apart else call, launches, dtype, only_fused)
     outs, total = _outputs(results) if results else ([], None)
     return _gated(call, *outs) if apart and outs else outs, total
 
