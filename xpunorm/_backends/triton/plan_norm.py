@@ -74,6 +74,8 @@ def _intel_config(task: NormTask, limits: Limits, core: IntelCore, per_lane: int
     streamed = task.stage == "forward" and padded > widest
     columns = widest // 4 if streamed else min(padded, widest)
     rows = _rows(min(fewest_warps * per_warp, columns * fewest_warps * INTEL_LANES), columns)
+    if task.rotation and task.stage == "backward" and task.real == torch.float64 and core.lane_words < 128:
+        rows = max(1, rows // 2)  # a pair of doubles in each lane is already too much
     if streamed:
         per_warp = INTEL_LANES * max(2 if task.rotation else 1, per_lane // 2)
     warps = min(limits.max_warps, max(fewest_warps, rows * columns // per_warp))
