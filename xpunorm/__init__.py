@@ -2,6 +2,8 @@
 
 from . import _public_ops, _released, nn  # noqa: F401  (the first two define torch.ops.xpunorm)
 from ._core.program import Explanation
+from ._integrations.graph.backends import fusions
+from ._integrations.graph.report import FusionReport
 from ._integrations.patch.patching import PatchReport, patch, unpatch
 from ._runtime.observe import explain
 from ._runtime.selection import available_backends, use_backend
@@ -25,10 +27,11 @@ from .functional import (
 )
 
 # Which is what their pickles then name.
-Explanation.__module__ = PatchReport.__module__ = QuantizedWeight.__module__ = __name__
+Explanation.__module__ = FusionReport.__module__ = PatchReport.__module__ = QuantizedWeight.__module__ = __name__
 
 __all__ = [
     "Explanation",
+    "FusionReport",
     "PatchReport",
     "Quantized",
     "QuantizedWeight",
@@ -37,6 +40,7 @@ __all__ = [
     "add_rms_norm_linear",
     "available_backends",
     "explain",
+    "fusions",
     "gated_rms_norm",
     "glu",
     "layer_norm",

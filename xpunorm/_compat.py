@@ -8,7 +8,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -166,6 +166,89 @@ def is_xpu_build() -> bool:
 
 def allow_repeated_compiled_backwards() -> None:
     importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
+
+
+def _symbolic_shapes() -> Any:  # noqa: ANN401
+    """Which takes a second to import."""
+    return importlib.import_module("torch.fx.experimental.symbolic_shapes")
+
+
+def always_holds(condition: bool | torch.SymBool) -> bool:
+    """Whether it does for every size that a graph serves. Asking adds no guard."""
+    return condition if isinstance(condition, bool) else _symbolic_shapes().statically_known_true(condition)
+
+
+def traced_size(size: int | torch.SymInt) -> int | None:
+    """What it was in the call that was traced, with no guard added. None if it depends on a tensor's values."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def size_formula(size: torch.SymInt) -> object:
+    """An int if it is constant."""
+    formula = size.node.expr
+    return int(formula) if formula.is_number else formula
+
+
+def is_plain_fake(value: object) -> bool:
+    """Whether it stands for a tensor that is no subclass's, and that no transform has wrapped."""
+    return type(value) is FakeTensor
+
+
+def without_guards(fake: torch.Tensor) -> AbstractContextManager[object]:
+    shapes = fake.fake_mode.shape_env  # type: ignore[attr-defined]
+    return nullcontext() if shapes is None else shapes.suppress_guards()
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Which its views share. A tensor that has no storage of its own, such as a wrapping subclass, gives its base's id."""
+    if is_plain_fake(tensor) and tensor.layout == torch.strided:
+        return tensor.untyped_storage()._cdata
+    return id(tensor if tensor._base is None else tensor._base)
+
+
+def written_arguments(op: object) -> list[tuple[int, str]] | None:
+    """The places and names of those that a registered op may write. None if `op` is no such op."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [each for name in op.overloads() for each in written_arguments(getattr(op, name)) or ()]
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    return [(at, each.name) for at, each in enumerate(op._schema.arguments) if each.is_write]
+
+
+def may_be_written(tensor: torch.Tensor) -> bool:
+    """Since it was made. A tensor of inference mode keeps no count."""
+    return tensor.is_inference() or tensor._version > 0
+
+
+def writes_unseen(target: object) -> bool:
+    """Whether it is Dynamo's call of a user's Triton kernel, whose writes no tensor counts."""
+    return isinstance(target, torch._ops.HigherOrderOperator) and "mutation" in target.name()
+
+
+def is_checkpoint(target: object) -> bool:
+    """Whether it is what Dynamo makes of `torch.utils.checkpoint`: a call of a subgraph, which is its first argument."""
+    return isinstance(target, torch._ops.HigherOrderOperator) and target.name() == "tag_activation_checkpoint"
+
+
+def checkpoint_context(subgraph: torch.fx.GraphModule) -> Callable[[], object] | None:
+    """The user's `context_fn`."""
+    return subgraph.meta.get("_checkpoint_context_fn")
+
+
+def uncompiled(model: Callable[..., object]) -> Callable[..., object]:
+    """What `torch.compile` was given, if it made this."""
+    return getattr(model, "_orig_mod", None) or getattr(model, "_torchdynamo_orig_callable", model)
+
+
+def with_ample_recompiles() -> AbstractContextManager[object]:
+    """Past its usual limit for one function, Dynamo runs that uncompiled."""
+    config = importlib.import_module("torch._dynamo.config")
+    return config.patch(recompile_limit=config.accumulated_recompile_limit)
+
+
+def inductor(mode: str | None, options: Mapping[str, object] | None) -> Callable[..., Callable[..., object]]:
+    """As a backend, with those arguments of `torch.compile`."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
 
 
 def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:

@@ -94,6 +94,17 @@ def available_backends(device: torch.device | str | int) -> list[str]:
 
 
 @contextlib.contextmanager
+def no_scope() -> Iterator[None]:
+    """As outside any `use_backend`."""
+    previous = scoped(None)
+    _ambient.name = None
+    try:
+        yield
+    finally:
+        _ambient.name = previous
+
+
+@contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Runs this thread's calls that have no `backend=`, and later their backwards, on `name`."""
     check_name(name, "use_backend: name")

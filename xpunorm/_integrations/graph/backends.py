@@ -1,0 +1,65 @@
+"""The two backends that `torch.compile` finds by entry point, and `fusions`."""
+
+import contextvars
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch.fx import GraphModule
+
+from ... import _compat
+from ..._runtime import selection
+from . import checkpoints, report
+from .passes import rewrite
+from .report import FusionReport
+
+Compiled = Callable[..., object]
+_reports: contextvars.ContextVar[list[FusionReport] | None] = contextvars.ContextVar("reports", default=None)
+
+
+def xpunorm(
+    module: GraphModule,
+    inputs: Sequence[object],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Compiled:
+    """Rewrites the graph to our ops, and runs it as it is."""
+    if mode or options:
+        warnings.warn('backend="xpunorm" ignores mode and options, which are for "xpunorm_inductor"', stacklevel=2)
+    found = rewrite(module)
+    checkpoints.restore_random_state(module)
+
+    def run(*arguments: object) -> object:
+        if (reports := _reports.get()) is not None:
+            reports.append(found)
+        return module.forward(*arguments)
+
+    return run
+
+
+def xpunorm_inductor(
+    module: GraphModule,
+    inputs: Sequence[object],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Compiled:
+    """Rewrites the graph to our ops, and has Inductor compile what is left."""
+    inductor = _compat.inductor(mode, options)
+    rewrite(module)
+    with selection.no_scope():  # nothing guards this graph on `use_backend`, so its ops ask in each call
+        return inductor(module, inputs)
+
+
+def fusions(model: Callable[..., object], /, *args: object, **kwargs: object) -> FusionReport:
+    """Calls `model(*args, **kwargs)` once with `backend="xpunorm"`, and says what ran fused and what did not."""
+    if not callable(model):
+        raise TypeError(f"fusions: model must be a torch.nn.Module or a function, got {type(model).__name__}")
+    token = _reports.set(reports := [])
+    try:
+        with _compat.with_ample_recompiles():
+            torch.compile(_compat.uncompiled(model), backend=xpunorm)(*args, **kwargs)
+    finally:
+        _reports.reset(token)
+    return report.combined(reports)

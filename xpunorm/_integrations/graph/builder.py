@@ -1,0 +1,75 @@
+"""Makes the nodes of a replacement, with their fake values. They wait at the graph's end until they are accepted."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from ... import _compat
+from .nodes import Argument, call
+from .values import VALUE, Size, Value, constant, shape, tensors_in, value
+
+Path = tuple[int, ...]  # to a result, through the tuples that a call returns
+Like = tuple[Sequence[Size], torch.dtype]
+
+
+class Builder:
+    def __init__(self, graph: Graph, sizes: Mapping[object, Node]) -> None:
+        self._graph, self._sizes = graph, sizes
+        self.nodes: list[Node] = []
+
+    def _add(self, target: Callable[..., object] | str, args: Argument, kwargs: Argument, fake: Value) -> Node:
+        with self._graph.inserting_before(next(iter(reversed(self._graph.nodes)))):
+            node = self._graph.create_node(
+                "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
+            )
+        node.meta[VALUE] = fake
+        self.nodes.append(node)
+        return node
+
+    def torch(self, target: Callable[..., object] | str, *args: Argument) -> Node:
+        """A function of torch's, or a tensor's method by its name."""
+        fakes = map_arg(args, value)
+        with _compat.without_guards(tensors_in(fakes)[0]):
+            return self._add(target, args, {}, call(target, tuple(fakes), {}))
+
+    def index(self, node: Node, index: Argument) -> Node:
+        return self.torch(operator.getitem, node, index)
+
+    def size(self, node: Node, dim: int) -> Node | int:
+        size = shape(node)[dim]
+        if (known := constant(size)) is not None:
+            return known
+        return self._sizes.get(_compat.size_formula(size)) or self.torch("size", node, dim)  # type: ignore[arg-type]
+
+    def permuted(self, node: Node, order: Sequence[int]) -> Node:
+        """A node that has fewer dimensions gets them in front first, as in broadcasting."""
+        for _ in range(len(order) - len(shape(node))):
+            node = self.torch("unsqueeze", node, 0)
+        return self.torch("permute", node, list(order))
+
+    def ours(
+        self, function: Callable[..., object], arguments: Mapping[str, Argument], results: Mapping[Path, Like]
+    ) -> list[Node]:
+        """A call of one of our functions, and a node for each of its results."""
+        source = value(next(each for each in arguments.values() if isinstance(each, Node)))
+        made = {(): self._add(function, (), dict(arguments), None)} | dict[Path, Node]()
+        for path, (sizes, dtype) in results.items():
+            for depth in range(1, len(path) + 1):
+                if path[:depth] not in made:
+                    made[path[:depth]] = self._add(
+                        operator.getitem, (made[path[: depth - 1]], path[depth - 1]), {}, None
+                    )
+            with _compat.without_guards(source):
+                made[path].meta[VALUE] = source.new_empty(sizes, dtype=dtype)
+        return [made[path] for path in results]
+
+    def discard(self) -> None:
+        for node in reversed(self.nodes):
+            self._graph.erase_node(node)
+
+
+def like(node: Node) -> Like:
+    return shape(node), value(node).dtype

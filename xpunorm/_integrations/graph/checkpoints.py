@@ -1,0 +1,35 @@
+"""Activation checkpoints, for a graph that runs as it is.
+
+Dynamo's node for one recomputes without the random state, since Inductor makes its random ops repeatable by other
+means. Run as it is, its dropout would get another mask in the backward, and the gradients would be wrong.
+"""
+
+import torch.utils.checkpoint
+from torch.fx import GraphModule, Node
+
+from ... import _compat
+from .effects import subgraph
+from .nodes import Argument
+
+
+def nodes_in(module: GraphModule) -> list[Node]:
+    return [node for node in module.graph.nodes if _compat.is_checkpoint(node.target)]
+
+
+def checkpointed(module: GraphModule, *args: Argument, **options: Argument) -> Argument:
+    if (context := _compat.checkpoint_context(module)) is not None:
+        options["context_fn"] = context
+    return torch.utils.checkpoint.checkpoint(module.forward, *args, **options | {"use_reentrant": False})
+
+
+def restore_random_state(module: GraphModule) -> None:
+    """In every subgraph, whichever op it belongs to."""
+    for each in module.modules():
+        if isinstance(each, GraphModule) and (nodes := nodes_in(each)):
+            for node in nodes:
+                node.target = checkpointed
+            each.recompile()
+
+
+def subgraphs(module: GraphModule) -> list[GraphModule]:
+    return [subgraph(node) for node in nodes_in(module)]

@@ -1,0 +1,53 @@
+"""Our ops give contiguous results. Where the model's had another layout, and something relies on it, this restores it."""
+
+from torch.fx import GraphModule, Node
+
+from .effects import Effects, is_pure, written_by
+from .nodes import first, kind, name
+from .rewriter import STOCK
+from .values import VALUE, inverse, is_tensor, memory_order, value
+
+_READ_STRIDES = ("view", "view_as", "as_strided", "view_as_complex", "stride", "storage_offset", "is_contiguous")
+_ATTENTION = "scaled_dot_product_attention"  # whose dropout does not follow the layout, as that of other ops does
+
+
+def _has_its_own_layout(node: Node) -> bool:
+    """Whatever that of its operands."""
+    if kind(node) in ("ours", "linear", "matmul", "bmm") or name(node) == "contiguous":
+        return True
+    return kind(node) == "cat" and is_tensor(node) and memory_order(value(node)) == list(range(value(node).ndim))
+
+
+def _relied_on(module: GraphModule) -> set[Node]:
+    effects, found = Effects(module), set[Node]()
+    for node in reversed(module.graph.nodes):
+        if name(node) and (written := written_by(node)):
+            found.update(written)
+        elif not is_pure(node) and name(node) != _ATTENTION:
+            found.update(node.all_input_nodes)
+        elif name(node) in _READ_STRIDES or (kind(node) in ("cast", "reshape") and effects.is_written(node)):
+            found.add(first(node))  # the latter is a view or a copy, as the strides allow
+        elif node in found and not _has_its_own_layout(node):
+            found.update(node.all_input_nodes)
+    return found
+
+
+def restore(module: GraphModule) -> None:
+    graph = module.graph
+    changed = [
+        node
+        for node in graph.nodes
+        if STOCK in node.meta and memory_order(node.meta[STOCK]) != memory_order(value(node))
+    ]
+    relied_on = _relied_on(module) if changed else set()
+    for node in filter(relied_on.__contains__, changed):
+        order, users = memory_order(node.meta[STOCK]), list(node.users)
+        with graph.inserting_before(node.next):
+            if order == sorted(order):
+                restored = graph.call_method("contiguous", (node,))
+            else:
+                copy = graph.call_method("contiguous", (graph.call_method("permute", (node, order)),))
+                restored = graph.call_method("permute", (copy, inverse(order)))
+        restored.meta[VALUE] = node.meta[STOCK]
+        for user in users:
+            user.replace_input_with(node, restored)

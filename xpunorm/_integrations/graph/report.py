@@ -1,0 +1,43 @@
+"""What a rewrite did, for `xpunorm.fusions`."""
+
+import re
+from collections import Counter
+from pathlib import PurePath
+from typing import NamedTuple
+
+from torch.fx import Node
+
+_SOURCE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
+_ROOT = re.compile(r"^(getattr\()*[LG]\['\w+'\](\[\d+\])?")
+_WORD = re.compile(r"\w+")
+
+
+class FusionReport(NamedTuple):
+    """It prints as a summary."""
+
+    fused: dict[str, int]  # the name of one of our functions -> how many calls of it the model makes
+    skipped: dict[str, str]  # the place of a norm or a rotation that runs as it did -> why
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count} {name}" for name, count in self.fused.items()) or "nothing fused"
+        examples = {reason: place for place, reason in reversed(self.skipped.items())}
+        reasons = "".join(
+            f"\n  {examples[reason]}{f' and {count - 1} more' if count > 1 else ''}: {reason}"
+            for reason, count in Counter(self.skipped.values()).most_common()
+        )
+        return f"FusionReport: {counts}; {len(self.skipped)} skipped{reasons}"
+
+
+def combined(reports: list[FusionReport]) -> FusionReport:
+    counts = sum((Counter(each.fused) for each in reports), Counter[str]())
+    return FusionReport(dict(counts.most_common()), {k: why for each in reports for k, why in each.skipped.items()})
+
+
+def place(node: Node) -> str:
+    """Such as "layers.0.norm (model.py:12)". After a graph break, a name starts from the module that was running."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    words = _WORD.findall(_ROOT.sub("", paths[-1])) if paths else []
+    module = ".".join(word for word in words if word not in ("_modules", "__dict__", "_orig_mod"))
+    lines = _SOURCE_LINE.findall(node.meta.get("stack_trace") or "")
+    source = f"{PurePath(lines[-1][0]).name}:{lines[-1][1]}" if lines else node.name
+    return f"{module} ({source})" if module else source

@@ -1,0 +1,58 @@
+"""An activation times another tensor: as a norm's gate, or as `glu`."""
+
+from torch.fx import Node
+
+from .... import functional
+from ...._core.spec import GELUS
+from ..builder import like
+from ..nodes import Argument, argument, first, is_light_cast, kind, narrowest, only_user, pairs, private
+from ..rewriter import Refusal, Rewriter
+from ..values import constant, dtype, is_like, shape
+
+_GELUS = {approximate: name for name, approximate in GELUS.items()}
+_OF_A_GATED_NORM = {"input", "weight", "eps", "weight_offset", "group_size", "out_dtype", "backend"}
+
+
+def _activation(node: Node | None) -> str | None:
+    if node is not None and kind(node) == "gelu":
+        return _GELUS.get(argument(node, 1, "approximate", "none"))
+    return kind(node) if kind(node) in ("silu", "sigmoid") else None
+
+
+def norm_gate(norm: Node, activated: Node | None) -> dict[str, Argument] | None:
+    """The arguments of `gated_rms_norm`, if that can be the norm with this gate."""
+    arguments = {name: each for name, each in norm.kwargs.items() if name != "normalized_shape"}
+    fits = norm.target is functional.rms_norm and arguments.keys() <= _OF_A_GATED_NORM
+    if not fits or len(norm.kwargs["normalized_shape"]) > 1 or _activation(activated) not in ("silu", "sigmoid"):  # type: ignore[arg-type]
+        return None
+    if not is_like(activated, norm):
+        return None
+    return arguments | {"gate": narrowest(first(activated)), "activation": _activation(activated)}
+
+
+def before_norms(rewriter: Rewriter) -> None:
+    for norm in rewriter.each(functional.rms_norm):
+        for input, activated in pairs(private(norm.kwargs["input"]), "mul"):
+            if is_like(input, norm) and (arguments := norm_gate(norm, private(activated))):
+                arguments |= {"input": narrowest(input), "gate_first": True}
+                rewriter.call([norm], [arguments["input"]], functional.gated_rms_norm, arguments, {(): like(norm)})
+                break
+
+
+def last_cast(node: Node) -> Node:
+    """The node, or the last of the casts that alone read it."""
+    while (user := only_user(node)) is not None and is_light_cast(user):
+        node = user
+    return node
+
+
+def on_their_own(rewriter: Rewriter) -> None:
+    for product in rewriter.each("mul"):
+        for activated, up in pairs(product, "mul"):
+            if not is_like(up, product) or constant(shape(product)[-1]) is None:  # each width is a kernel of its own
+                continue
+            if (activation := _activation(activated := private(activated))) and is_like(activated, product):
+                out, gate, up = last_cast(product), narrowest(first(activated)), narrowest(up)
+                arguments = {"gate": gate, "up": up, "activation": activation, "out_dtype": dtype(out)}
+                if not isinstance(rewriter.call([out], [gate], functional.glu, arguments, {(): like(out)}), Refusal):
+                    break

@@ -1,0 +1,137 @@
+"""Grows a rotation backwards over the norm before it, and then joins q's with k's."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.fx import Node
+
+from .... import functional
+from ..builder import Builder, like
+from ..nodes import Argument, argument, first, is_light_cast, item, kind, narrowest, only_user, permutation
+from ..rewriter import Build, Refusal, Rewriter
+from ..values import dtype, inverse, is_like, same, shape, value
+
+_TABLES = ("cos", "sin")
+_OF_A_NORM = {"weight": "q_weight", "eps": "eps", "weight_offset": "weight_offset", "backend": "backend"}
+Arguments = dict[str, Argument]
+Growth = tuple[list[Node], Build]  # the rows, and their replacement
+
+
+def _rotated(new: Builder, arguments: Arguments) -> Node:
+    return new.ours(functional.qk_norm_rope, arguments, {(0,): (shape(arguments["q"]), arguments["out_dtype"])})[0]
+
+
+def _with_tables(arguments: Arguments, change: Callable[[Node, int], Node]) -> Arguments:
+    """`change` is also told how many more dimensions the table has for a row than q has."""
+    more = 2 if arguments["sin"] is None else 0
+    return arguments | {name: change(arguments[name], more) for name in _TABLES if arguments[name] is not None}
+
+
+def _before_permutation(arguments: Arguments) -> Growth | None:
+    """Models turn (tokens, heads) round first. Before that, q's and k's rows lie as the kernel wants them."""
+    q = arguments["q"]
+    if kind(q) != "permute" or arguments["norm"] == "all_heads" or (order := permutation(q))[-1] != len(order) - 1:
+        return None
+
+    def build(new: Builder) -> list[Node]:
+        turned = _with_tables(
+            arguments, lambda table, more: new.permuted(table, [*inverse(order), *range(len(order), len(order) + more)])
+        )
+        return [new.permuted(_rotated(new, turned | {"q": first(q)}), order)]
+
+    return [first(q)], build
+
+
+def _norm_arguments(norm: Node) -> Arguments | None:
+    """Those of `qk_norm_rope` that have it do this norm, if nothing else reads that."""
+    if norm.target is not functional.rms_norm or len(norm.users) > 1 or len(norm.kwargs["normalized_shape"]) > 1:  # type: ignore[arg-type]
+        return None
+    own = {name: each for name, each in norm.kwargs.items() if name not in ("input", "normalized_shape", "out_dtype")}
+    return {_OF_A_NORM[name]: each for name, each in own.items()} if own.keys() <= _OF_A_NORM.keys() else None
+
+
+def _over_norm(arguments: Arguments) -> Growth | None:
+    q = arguments["q"]
+    splits = kind(q) == "reshape" and len(q.users) == 1 and same(shape(q)[:-2], shape(first(q))[:-1])
+    norm = first(q) if splits else q
+    if arguments["norm"] is not None or (steps := _norm_arguments(norm)) is None:
+        return None
+    rows = norm.kwargs["input"]
+
+    def build(new: Builder) -> list[Node]:
+        heads = new.torch("unflatten", rows, -1, (-1, new.size(q, -1))) if splits else rows
+        return [_rotated(new, arguments | steps | {"q": heads, "norm": "all_heads" if splits else "head"})]
+
+    return [rows], build
+
+
+def _over_cast(arguments: Arguments) -> Growth | None:
+    rows = narrowest(arguments["q"])
+    return None if rows is arguments["q"] else ([rows], lambda new: [_rotated(new, arguments | {"q": rows})])
+
+
+def _before_concatenation(arguments: Arguments) -> Growth | None:
+    """Text and image tokens have norms of their own, and are joined before the rotation. Each gets its part of it."""
+    q = arguments["q"]
+    if kind(q) != "cat" or len(q.users) > 1 or arguments["norm"] is not None:
+        return None
+    parts, rank = list(first(q)), len(shape(q))
+    dim = argument(q, 1, "dim", 0) % rank - rank
+    if dim == -1 or not all(len(shape(each)) == rank and _norm_arguments(each) is not None for each in parts):
+        return None
+
+    def build(new: Builder) -> list[Node]:
+        rotated, sizes = [], [new.size(each, dim) for each in parts]
+        for at, part in enumerate(parts):
+
+            def own_part(table: Node, more: int, at: int = at) -> Node:
+                is_shared = len(shape(table)) < more - dim or same([shape(table)[dim - more]], [1])
+                return table if is_shared else new.index(new.torch("split_with_sizes", table, sizes, dim - more), at)
+
+            rotated.append(_rotated(new, _with_tables(arguments, own_part) | {"q": part}))
+        return [new.torch(torch.cat, rotated, dim)]
+
+    return parts, build
+
+
+_GROWTHS = (_over_norm, _before_permutation, _over_cast, _before_concatenation)
+
+
+def _grow(rewriter: Rewriter, rotation: Node) -> bool:
+    if (out := item(rotation, 0)) is None or rotation.kwargs["k"] is not None:
+        return False
+    arguments = dict(rotation.kwargs)
+    if (user := only_user(out)) is not None and is_light_cast(user) and is_like(user, out):
+        cast = arguments | {"out_dtype": dtype(user)}
+        if not isinstance(rewriter.replace([user], [], lambda new: [_rotated(new, cast)]), Refusal):
+            return True
+    growths = filter(None, (growth(arguments) for growth in _GROWTHS))
+    return any(not isinstance(rewriter.replace([out], *growth), Refusal) for growth in growths)
+
+
+def grow(rewriter: Rewriter) -> None:
+    while any([_grow(rewriter, each) for each in rewriter.each(functional.qk_norm_rope)]):  # noqa: C419
+        pass
+
+
+def _sides(rewriter: Rewriter) -> Iterator[tuple[Node, Node]]:
+    """Each rotation, with the last one before it that has the same tables and options and is still on its own."""
+    last: dict[str, Node] = {}
+    for k in rewriter.each(functional.qk_norm_rope):
+        rows, weight = k.kwargs["q"], k.kwargs.get("q_weight")
+        options = {name: each for name, each in sorted(k.kwargs.items()) if name not in ("q", "q_weight")}
+        key = repr((options, value(rows).dtype, weight and value(weight).dtype))
+        if (q := last.get(key)) is not None and q.users:
+            yield q, k
+        last[key] = k
+
+
+def join(rewriter: Rewriter) -> None:
+    for q, k in _sides(rewriter):
+        outputs = [each for each in (item(q, 0), item(k, 0)) if each is not None]
+        if not same(*((*shape(each)[:-2], shape(each)[-1]) for each in outputs)):
+            continue
+        arguments = dict(q.kwargs) | {"k": k.kwargs["q"]}
+        arguments |= {"k_weight": k.kwargs["q_weight"]} if "q_weight" in arguments else {}
+        results = {(at,): like(each) for at, each in enumerate(outputs)}
+        rewriter.call(outputs, [], functional.qk_norm_rope, arguments, results)  # type: ignore[arg-type]

@@ -1,0 +1,189 @@
+"""Finds each norm, however it is spelled, and makes a bare `rms_norm` or `layer_norm` of it.
+
+The matching is loose: it says what the nodes look like, and the probe says whether they are that.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from .... import functional
+from ..builder import Builder, like
+from ..nodes import Argument, argument, first, is_light_cast, kind, narrowest, only_user, pairs, uncast
+from ..rewriter import Refusal, Rewriter
+from ..values import dtype, is_float, is_like, is_number, is_vector_for, same, shape, value
+
+NORMS = (functional.rms_norm, functional.layer_norm)
+_OTHER_NORMS = ("group_norm", "batch_norm", "instance_norm", "normalize", "local_response_norm")
+_ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
+
+
+class _Norm(NamedTuple):
+    function: Callable[..., object]
+    input: Node
+    eps: Argument
+    dims: int = 1
+    weight: Node | None = None
+    bias: Node | None = None
+
+
+def _replace(rewriter: Rewriter, out: Node, norm: _Norm) -> Refusal | None:
+    input = narrowest(norm.input)
+
+    def build(new: Builder) -> list[Node]:
+        row = tuple(new.size(input, dim) for dim in range(-norm.dims, 0))
+        arguments = {"input": input, "normalized_shape": row, "eps": norm.eps, "out_dtype": dtype(out)}
+        vectors = {name: narrowest(each) for name, each in (("weight", norm.weight), ("bias", norm.bias)) if each}
+        return new.ours(norm.function, arguments | vectors, {(): (shape(input), dtype(out))})
+
+    result = rewriter.replace([out], [input], build)
+    return result if isinstance(result, Refusal) else None
+
+
+def from_torchs_functions(rewriter: Rewriter) -> None:
+    for node in rewriter.each("rms_norm", "layer_norm", *_OTHER_NORMS):
+        if kind(node) in _OTHER_NORMS:
+            rewriter.refused[node] = f"xpunorm has no {kind(node)}"
+            continue
+        row, weight = argument(node, 1, "normalized_shape"), argument(node, 2, "weight")
+        dims = len(value(row)) if isinstance(value(row), (list, tuple)) else 1
+        if kind(node) == "rms_norm":
+            norm = _Norm(functional.rms_norm, first(node), argument(node, 3, "eps"), dims, weight)
+        else:
+            eps, bias = argument(node, 4, "eps", 1e-5), argument(node, 3, "bias")
+            norm = _Norm(functional.layer_norm, first(node), eps, dims, weight, bias)
+        if refusal := _replace(rewriter, node, norm):
+            rewriter.refused[node] = str(refusal)
+
+
+def _bare(node: Argument) -> Argument:
+    """Without the casts and the views that led to it."""
+    while is_light_cast(node) or kind(node) == "reshape":
+        node = first(node)
+    return node
+
+
+def _averaged(node: Argument) -> Node | None:
+    """What the node is a mean of."""
+    if kind(node := _bare(node)) == "mean":
+        return first(node)
+    for total, count in [*pairs(node, "div")[:1], *pairs(node, "mul")]:
+        if kind(total := _bare(total)) == "sum" and is_number(count) and is_float(first(total)):
+            # The probe has one width, so it would pass a constant that suits only that.
+            counted = (
+                value(count) if kind(node) == "div" else round(1 / count) if isinstance(count, float) and count else 0
+            )
+            return first(total) if same([counted], shape(first(total))[-1:]) else None
+    return None
+
+
+def _squared(node: Argument) -> Node | None:
+    node = _bare(node)
+    if kind(node) == "square" or (kind(node) == "pow" and argument(node, 1, "exponent") == 2):
+        return first(node)
+    return next((a for a, b in pairs(node, "mul") if uncast(a) is uncast(b)), None)
+
+
+def _uncentred(node: Node) -> Node | None:
+    """`x`, if the node is `x - mean(x)`."""
+    for x, mean in pairs(_bare(node), "sub")[:1]:
+        if _bare(_averaged(mean)) is _bare(x):
+            return x
+    return None
+
+
+def _measured(spread: Argument) -> tuple[Callable[..., object], Node] | None:
+    """The norm whose statistic this is, and its input."""
+    spread = _bare(spread)
+    if kind(spread) == "item" and kind(first(spread)) == "var_mean":
+        return functional.layer_norm, first(first(spread))
+    if kind(spread) == "var":
+        return functional.layer_norm, _uncentred(first(spread)) or first(spread)
+    if not is_float(deviation := _squared(_averaged(spread))):
+        return None
+    return (functional.layer_norm, x) if (x := _uncentred(deviation)) else (functional.rms_norm, deviation)
+
+
+def _root(node: Node) -> str | None:
+    exponent = argument(node, 1, "exponent") if kind(node) == "pow" else None
+    return _ROOTS.get(exponent) if isinstance(exponent, float) else kind(node) if kind(node) != "pow" else None
+
+
+def _scaled_by(root: Node) -> Iterator[tuple[Node, Node]]:
+    """Each product or quotient of rows with the root or its reciprocal, and those rows."""
+    for user in root.users:
+        is_reciprocal = kind(user) == "reciprocal" or (kind(user) == "div" and first(user) == 1)
+        if is_light_cast(user) or kind(user) in ("reshape", "expand", "expand_as") or is_reciprocal:
+            yield from _scaled_by(user)
+        for rows, factor in [*pairs(user, "mul"), *pairs(user, "div")[:1]]:
+            if factor is root and is_like(rows, user):
+                yield user, rows
+
+
+def _readings(root: Node, norm: _Norm) -> Iterator[tuple[Node, _Norm]]:
+    """Each node that may be the norm's result."""
+    for out, rows in _scaled_by(root):
+        for scaled, weight in pairs(uncast(rows), "mul"):  # (weight * x) * rstd
+            if is_vector_for(weight, out) and is_like(scaled, out) and _bare(rows) is not _bare(norm.input):
+                yield out, norm._replace(weight=weight)
+        yield out, norm
+
+
+def from_arithmetic(rewriter: Rewriter) -> None:
+    for root in rewriter.each("sqrt", "rsqrt", "pow"):
+        if not _root(root):
+            continue
+        sums = [(spread, eps) for spread, eps in pairs(_bare(first(root)), "add") if is_number(eps)]
+        spread, eps = sums[0] if sums else (first(root), 0.0)
+        if (found := _measured(spread)) is None or not is_float(found[1]):
+            continue
+        reason = None if only_user(root) is None or not sums else "its statistic does not simply scale its input"
+        for out, norm in list(_readings(root, _Norm(found[0], found[1], eps))):
+            if not is_like(norm.input, out):
+                continue
+            if (refusal := _replace(rewriter, out, norm)) is None:
+                break
+            reason = str(refusal)
+        else:
+            rewriter.refused[root] = reason or "its statistic does not simply scale its input"
+
+
+_AS_TRACED = (
+    "input",
+    "weight",
+    "bias",
+    "residual",
+    "input_bias",
+    "input_scale",
+    "modulation_scale",
+    "modulation_shift",
+)
+_SPEC_KEYWORDS = ("eps", "out_dtype", "backend", "weight_offset", "group_size", "modulation_offset")
+_IMPLIED = ("center", "keep_sum", "keep_stats", "sum_dtype", "normalised_dtype", "product_dtype", "silu", "gate_first")
+
+
+def _as_public(node: Node, new: Builder, results: dict[int, Node]) -> list[Node]:
+    tensors, spec = dict(zip(node.args[1].split(), node.args[0], strict=True)), node.kwargs  # type: ignore[union-attr, arg-type]
+    arguments = tensors | {name: spec[name] for name in _SPEC_KEYWORDS if spec.get(name) is not None}
+    if "gate" in tensors:
+        activation = "silu" if spec.get("silu") else "sigmoid"
+        arguments |= {"activation": activation, "gate_first": spec.get("gate_first", False)}
+        return new.ours(functional.gated_rms_norm, arguments, {(): like(results[0])})
+    if spec.get("sum_dtype") is None:
+        arguments["normalized_shape"] = (new.size(tensors["input"], -1),)
+        return new.ours(NORMS[bool(spec.get("center"))], arguments, {(): like(results[0])})
+    function = functional.add_layer_norm if spec.get("center") else functional.add_rms_norm
+    arguments |= {"residual": tensors.get("residual"), "residual_dtype": spec["sum_dtype"]}
+    return new.ours(function, arguments, {(index,): like(each) for index, each in results.items()})
+
+
+def from_our_traced_op(rewriter: Rewriter) -> None:
+    """As a patched model and `xpunorm.nn` leave it in a graph. The public functions cost less, and the rules know them."""
+    for node in rewriter.each(torch.ops.xpunorm.traced_norm.default):
+        names, results = set(str(node.args[1]).split()), {user.args[1]: user for user in node.users}
+        known = names <= {*_AS_TRACED, "gate"} and node.kwargs.keys() <= {*_SPEC_KEYWORDS, *_IMPLIED}
+        has_sum = node.kwargs.get("sum_dtype") is not None and node.kwargs.get("keep_sum")
+        if known and results.keys() in ([{0}, {0, 1}] if has_sum else [{0}]):
+            rewriter.replace(list(results.values()), [], lambda new: _as_public(node, new, results))  # type: ignore[arg-type]  # noqa: B023

@@ -1,0 +1,140 @@
+"""Finds RoPE, however it is spelled.
+
+A candidate is any group of nodes that only moves a row's elements about, multiplies them by tables, and adds them.
+`pairing.py` then finds out what it does by running it.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Node
+
+from .... import functional
+from ..builder import Builder, like
+from ..nodes import VIEWS, Argument, first, kind, operands, pairs
+from ..rewriter import Refusal, Rewriter, check_tensors, region_of
+from ..sample import sample
+from ..values import constant, dtype, is_float, is_like, is_number, is_tensor, same, shape, tensors_in, traced, value
+from .pairing import Run, Turn, turn_of
+
+_MOVES = (*VIEWS, "cast", "neg", "cat", "stack", "flip", "complex", "blank", "clone", "assigned")
+_SUMS = ("add", "sub")
+_MOST_DEPTH = 32
+
+Tables = dict[Node, int]  # each, and how many of its last dimensions go with the row's
+
+
+class _Derivations:
+    """Which nodes are made from `rows` in that way, and with which tables."""
+
+    def __init__(self, rows: Node) -> None:
+        self._rows, self._leading = rows, shape(rows)[:-1]
+        self._known: dict[Node, Tables | None] = {rows: {}}
+
+    def _keeps_rows(self, node: Node) -> bool:
+        count = len(self._leading)
+        return all(each.ndim > count and same(each.shape[:count], self._leading) for each in tensors_in(value(node)))
+
+    def _tables(self, node: Node, depth: int) -> Tables | None:
+        if node < self._rows or kind(node) not in (*_MOVES, *_SUMS, "mul") or not self._keeps_rows(node):
+            return None
+        if depth > _MOST_DEPTH:
+            return None
+        for moved, table in pairs(node, "mul"):
+            if is_tensor(moved) and is_tensor(table) and self.tables(moved, depth + 1) == {}:
+                own = min(len(shape(node)) - len(self._leading), len(shape(table)))
+                return {table: own} if own and self.tables(table, depth + 1) is None else None
+        found = [self.tables(each, depth + 1) for each in operands(node) if not is_number(each)]
+        if kind(node) == "mul" or not found or None in found:
+            return None
+        return {table: own for each in found for table, own in (each or {}).items()}
+
+    def tables(self, node: Node, depth: int = 0) -> Tables | None:
+        if node not in self._known:
+            self._known[node] = self._tables(node, depth)
+        return self._known[node]
+
+    def ends(self, seed: Node) -> list[Node]:
+        """What follows from the seed and has the rows' shape, the last first."""
+        found, waiting = set[Node](), [seed]
+        while waiting:
+            if (node := waiting.pop()) not in found and self.tables(node):
+                found.add(node)
+                waiting += node.users
+        return sorted((node for node in found if is_like(node, self._rows)), reverse=True)
+
+
+def _product(node: Argument) -> Node | None:
+    while kind(node) in ("cast", "neg"):
+        node = first(node)
+    return node if any(is_tensor(a) and is_tensor(b) for a, b in pairs(node, "mul")) else None
+
+
+def _origins(seed: Node) -> Iterator[Node]:
+    """What the rows may be, the earliest first."""
+    products = [seed] if kind(seed) == "mul" else [_product(each) for each in pairs(seed, kind(seed))[0]]
+    if (
+        None in products
+        or not is_tensor(seed)
+        or (kind(seed) == "mul" and not (_product(seed) and value(seed).is_complex()))
+    ):
+        return
+    for node in sorted(pairs(products[0], "mul")[0], key=lambda each: -math.prod(traced(shape(each)))):
+        chain = [node]
+        while kind(node) in _MOVES and len(chain) < _MOST_DEPTH:
+            chain.append(node := first(node)[0] if isinstance(first(node), (list, tuple)) else first(node))
+        yield from (each for each in reversed(chain) if is_float(each) and (constant(shape(each)[-1]) or 1) % 2 == 0)
+
+
+def _table(new: Builder, tables: Tables, run: Run, real: torch.dtype) -> Node:
+    """In place, unless it must be negated or narrowed. All the layers then share that work."""
+    table, own = list(tables.items())[run.table]
+    if value(table).is_complex():
+        table, own = new.torch(torch.view_as_real, new.torch("resolve_conj", table)), own + 1
+    table = new.torch("flatten", table, -own) if own > 1 else table
+    if (run.start, run.step, run.count) != (0, 1, constant(shape(table)[-1])):
+        table = new.index(table, (..., slice(run.start, run.start + run.step * run.count, run.step)))
+    if dtype(table) == torch.float64 != real:  # which would make all the arithmetic float64
+        table = new.torch("float", table)
+    return new.torch("neg", table) if run.negated else table
+
+
+def _build(new: Builder, rows: Node, out: Node, tables: Tables, turn: Turn) -> list[Node]:
+    runs = [_table(new, tables, run, dtype(out)) for run in turn.runs]
+    cos, sin = runs if len(runs) == 2 else (new.torch("unflatten", new.torch(torch.stack, runs, -1), -1, (2, 2)), None)
+    arguments = {"q": rows, "k": None, "cos": cos, "sin": sin, "norm": None, "interleaved": turn.interleaved}
+    arguments |= {"rotary_dim": turn.rotary_dim, "out_dtype": dtype(out)}  # type: ignore[dict-item]
+    return new.ours(functional.qk_norm_rope, arguments, {(0,): like(out)})
+
+
+def _turn(rows: Node, out: Node, tables: Tables) -> Turn | None:
+    if len(shape(rows)) < 2 or any(
+        constant(size) is None for each, own in tables.items() for size in shape(each)[-own:]
+    ):
+        return None
+    try:
+        region, leaves = region_of([out], [rows, *tables])
+        check_tensors([*leaves, *region])
+    except Refusal:
+        return None
+    return turn_of(sample(leaves, region, [out]), tuple(tables.values()))
+
+
+def _attempts(rewriter: Rewriter, seed: Node) -> Iterator[Refusal | None]:
+    for rows in _origins(seed):
+        derivations = _Derivations(rows)
+        for out in derivations.ends(seed):
+            tables = derivations.tables(out) or {}
+            if turn := _turn(rows, out, tables):
+                made = rewriter.replace([out], [rows], lambda new: _build(new, rows, out, tables, turn))  # noqa: B023
+                yield made if isinstance(made, Refusal) else None
+
+
+def find(rewriter: Rewriter) -> None:
+    for seed in rewriter.each(*_SUMS, "mul"):
+        for refusal in _attempts(rewriter, seed):
+            if refusal is None:
+                rewriter.refused.pop(seed, None)
+                break
+            rewriter.refused[seed] = f"a rotation: {refusal}"

@@ -1,0 +1,92 @@
+"""Drops what a graph does not need. Each node costs host time, and would stand in the way of the rules."""
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from ... import _compat
+from .effects import Effects, is_pure
+from .nodes import VIEWS, argument, first, kind, name, pairs
+from .values import dtype, is_float, is_tensor, same, shape, value
+
+_TO_BE_FILLED = ("blank", "clone", "assigned")  # `assigned` writes to these, and `Effects` does not count that
+
+
+def _is_returned(node: Node) -> bool:
+    return any(user.op == "output" for user in node.users)
+
+
+def share_sizes(module: GraphModule) -> None:
+    """Takes each size from the first node that has it, so that no tensor is kept just to be measured."""
+    known: dict[object, Node] = {}
+    for node in module.graph.nodes:
+        if isinstance(value(node), torch.SymInt):
+            formula = _compat.size_formula(value(node))
+            source = formula if isinstance(formula, int) else known.setdefault(formula, node)
+            for user in [user for user in node.users if user.op != "output"] if source is not node else ():
+                swapped = {node: source}
+                user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda each: swapped.get(each, each))  # noqa: B023
+
+
+def _returns_its_operand(node: Node) -> bool:
+    """The very object."""
+    if not is_tensor(node) or not is_tensor(source := first(node)):
+        return False
+    if kind(node) == "dropout":
+        return argument(node, 2, "training", node.kwargs.get("train", True)) is False or argument(node, 1, "p") == 0
+    converts = name(node) in ("to", "type", "type_as", "float", "half", "bfloat16", "double", "long")
+    has_options = node.kwargs.keys() & {"memory_format", "copy"} or any(each is True for each in node.args)
+    return converts and not has_options and (dtype(node), value(node).device) == (dtype(source), value(source).device)
+
+
+def _equals_its_operand(node: Node) -> Node | None:
+    """That operand, if the node gives the same values in the same layout."""
+    if kind(node) in ("reshape", "index", "expand") and is_tensor(node) and is_tensor(source := first(node)):
+        return source if same(shape(node), shape(source)) else None
+    factors = pairs(node, "div")[:1] if "rounding_mode" not in node.kwargs else []
+    for source, factor in factors or pairs(node, "mul"):
+        if is_float(source) and type(factor) in (int, float) and factor == 1:
+            return source if same(value(node).stride(), value(source).stride()) else None
+    return None
+
+
+def drop_idle(module: GraphModule) -> None:
+    """Casts that change nothing, dropout that is off, views of a whole tensor, and products with 1."""
+    effects = Effects(module)
+    for node in module.graph.nodes:
+        if _returns_its_operand(node):
+            source = first(node)
+        elif (source := _equals_its_operand(node)) is None:
+            if name(node) == "type_as" and kind(node) == "cast":  # which would keep the other tensor alive
+                node.target, node.args, node.kwargs = "to", (first(node), dtype(node)), {}
+            continue
+        elif value(node).requires_grad != value(source).requires_grad or effects.is_written(node):
+            continue
+        elif kind(node) not in ("mul", "div") and _is_returned(node):
+            continue
+        elif kind(node) in ("mul", "div") and (effects.is_written(source) or effects.escapes(node)):
+            continue
+        node.replace_all_uses_with(source)
+        module.graph.erase_node(node)
+
+
+def drop_repeats(module: GraphModule) -> None:
+    effects, known = Effects(module), dict[object, Node]()
+    for node in module.graph.nodes:
+        if not node.op.startswith("call") or kind(node) in _TO_BE_FILLED or not is_pure(node):
+            continue
+        is_view = kind(node) in VIEWS and effects.storages(node) <= effects.storages(first(node))
+        if _is_returned(node) or (effects.is_written(node) and not effects.is_input(node)):
+            continue
+        if not is_view and (effects.escapes(node) or effects.is_written(node)):
+            continue
+        key = (node.target, repr((node.args, node.kwargs)), effects.mode(node), effects.versions(node))
+        if (earlier := known.setdefault(key, node)) is not node:
+            node.replace_all_uses_with(earlier)
+            module.graph.erase_node(node)
+
+
+def drop_unused(module: GraphModule) -> None:
+    for node in reversed(module.graph.nodes):
+        if not node.users and (is_pure(node) or name(node) == "_log_api_usage_once"):
+            module.graph.erase_node(node)

@@ -1,0 +1,95 @@
+"""What a node computes, from the fake tensor that Dynamo left on it. Nothing here adds a guard to the graph."""
+
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ... import _compat
+from ..._core.dtypes import FLOATS
+
+VALUE = "example_value"  # Dynamo's key in a node's `meta`
+Size = int | torch.SymInt
+Value = Any  # a fake tensor, a symbolic number, or a tuple of those
+
+
+def value(node: object) -> Value:
+    """A constant stands for itself."""
+    return node.meta.get(VALUE) if isinstance(node, Node) else node
+
+
+def is_tensor(node: object) -> TypeGuard[Node]:
+    return isinstance(node, Node) and isinstance(value(node), Tensor)
+
+
+def is_float(node: object) -> TypeGuard[Node]:
+    """Whether it is a tensor of a dtype that our ops take, with a last dimension."""
+    return is_tensor(node) and dtype(node) in FLOATS and len(shape(node)) > 0
+
+
+def is_number(node: object) -> bool:
+    """A constant, or one of the graph's arguments."""
+    return type(value(node)) in (int, float, torch.SymInt, torch.SymFloat)
+
+
+def tensors_in(found: object) -> list[Tensor]:
+    if isinstance(found, (list, tuple)):
+        return [tensor for each in found for tensor in tensors_in(each)]
+    return [found] if isinstance(found, Tensor) else []
+
+
+def shape(node: Node) -> tuple[Size, ...]:
+    return tuple(value(node).shape)
+
+
+def dtype(node: Node) -> torch.dtype:
+    return value(node).dtype
+
+
+def same(sizes: Sequence[Size], others: Sequence[Size]) -> bool:
+    """In every call that the graph serves."""
+    return len(sizes) == len(others) and all(_compat.always_holds(a == b) for a, b in zip(sizes, others, strict=True))
+
+
+def constant(size: Size) -> int | None:
+    formula = size if isinstance(size, int) else _compat.size_formula(size)
+    return formula if isinstance(formula, int) else None
+
+
+def is_known(tensor: Tensor) -> bool:
+    """Whether it has elements, and a shape that does not depend on another tensor's values."""
+    return all(_compat.traced_size(size) for size in tensor.shape)
+
+
+def traced(sizes: Sequence[Size]) -> tuple[int, ...]:
+    """As they were in the call that was traced; 0 for one that is not known."""
+    return tuple(_compat.traced_size(size) or 0 for size in sizes)
+
+
+def is_like(node: object, other: Node) -> TypeGuard[Node]:
+    """Whether it is a float tensor of the other's shape."""
+    return is_float(node) and same(shape(node), shape(other))
+
+
+def is_vector_for(node: object, rows: Node) -> TypeGuard[Node]:
+    return is_float(node) and same(shape(node), shape(rows)[-1:])
+
+
+def broadcasts_to(node: object, rows: Node) -> TypeGuard[Node]:
+    """As our operands may: along any dimension but the last."""
+    if not is_float(node) or len(shape(node)) > len(shape(rows)) or not same(shape(node)[-1:], shape(rows)[-1:]):
+        return False
+    return all(same([a], [1]) or same([a], [b]) for a, b in zip(shape(node)[::-1], shape(rows)[::-1], strict=False))
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its dimensions, the largest stride first. Those of size 1 keep their places."""
+    sizes, strides = traced(tensor.shape), traced(tensor.stride())
+    ranked = iter(sorted((dim for dim, size in enumerate(sizes) if size != 1), key=lambda dim: -strides[dim]))
+    return [dim if size == 1 else next(ranked) for dim, size in enumerate(sizes)]
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(dim) for dim in range(len(order))]
