@@ -46,6 +46,27 @@ def data_parallel(mesh):
         assert_same_gradients(ours, stock)
 
 
+def compiled_data_parallel(mesh):
+    """Small buckets make Dynamo split DDP's graph."""
+
+    def sharded(model):
+        fully_shard(model[2], mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    for wrap in (lambda model: torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4), sharded):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        stock = torch.nn.Sequential(
+            torch.nn.Linear(16, 16), torch.nn.LayerNorm(16), torch.nn.Linear(16, 16), torch.nn.RMSNorm(16)
+        )
+        ours, x = copy.deepcopy(stock), torch.randn(4, 6, 16)
+        stock(x).sin().mean().backward()
+        with observe.recording() as calls:
+            torch.compile(wrap(ours), backend="xpunorm")(x.chunk(2)[dist.get_rank()]).sin().mean().backward()
+        assert sum(call.explanation.backend == "sycl" for call in calls) == 4
+        assert_same_gradients(ours, stock)
+
+
 def sequence_parallel(mesh):
     stock, ours, x = models()
     stock, ours = stock[1:3], parallelize_module(ours[1:3], mesh, {"1": SequenceParallel(), "2": SequenceParallel()})
@@ -116,7 +137,7 @@ def rank_main(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
-    for check in (data_parallel, sequence_parallel, sharded_ops, sharded_steps):
+    for check in (data_parallel, compiled_data_parallel, sequence_parallel, sharded_ops, sharded_steps):
         with observe.recording() as calls:
             check(mesh)
         assert {call.problem.stage for call in calls if call.explanation.backend == "sycl"} >= {

@@ -237,7 +237,9 @@ def checkpoint_context(subgraph: torch.fx.GraphModule) -> Callable[[], object] |
 
 def uncompiled(model: Callable[..., object]) -> Callable[..., object]:
     """What `torch.compile` was given, if it made this."""
-    return getattr(model, "_orig_mod", None) or getattr(model, "_torchdynamo_orig_callable", model)
+    if isinstance(model, torch.nn.Module):
+        return model._modules.get("_orig_mod", model)  # type: ignore[return-value]
+    return getattr(model, "_torchdynamo_orig_callable", model)
 
 
 def with_ample_recompiles() -> AbstractContextManager[object]:

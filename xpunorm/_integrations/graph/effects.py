@@ -13,12 +13,12 @@ from torch.fx.node import map_arg
 
 from ... import _compat
 from .nodes import VIEWS, Argument, argument, first, is_pythons, kind, name
-from .values import tensors_in, value
+from .values import STOCK, tensors_in, value
 
 _INPUTS = 0  # the storage of all the graph's inputs, since a later call may pass some that overlap
 _AUGMENTED = {f"i{each}" for each in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()}
 _KEEP_STATISTICS = ("batch_norm", "instance_norm", "native_batch_norm")
-_HARMLESS = ("_log_api_usage_once", "_check", "_assert", "_assert_scalar", "_assert_async", "sym_constrain_range")
+_ASSERTIONS = ("_check", "_assert", "_assert_scalar", "_assert_async", "sym_constrain_range")
 _AUTOGRAD = ("backward", "retain_grad", "register_hook", "record_stream", "data", "grad")
 
 
@@ -39,8 +39,13 @@ def _is_told_in_place(node: Node) -> bool:
     return bool(inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments.get("inplace"))
 
 
+def is_leftover(node: Node) -> bool:
+    """Of tracing: a module that a forward made, or a question that Dynamo has answered already."""
+    return getattr(node.target, "__name__", "") in ("_log_api_usage_once", "_are_functorch_transforms_active")
+
+
 def _is_harmless(node: Node) -> bool:
-    return getattr(node.target, "__name__", "").partition(".")[0] in _HARMLESS
+    return is_leftover(node) or getattr(node.target, "__name__", "").partition(".")[0] in _ASSERTIONS
 
 
 def written_by(node: Node) -> list[Node]:
@@ -92,6 +97,11 @@ def _switches_a_mode(node: Node) -> bool:
     return not _is_harmless(node) and not is_pure(node) and not isinstance(value(node), (torch.SymInt, torch.SymFloat))
 
 
+def own_storages(*nodes: Node) -> set[int]:
+    """As they were when the graph was traced. A node of ours has that of the node that it replaced."""
+    return set(map(_compat.storage_id, tensors_in([node.meta.get(STOCK, value(node)) for node in nodes])))
+
+
 class Effects:
     """Nodes compare by their places in the graph, so this holds while pure nodes come and go."""
 
@@ -102,14 +112,13 @@ class Effects:
         self._switches = [node for node in nodes if _switches_a_mode(node)]
         self._writers: dict[int, list[Node]] = defaultdict(list)
         for node in nodes:
-            for storage in self.storages(*written_by(node)):
+            for storage in self.storages(*(written := written_by(node))) | own_storages(*written):
                 self._writers[storage].append(node)
         self._returned = self.storages(*nodes[-1].all_input_nodes)
         self.writes_inputs = _INPUTS in self._writers
 
     def storages(self, *nodes: Node) -> set[int]:
-        found = map(_compat.storage_id, tensors_in([value(node) for node in nodes]))
-        return {_INPUTS if storage in self._inputs else storage for storage in found}
+        return {_INPUTS if storage in self._inputs else storage for storage in own_storages(*nodes)}
 
     def is_input(self, node: Node) -> bool:
         """Or a view of one."""

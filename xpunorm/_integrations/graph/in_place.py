@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 from torch.fx import GraphModule, Node
 
-from .effects import Effects, is_pure
+from .effects import Effects
 from .nodes import argument, assigned, first, kind, name
 from .values import VALUE, dtype, is_float, is_number, value
 
@@ -43,7 +43,7 @@ def make_pure(module: GraphModule) -> None:
             holders[storage].append(node)
     for storage, (made, *aliases) in holders.items():
         writers = effects.writers([storage])
-        if not writers or not is_float(made) or effects.is_input(made) or not is_pure(made):
+        if not writers or not is_float(made) or effects.is_input(made) or not name(made):
             continue
         if effects.mode(made) != effects.mode(writers[-1]):
             continue

@@ -4,8 +4,7 @@ from torch.fx import GraphModule, Node
 
 from .effects import Effects, is_pure, written_by
 from .nodes import first, kind, name
-from .rewriter import STOCK
-from .values import VALUE, inverse, is_tensor, memory_order, value
+from .values import STOCK, VALUE, inverse, is_tensor, memory_order, value
 
 _READ_STRIDES = ("view", "view_as", "as_strided", "view_as_complex", "stride", "storage_offset", "is_contiguous")
 _ATTENTION = "scaled_dot_product_attention"  # whose dropout does not follow the layout, as that of other ops does

@@ -48,7 +48,7 @@ def _rewrite(module: GraphModule) -> FusionReport:
     module.graph.lint()
     module.recompile()
     fused = Counter(node.target.__name__ for node in module.graph.nodes if is_ours(node))
-    skipped = {report.place(node): why for node, why in rewriter.refused.items() if node.users}
+    skipped = {report.place(node): why for node, why in rewriter.refused.items()}
     return report.combined([FusionReport(fused, skipped), *inner])
 
 

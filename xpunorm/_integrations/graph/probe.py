@@ -10,7 +10,7 @@ from .sample import Leaf, Sample
 
 _SCALES = (1.0, 1e-6)  # at the second, eps outweighs the variance
 _TOLERANCE = 1e-9  # of a tensor's largest element
-_MOST_ELEMENTS = 2**25
+_MOST_ELEMENTS = 2**23
 
 
 def _random(leaf: Leaf, scale: float, generator: torch.Generator) -> Tensor | float:

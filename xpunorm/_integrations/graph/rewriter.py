@@ -8,18 +8,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import torch
 from torch.fx import GraphModule, Node
 
-from ... import _compat
+from ... import _compat, functional
 from ..._ops.gemm.weights import is_torchaos
 from . import probe
 from .builder import Builder, Like, Path
-from .effects import Effects, is_pure
+from .effects import Effects, is_pure, own_storages
 from .nodes import VIEWS, Argument, kind, operands
 from .sample import sample
-from .values import VALUE, dtype, is_known, is_number, is_tensor, same, shape, tensors_in, value
+from .values import STOCK, VALUE, dtype, is_known, is_number, is_tensor, same, shape, tensors_in, value
 
-STOCK = "xpunorm_stock"  # in a new node's `meta`: the fake value that the model had there
 _MOST_NODES = 128
-_READ_ELSEWHERE = "something else reads one of its inner values"
+_KEEP_THEIR_SUMS = (functional.add_rms_norm, functional.add_layer_norm, functional.add_rms_norm_linear)
 
 Build = Callable[[Builder], Sequence[Node]]
 
@@ -73,7 +72,7 @@ def _check_readers(region: Sequence[Node], outputs: Sequence[Node], rows: Sequen
     inside = set(region)
     readers = (user for node in computed.difference(outputs) for user in node.users)
     if not inside.issuperset(readers):
-        raise Refusal(_READ_ELSEWHERE)
+        raise Refusal("something else reads one of its inner values")
 
 
 class Rewriter:
@@ -110,16 +109,18 @@ class Rewriter:
                 waiting += node.all_input_nodes
         return reader, sorted(moved)
 
-    def _check_effects(self, nodes: Sequence[Node], leaves: Sequence[Node], place: Node) -> None:
+    def _check_effects(self, nodes: Sequence[Node], leaves: Sequence[Node], place: Node, free: Sequence[Node]) -> None:
+        """`free` are the outputs that may be written to later."""
         effects, start, end = self._effects, min(*nodes, place), max(*nodes, place)
         if effects.mode(start) != effects.mode(end):
             raise Refusal("autocast, gradients or another mode is switched within it")
         read = effects.storages(*leaves, *(each for node in nodes for each in node.all_input_nodes if each < start))
-        if effects.writers(effects.storages(*nodes) - read):
-            raise Refusal("something writes to one of its values")
-        # Our backward may keep an input that the model's own did not.
-        if any(start <= each and (each < end or self.trains) for each in effects.writers(read)):
+        if effects.writers(effects.storages(*nodes) - read - effects.storages(*free)):
+            raise Refusal("something writes to one of its inner values")
+        if any(start <= each < end for each in effects.writers(read)):
             raise Refusal("something writes to one of its inputs")
+        if self.trains and any(each >= end for each in effects.writers(own_storages(*leaves))):
+            raise Refusal("something later writes to one of its inputs, which our backward may need")
 
     def _accept(self, new: Builder, outputs: Sequence[Node], made: Sequence[Node], rows: Sequence[Node]) -> None:
         fresh = set(new.nodes)
@@ -132,7 +133,9 @@ class Rewriter:
             raise Refusal("it rounds to a narrower dtype than any that it takes or gives")
         _check_readers(region, outputs, rows)
         place, moved = self._place(region, outputs, leaves)
-        self._check_effects([*region, *moved], leaves, place)
+        keeps_sum = self.trains and any(node.target in _KEEP_THEIR_SUMS for node in new.nodes)
+        free = [node for node in outputs if not keeps_sum and not any(user in region for user in node.users)]
+        self._check_effects([*region, *moved], leaves, place, free)
         if reason := probe.difference(sample(leaves, [*region, *new.nodes], [*outputs, *made])):
             raise Refusal(reason)
         if len({value(node).requires_grad for node in outputs}) > 1:  # one call would give all of them a gradient

@@ -4,6 +4,7 @@ Casts do nothing there. So two samples that agree do so to the last digits, and 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,9 +14,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from ... import _compat
+from ... import _compat, functional
 from .nodes import Argument, assigned, call, first, is_ours, kind, name
-from .values import is_tensor, shape, traced, value
+from .values import shape, tensors_in, traced, value
 
 _KEPT_SIZE = 4  # and any below it
 _SMALL_SIZES = (2, 4, 6)  # even, so that a weight can still be halved
@@ -43,82 +44,80 @@ class _Step(NamedTuple):
     kwargs: dict[str, Argument]
 
 
-def _reshaped(tensor: Tensor, sizes: Sequence[int | tuple[int]]) -> Tensor:
-    """`(dim,)` stands for the tensor's own size along that dimension."""
-    return tensor.reshape([size if isinstance(size, int) else tensor.shape[size[0]] for size in sizes])
-
-
-def _kept_dims(before: Sequence[int], after: Sequence[int]) -> dict[int, int]:
-    """Those at either end that a reshape neither splits nor merges, from the result's to the operand's."""
+def _middles(reshape: Node) -> tuple[list[int], list[int], dict[int, int]]:
+    """The sizes that it splits or merges, before and after; and for each other dimension of its result, the operand's."""
+    before, after = traced(shape(first(reshape))), traced(shape(reshape))
     old, new = ([dim for dim, size in enumerate(sizes) if size != 1] for sizes in (before, after))
     kept = {}
     for end in (0, -1):
         while old and new and before[old[end]] == after[new[end]]:
             kept[new.pop(end)] = old.pop(end)
-    return kept
+    return [before[dim] for dim in old], [after[dim] for dim in new], kept
 
 
-def _fixed_sizes(node: Node) -> Iterator[int]:
-    """That the node's constants depend on."""
-    if kind(node) == "reshape":
-        before, after = traced(shape(first(node))), traced(shape(node))
-        kept = _kept_dims(before, after)
-        yield from (size for dim, size in enumerate(before) if dim not in kept.values())
-        yield from (size for dim, size in enumerate(after) if dim not in kept)
-    elif kind(node) == "split" and name(node) not in ("chunk", "unbind"):
-        whole = traced(shape(first(node)))
-        for part in value(node):
-            yield from itertools.chain(
-                *(pair for pair in zip(whole, traced(part.shape), strict=True) if pair[0] != pair[1])
-            )
-    elif kind(node) in ("index", "cat"):
-        for each in filter(is_tensor, node.all_input_nodes):
-            sizes = zip(traced(shape(each))[:-1], traced(shape(node))[:-1], strict=False)
-            yield from itertools.chain(*(pair for pair in sizes if pair[0] != pair[1] and _same_rank(each, node)))
+def _reshaped(tensor: Tensor, sizes: Sequence[int | tuple[int]]) -> Tensor:
+    """`(dim,)` stands for the tensor's own size along that dimension."""
+    return tensor.reshape([size if isinstance(size, int) else tensor.shape[size[0]] for size in sizes])
 
 
-def _same_rank(node: Node, other: Node) -> bool:
-    return len(shape(node)) == len(shape(other))
+class _Sizes:
+    """The small size that stands for each real one. Those that a node's constants depend on stay as they are."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._small: dict[int, int] = {}
+        self._factors: dict[int, list[int]] = {}
+        self._choices = itertools.cycle(_SMALL_SIZES)
+        self._keeps_width = not any(kind(node) in ("linear", "matmul") for node in nodes)  # a weight would be large
+        for node in nodes:
+            self._small.update({size: size for size in self._fixed_by(node)})
+
+    def _fixed_by(self, node: Node) -> Iterator[int]:
+        if kind(node) == "reshape":
+            merged, parts = sorted(_middles(node)[:2], key=len)
+            if len(merged) == 1 and traced(shape(node))[-1:] == traced(shape(first(node)))[-1:] != (1,):
+                self._factors[merged[0]] = parts
+            else:
+                yield from (*merged, *parts)
+        elif node.target is functional.qk_norm_rope and node.kwargs["sin"] is None:
+            yield from traced(value(node.kwargs["cos"]).shape)[-3:]
+        elif kind(node) in ("index", "cat", "split") and name(node) != "chunk":
+            tensors = tensors_in([value(each) for each in (node, *node.all_input_nodes)])
+            for sizes in zip(*(traced(each.shape)[:-1] for each in tensors), strict=False):
+                yield from sizes if len(set(sizes)) > 1 and len({each.ndim for each in tensors}) == 1 else ()
+
+    def small(self, size: int) -> int:
+        if size in self._factors and size not in self._small:
+            return math.prod(map(self.small, self._factors[size]))
+        return (
+            size if size <= _KEPT_SIZE else self._small.get(size) or self._small.setdefault(size, next(self._choices))
+        )
+
+    def leaf(self, node: Node) -> Leaf:
+        if isinstance(found := value(node), torch.SymInt):
+            return Leaf(None, number=_compat.traced_size(found) or 0)
+        if not isinstance(found, Tensor):
+            return Leaf(None, number=_ANY_FLOAT)
+        sizes = traced(found.shape)
+        whole = sizes[-1:] if self._keeps_width else ()
+        return Leaf((*map(self.small, sizes[: len(sizes) - len(whole)]), *whole), found.is_complex())
 
 
-def _leaves(leaves: Sequence[Node], nodes: Sequence[Node]) -> Iterator[Leaf]:
-    """A row keeps its width, unless a weight would then be large."""
-    fixed = {size for node in nodes for size in _fixed_sizes(node)}
-    keeps_width = not any(kind(node) in ("linear", "matmul") for node in nodes)
-    small, choices = dict[int, int](), itertools.cycle(_SMALL_SIZES)
-
-    def cut(size: int) -> int:
-        if size <= _KEPT_SIZE or size in fixed:
-            return size
-        return small.get(size) or small.setdefault(size, next(choices))
-
-    for found in map(value, leaves):
-        if isinstance(found, Tensor):
-            sizes = traced(found.shape)
-            whole = sizes[-1:] if keeps_width else ()
-            yield Leaf((*map(cut, sizes[: len(sizes) - len(whole)]), *whole), found.is_complex())
-        else:
-            yield Leaf(
-                None, number=(_compat.traced_size(found) or 0) if isinstance(found, torch.SymInt) else _ANY_FLOAT
-            )
-
-
-def _step(node: Node, results: dict[Node, _Result]) -> _Step:
+def _step(node: Node, results: dict[Node, _Result], sizes: _Sizes) -> _Step:
     if kind(node) == "cast":
         return _Step("contiguous", (results[first(node)],), {})
     if kind(node) == "reshape":
-        after = traced(shape(node))
-        kept = _kept_dims(traced(shape(first(node))), after)
-        sizes = [(kept[dim],) if dim in kept else size for dim, size in enumerate(after)]
-        return _Step(_reshaped, (results[first(node)], sizes), {})
+        kept = _middles(node)[2]
+        wanted = [(kept[dim],) if dim in kept else sizes.small(size) for dim, size in enumerate(traced(shape(node)))]
+        return _Step(_reshaped, (results[first(node)], wanted), {})
+    if kind(node) == "blank":
+        return _Step(torch.full_like, (results[first(node)], 0.0 if name(node) == "zeros_like" else torch.nan), {})
     args, kwargs = map_aggregate(
         map_arg((node.args, node.kwargs), results.__getitem__),
         lambda each: torch.float64 if isinstance(each, torch.dtype) else each,
     )
-    if kind(node) == "blank":
-        return _Step(torch.full_like, (results[first(node)], 0.0 if name(node) == "zeros_like" else torch.nan), {})
-    runs_kernels = is_ours(node) or node.target is torch.ops.xpunorm.traced_norm.default
-    return _Step(node.target, tuple(args), dict(kwargs) | ({"backend": "torch"} if runs_kernels else {}))
+    if node.target is torch.ops.xpunorm.traced_norm.default:  # what its backward needs comes after its results
+        kwargs = dict(kwargs) | {"backend": "torch", "keep_sum": True, "keep_stats": True}
+    return _Step(node.target, tuple(args), dict(kwargs) | ({"backend": "torch"} if is_ours(node) else {}))
 
 
 def _with_row_shape(step: _Step) -> _Step:
@@ -155,5 +154,6 @@ class Sample:
 def sample(leaves: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> Sample:
     """`nodes` are in an order that can run, and read only each other and the leaves."""
     results = {node: _Result(index) for index, node in enumerate((*leaves, *nodes))}
-    steps = tuple(_step(node, results) for node in nodes)
-    return Sample(tuple(_leaves(leaves, nodes)), tuple(results[node].index for node in outputs), repr(steps), steps)
+    sizes = _Sizes(nodes)
+    steps = tuple(_step(node, results, sizes) for node in nodes)
+    return Sample(tuple(map(sizes.leaf, leaves)), tuple(results[node].index for node in outputs), repr(steps), steps)

@@ -5,7 +5,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ... import _compat
-from .effects import Effects, is_pure
+from .effects import Effects, is_leftover, is_pure
 from .nodes import VIEWS, argument, first, kind, name, pairs
 from .values import dtype, is_float, is_tensor, same, shape, value
 
@@ -28,10 +28,19 @@ def share_sizes(module: GraphModule) -> None:
                 user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda each: swapped.get(each, each))  # noqa: B023
 
 
+def _is_contiguous(node: Node) -> bool:
+    """By construction. A fake's strides are only a forecast, and the rules change some."""
+    if name(node) in ("view", "reshape", "flatten", "unflatten"):
+        return _is_contiguous(first(node))
+    return name(node) == "contiguous" and not node.kwargs
+
+
 def _returns_its_operand(node: Node) -> bool:
     """The very object."""
     if not is_tensor(node) or not is_tensor(source := first(node)):
         return False
+    if name(node) == "contiguous":
+        return _is_contiguous(node) and _is_contiguous(source)
     if kind(node) == "dropout":
         return argument(node, 2, "training", node.kwargs.get("train", True)) is False or argument(node, 1, "p") == 0
     converts = name(node) in ("to", "type", "type_as", "float", "half", "bfloat16", "double", "long")
@@ -73,7 +82,7 @@ def drop_idle(module: GraphModule) -> None:
 def drop_repeats(module: GraphModule) -> None:
     effects, known = Effects(module), dict[object, Node]()
     for node in module.graph.nodes:
-        if not node.op.startswith("call") or kind(node) in _TO_BE_FILLED or not is_pure(node):
+        if not node.op.startswith("call") or kind(node) in (*_TO_BE_FILLED, "ours") or not is_pure(node):
             continue
         is_view = kind(node) in VIEWS and effects.storages(node) <= effects.storages(first(node))
         if _is_returned(node) or (effects.is_written(node) and not effects.is_input(node)):
@@ -88,5 +97,5 @@ def drop_repeats(module: GraphModule) -> None:
 
 def drop_unused(module: GraphModule) -> None:
     for node in reversed(module.graph.nodes):
-        if not node.users and (is_pure(node) or name(node) == "_log_api_usage_once"):
+        if not node.users and (is_pure(node) or is_leftover(node)):
             module.graph.erase_node(node)

@@ -11,6 +11,7 @@ from ... import _compat
 from ..._core.dtypes import FLOATS
 
 VALUE = "example_value"  # Dynamo's key in a node's `meta`
+STOCK = "xpunorm_stock"  # in that of a node of ours: the value that the model had in its place
 Size = int | torch.SymInt
 Value = Any  # a fake tensor, a symbolic number, or a tuple of those
 

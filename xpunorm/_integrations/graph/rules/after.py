@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator
 from torch.fx import Node
 
 from .... import functional
-from ..builder import like
+from ..builder import Builder, like
 from ..nodes import Argument, argument, first, is_light_cast, kind, narrowest, only_user, pairs, private, uncast
 from ..rewriter import Refusal, Rewriter
-from ..values import broadcasts_to, dtype, is_float, is_like, is_number, is_vector_for, shape
-from .gates import norm_gate
-from .norms import NORMS
+from ..values import broadcasts_to, constant, dtype, is_float, is_like, is_number, is_vector_for, shape
+from .gates import last_cast, norm_gate
+from .norms import NORMS, is_of_last_dim
 
 _STEPS = ("weight", "bias", "modulation_scale", "modulation_shift")  # in the kernel's order
+_MOST_COPIES = 3
 Growth = tuple[Node, Callable[..., object], dict[str, Argument]]  # the node to replace, and the call to do it with
 
 
@@ -42,7 +43,7 @@ def _steps(norm: Node, user: Node) -> dict[str, Argument] | None:
     """The keywords that have the norm do what its user does."""
     if is_light_cast(user):
         return {}
-    if len(norm.kwargs["normalized_shape"]) > 1:  # type: ignore[arg-type]
+    if not is_of_last_dim(norm):
         return None
     for wanted, step in (("mul", _factor), ("add", _term)):
         for own, other in pairs(user, wanted):
@@ -62,7 +63,7 @@ def _steps(norm: Node, user: Node) -> dict[str, Argument] | None:
 def _growths(norm: Node) -> Iterator[Growth]:
     function, arguments = norm.target, dict(norm.kwargs)
     assert callable(function)
-    if len(norm.users) == 2:  # norm + norm * scale
+    if len(norm.users) == 2 and is_of_last_dim(norm):  # norm + norm * scale
         product, total = sorted(norm.users)
         if (norm, product) in pairs(total, "add") and _is_free(norm, "modulation_scale"):
             for own, scale in pairs(product, "mul"):
@@ -77,23 +78,57 @@ def _growths(norm: Node) -> Iterator[Growth]:
         yield user, function, arguments | steps
 
 
-def _grown(rewriter: Rewriter, norm: Node) -> Node | None:
-    if norm.target is functional.gated_rms_norm:
-        user = only_user(norm)
-        growths = [(user, functional.gated_rms_norm, dict(norm.kwargs))] if user and is_light_cast(user) else []
-    else:
-        growths = list(_growths(norm))  # type: ignore[arg-type]
-    for out, function, arguments in growths:
-        made = rewriter.call(
-            [out], [arguments["input"]], function, arguments | {"out_dtype": dtype(out)}, {(): like(out)}
-        )
-        if not isinstance(made, Refusal):
-            return made[0]
-    return None
+def _grown(rewriter: Rewriter, growth: Growth, rows: list[Node]) -> Node | None:
+    out, function, arguments = growth
+    made = rewriter.call([out], rows, function, arguments | {"out_dtype": dtype(out)}, {(): like(out)})
+    return None if isinstance(made, Refusal) else made[0]
+
+
+def _past_view(rewriter: Rewriter, norm: Node) -> Node | None:
+    """Where a view stands between a bare norm and its weight, the input is viewed instead. Rows may become groups."""
+    view = only_user(norm)
+    if kind(view) != "reshape" or not is_float(view) or not _is_free(norm, "weight") or not is_of_last_dim(norm):
+        return None
+    width, group = constant(shape(view)[-1]), constant(shape(norm)[-1])
+    user = only_user(last_cast(view))
+    if not width or not group or width % group or not any(is_vector_for(each, view) for _, each in pairs(user, "mul")):
+        return None
+    arguments = dict(norm.kwargs) | {"normalized_shape": (width,)} | ({"group_size": group} if group < width else {})
+
+    def build(new: Builder) -> list[Node]:
+        rows: Argument = norm.kwargs["input"]
+        if kind(rows) == "reshape" and is_like(first(rows), view):
+            rows = first(rows)
+        else:
+            rows = new.torch("reshape", rows, [new.size(view, dim) for dim in range(len(shape(view)))])
+        return new.ours(norm.target, arguments | {"input": rows}, {(): like(view)})  # type: ignore[arg-type]
+
+    made = rewriter.replace([view], [], build)
+    return None if isinstance(made, Refusal) else made[0]
+
+
+def _for_each_user(rewriter: Rewriter, norm: Node) -> list[Node]:
+    """A norm that is modulated in two ways is cheaper to work out twice than to store and read back."""
+    users = sorted(norm.users)
+    steps = [_steps(norm, user) if is_like(user, norm) else None for user in users]
+    if not 1 < len(users) <= _MOST_COPIES or not all(steps):
+        return []
+    growths = [(user, norm.target, dict(norm.kwargs) | (each or {})) for user, each in zip(users, steps, strict=True)]
+    return list(filter(None, (_grown(rewriter, growth, []) for growth in growths)))  # type: ignore[arg-type]
+
+
+def _next(rewriter: Rewriter, norm: Node) -> list[Node]:
+    """What the norm has become."""
+    for growth in _growths(norm):
+        if made := _grown(rewriter, growth, [growth[2]["input"]]):
+            return [made]
+    if norm.target not in NORMS:
+        return []
+    return [made] if (made := _past_view(rewriter, norm)) else _for_each_user(rewriter, norm)
 
 
 def grow(rewriter: Rewriter) -> None:
     for node in rewriter.each(*NORMS):
-        norm: Node | None = node
-        while norm is not None and len(shape(norm)) > 0:
-            norm = _grown(rewriter, norm)
+        waiting = [node]
+        while waiting:
+            waiting += _next(rewriter, waiting.pop())

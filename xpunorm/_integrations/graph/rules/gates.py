@@ -8,6 +8,7 @@ from ..builder import like
 from ..nodes import Argument, argument, first, is_light_cast, kind, narrowest, only_user, pairs, private
 from ..rewriter import Refusal, Rewriter
 from ..values import constant, dtype, is_like, shape
+from .norms import is_of_last_dim
 
 _GELUS = {approximate: name for name, approximate in GELUS.items()}
 _OF_A_GATED_NORM = {"input", "weight", "eps", "weight_offset", "group_size", "out_dtype", "backend"}
@@ -23,7 +24,7 @@ def norm_gate(norm: Node, activated: Node | None) -> dict[str, Argument] | None:
     """The arguments of `gated_rms_norm`, if that can be the norm with this gate."""
     arguments = {name: each for name, each in norm.kwargs.items() if name != "normalized_shape"}
     fits = norm.target is functional.rms_norm and arguments.keys() <= _OF_A_GATED_NORM
-    if not fits or len(norm.kwargs["normalized_shape"]) > 1 or _activation(activated) not in ("silu", "sigmoid"):  # type: ignore[arg-type]
+    if not fits or not is_of_last_dim(norm) or _activation(activated) not in ("silu", "sigmoid"):
         return None
     if not is_like(activated, norm):
         return None

@@ -10,6 +10,7 @@ from ..builder import Builder, like
 from ..nodes import Argument, argument, first, is_light_cast, item, kind, narrowest, only_user, permutation
 from ..rewriter import Build, Refusal, Rewriter
 from ..values import dtype, inverse, is_like, same, shape, value
+from .norms import is_of_last_dim
 
 _TABLES = ("cos", "sin")
 _OF_A_NORM = {"weight": "q_weight", "eps": "eps", "weight_offset": "weight_offset", "backend": "backend"}
@@ -44,7 +45,7 @@ def _before_permutation(arguments: Arguments) -> Growth | None:
 
 def _norm_arguments(norm: Node) -> Arguments | None:
     """Those of `qk_norm_rope` that have it do this norm, if nothing else reads that."""
-    if norm.target is not functional.rms_norm or len(norm.users) > 1 or len(norm.kwargs["normalized_shape"]) > 1:  # type: ignore[arg-type]
+    if norm.target is not functional.rms_norm or len(norm.users) > 1 or not is_of_last_dim(norm):
         return None
     own = {name: each for name, each in norm.kwargs.items() if name not in ("input", "normalized_shape", "out_dtype")}
     return {_OF_A_NORM[name]: each for name, each in own.items()} if own.keys() <= _OF_A_NORM.keys() else None
@@ -81,7 +82,7 @@ def _before_concatenation(arguments: Arguments) -> Growth | None:
         return None
 
     def build(new: Builder) -> list[Node]:
-        rotated, sizes = [], [new.size(each, dim) for each in parts]
+        rotated, sizes = [], [new.size(each.kwargs["input"], dim) for each in parts]
         for at, part in enumerate(parts):
 
             def own_part(table: Node, more: int, at: int = at) -> Node:

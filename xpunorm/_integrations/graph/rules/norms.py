@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from .... import functional
 from ..builder import Builder, like
-from ..nodes import Argument, argument, first, is_light_cast, kind, narrowest, only_user, pairs, uncast
+from ..nodes import Argument, argument, first, is_light_cast, kind, narrowest, pairs, uncast
 from ..rewriter import Refusal, Rewriter
 from ..values import dtype, is_float, is_like, is_number, is_vector_for, same, shape, value
 
@@ -27,6 +27,11 @@ class _Norm(NamedTuple):
     dims: int = 1
     weight: Node | None = None
     bias: Node | None = None
+
+
+def is_of_last_dim(norm: Node) -> bool:
+    """Whether it is `rms_norm` or `layer_norm`, over the last dimension alone."""
+    return norm.target in NORMS and len(norm.kwargs["normalized_shape"]) == 1  # type: ignore[arg-type]
 
 
 def _replace(rewriter: Rewriter, out: Node, norm: _Norm) -> Refusal | None:
@@ -125,6 +130,9 @@ def _scaled_by(root: Node) -> Iterator[tuple[Node, Node]]:
 def _readings(root: Node, norm: _Norm) -> Iterator[tuple[Node, _Norm]]:
     """Each node that may be the norm's result."""
     for out, rows in _scaled_by(root):
+        if not is_like(norm.input, out):  # the statistic was taken of another view
+            yield out, norm._replace(input=_uncentred(rows) or rows)
+            continue
         for scaled, weight in pairs(uncast(rows), "mul"):  # (weight * x) * rstd
             if is_vector_for(weight, out) and is_like(scaled, out) and _bare(rows) is not _bare(norm.input):
                 yield out, norm._replace(weight=weight)
@@ -139,15 +147,13 @@ def from_arithmetic(rewriter: Rewriter) -> None:
         spread, eps = sums[0] if sums else (first(root), 0.0)
         if (found := _measured(spread)) is None or not is_float(found[1]):
             continue
-        reason = None if only_user(root) is None or not sums else "its statistic does not simply scale its input"
+        reason = "its statistic does not simply scale its input"
         for out, norm in list(_readings(root, _Norm(found[0], found[1], eps))):
-            if not is_like(norm.input, out):
-                continue
             if (refusal := _replace(rewriter, out, norm)) is None:
                 break
             reason = str(refusal)
         else:
-            rewriter.refused[root] = reason or "its statistic does not simply scale its input"
+            rewriter.refused[root] = reason
 
 
 _AS_TRACED = (

@@ -29,6 +29,7 @@ class Run(NamedTuple):
 class Turn(NamedTuple):
     rotary_dim: int
     interleaved: bool
+    regrouped: bool  # the pairs are read side by side, and their first members are then put before all the second
     runs: tuple[Run, ...]  # cos and sin; or the four entries of each pair's matrix
 
 
@@ -87,10 +88,11 @@ def turn_of(sample: Sample, own_dims: tuple[int, ...]) -> Turn | None:
     if size == 0 or size % 2 or not passed_on.isfinite().all() or passed_on[:size].any():
         return None
     columns = torch.arange(width)
-    for interleaved in (False, True):
+    as_pairs = columns.view(2, -1).T.flatten()
+    for interleaved, regrouped in ((False, False), (True, False), (True, True))[: 3 if size == width else 2]:
         is_a = columns % 2 == 0 if interleaved else columns < size // 2
-        from_a, from_b = (response(each, coded)[:size] for each in (is_a, ~is_a))
+        from_a, from_b = (response(each, coded)[as_pairs if regrouped else columns[:size]] for each in (is_a, ~is_a))
         for codes in _layouts(from_a, from_b, is_a[:size]):
             if all(runs := [_run(each, first_codes) for each in codes]):
-                return Turn(size, interleaved, tuple(filter(None, runs)))
+                return Turn(size, interleaved, regrouped, tuple(filter(None, runs)))
     return None

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from .... import functional
 from ..builder import Builder, like
-from ..nodes import VIEWS, Argument, first, kind, operands, pairs
+from ..nodes import VIEWS, Argument, first, kind, operands, pairs, permutation
 from ..rewriter import Refusal, Rewriter, check_tensors, region_of
 from ..sample import sample
 from ..values import constant, dtype, is_float, is_like, is_number, is_tensor, same, shape, tensors_in, traced, value
@@ -34,6 +34,8 @@ class _Derivations:
 
     def _keeps_rows(self, node: Node) -> bool:
         count = len(self._leading)
+        if kind(node) == "permute" and permutation(node)[:count] != list(range(count)):
+            return False
         return all(each.ndim > count and same(each.shape[:count], self._leading) for each in tensors_in(value(node)))
 
     def _tables(self, node: Node, depth: int) -> Tables | None:
@@ -105,7 +107,10 @@ def _build(new: Builder, rows: Node, out: Node, tables: Tables, turn: Turn) -> l
     cos, sin = runs if len(runs) == 2 else (new.torch("unflatten", new.torch(torch.stack, runs, -1), -1, (2, 2)), None)
     arguments = {"q": rows, "k": None, "cos": cos, "sin": sin, "norm": None, "interleaved": turn.interleaved}
     arguments |= {"rotary_dim": turn.rotary_dim, "out_dtype": dtype(out)}  # type: ignore[dict-item]
-    return new.ours(functional.qk_norm_rope, arguments, {(0,): like(out)})
+    (rotated,) = new.ours(functional.qk_norm_rope, arguments, {(0,): like(out)})
+    if turn.regrouped:
+        rotated = new.torch("flatten", new.torch("transpose", new.torch("unflatten", rotated, -1, (-1, 2)), -1, -2), -2)
+    return [rotated]
 
 
 def _turn(rows: Node, out: Node, tables: Tables) -> Turn | None:

@@ -10,6 +10,7 @@ from ..nodes import Argument, argument, before_casts, first, is_light_cast, kind
 from ..rewriter import Refusal, Rewriter
 from ..values import broadcasts_to, constant, dtype, is_float, is_like, is_vector_for, shape
 from .gates import last_cast
+from .norms import is_of_last_dim
 
 _ADDING = {functional.rms_norm: functional.add_rms_norm, functional.layer_norm: functional.add_layer_norm}
 Arguments = dict[str, Argument]
@@ -45,15 +46,15 @@ def _all_readings(total: Node) -> Iterator[tuple[Argument, Arguments]]:
 
 
 def _readings(total: Node) -> list[Arguments]:
-    """The ways to have our ops make the sum, those that do the most first."""
+    """The ways to have our ops make the sum, those that do the most first. The residual is the wider term."""
     found = [each | {"residual": narrowest(r)} for r, each in _all_readings(total) if is_like(r, total)]
-    return sorted(found, key=len, reverse=True)
+    return sorted(found, key=lambda each: (-len(each), dtype(each["input"]).itemsize))
 
 
 def _sum_before(norm: Node) -> tuple[Node, Node] | None:
     """The addition, and the value that is normalised: it, or a cast of it that alone reads it."""
     chain = list(before_casts(norm.kwargs["input"]))
-    if kind(chain[-1]) not in ("add", "addcmul") or len(norm.kwargs["normalized_shape"]) > 1:  # type: ignore[arg-type]
+    if kind(chain[-1]) not in ("add", "addcmul") or not is_of_last_dim(norm):
         return None
     kept = chain[-1]
     while (user := only_user(kept)) in chain and is_light_cast(user):

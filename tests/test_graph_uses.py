@@ -1,0 +1,161 @@
+"""The two backends of `torch.compile`, with what people use around a model."""
+
+import copy
+
+import pytest
+import tiny_models
+import torch
+import transformers
+import whole_models
+from compiled import assert_agree, compiled, error, fresh_dynamo, output_and_gradients  # noqa: F401
+from torch._dynamo.utils import counters
+
+import xpunorm
+from xpunorm._integrations.graph import backends
+from xpunorm._runtime import observe
+
+_LAYER = {"rms_norm_linear": 1, "add_rms_norm_linear": 1, "qk_norm_rope": 1, "add_rms_norm": 1}
+
+
+def one_layer(name="qwen3", dtype=torch.float32):
+    return whole_models.build(name, dtype, num_hidden_layers=1)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_gives_stocks_tokens_with_no_more_graphs_than_the_eager_backend(sycl_cpu, cache):
+    config = tiny_models.config("qwen3")
+    config.update({"num_hidden_layers": 1, "initializer_range": 0.5})
+    model, graphs = transformers.AutoModelForCausalLM.from_config(config).eval(), []
+
+    def tokens():
+        prompts = (tiny_models.tokens()[:1, :length] for length in (5, 9, 7))
+        options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False, "cache_implementation": cache}
+        return [model.generate(each, **options).tolist() for each in prompts]
+
+    expected, forward = tokens(), model.forward
+    for backend in ("eager", backends.xpunorm):
+        torch._dynamo.reset()
+        counters.clear()
+        model.forward = torch.compile(forward, backend=backend)
+        with observe.recording() as calls:
+            assert tokens() == expected
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert 0 < graphs[1] <= graphs[0]
+    assert sum(call.explanation.backend == "sycl" for call in calls) == 3 * 4 * 4  # a layer's three, and the head
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_autocast(family):
+    model, inputs = one_layer(family)
+    exact = output_and_gradients(model, inputs)
+    with xpunorm.use_backend("torch"):
+        stock, ours = (
+            output_and_gradients(model, inputs, torch.autocast("cpu", torch.bfloat16)(each.__call__))
+            for each in (model, compiled(model))
+        )
+        with torch.autocast("cpu", torch.bfloat16):
+            report = xpunorm.fusions(model, **inputs)
+    assert report.skipped == {} and report.fused["qk_norm_rope"] == 1 and report.fused["rms_norm_linear"] >= 1
+    for result, stocks, reference in zip(ours, stock, exact, strict=True):
+        assert result.dtype == stocks.dtype and error(result, reference) < 1.5 * error(stocks, reference)
+
+
+@pytest.mark.parametrize("in_the_graph", [False, True])
+def test_loras_dropout_with_checkpointing(in_the_graph):
+    """A checkpoint whose code sets a global, as transformers' hub kernels do, is otherwise a graph break."""
+    peft = pytest.importorskip("peft")
+    model, inputs = one_layer()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()
+    config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], lora_dropout=0.5, init_lora_weights=False)
+    model = peft.inject_adapter_in_model(config, model).train()
+    inputs |= {"use_cache": False}
+    allowed = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=in_the_graph)
+    with xpunorm.use_backend("torch"), allowed:
+        ours = output_and_gradients(model, inputs, compiled(model, fullgraph=in_the_graph))
+        assert xpunorm.fusions(model, **inputs).fused["qk_norm_rope"] == 1
+    assert_agree(ours, output_and_gradients(model, inputs))
+
+
+def test_a_patched_model_is_fused_as_the_stock_one_is(sycl_cpu):
+    model, inputs = one_layer()
+    expected = output_and_gradients(model, inputs)
+    xpunorm.patch(model)
+    assert_agree(output_and_gradients(model, inputs, compiled(model, fullgraph=True)), expected)
+    assert xpunorm.fusions(model, **inputs) == (_LAYER, {})
+    with torch.inference_mode():
+        assert xpunorm.fusions(compiled(model), **inputs) == (_LAYER, {})
+
+
+def test_graph_breaks():
+    model, inputs = one_layer()
+    expected = output_and_gradients(model, inputs)
+    model.layers[0].mlp.down_proj.register_forward_hook(torch.compiler.disable(lambda *arguments: None))
+    with xpunorm.use_backend("torch"):
+        assert_agree(output_and_gradients(model, inputs, compiled(model)), expected)
+        assert xpunorm.fusions(model, **inputs).fused["qk_norm_rope"] == 1
+
+
+def test_the_repeated_blocks_of_diffusers_share_one_graph():
+    model, inputs = whole_models.build("wan")
+    expected = output_and_gradients(model, inputs)
+    counters.clear()
+    model.compile_repeated_blocks(backend="xpunorm", fullgraph=True)
+    with xpunorm.use_backend("torch"):
+        assert_agree(output_and_gradients(model, inputs), expected)
+        with observe.recording() as calls:
+            model(**inputs)
+    assert counters["stats"]["unique_graphs"] == 1 and len(calls) == 2 * 7
+
+
+def test_linears_that_torchao_quantised():
+    quantization = pytest.importorskip("torchao.quantization")
+    model, inputs = one_layer()
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig(version=2))
+    with torch.no_grad(), xpunorm.use_backend("torch"):
+        assert xpunorm.fusions(model, **inputs) == (_LAYER, {})
+        assert_agree(compiled(model)(**inputs)[:1], model(**inputs)[:1])
+
+
+def test_each_call_decides_whether_to_fuse_into_the_gemm(sycl_cpu, fresh_plans, monkeypatch):
+    rule = lambda self, task, device: task.m <= 4  # noqa: E731  (the CPU has none of its own)
+    monkeypatch.setattr(type(xpunorm._runtime.selection.SYCL), "fuses_by_rule", rule)
+    layers = torch.nn.Sequential(torch.nn.RMSNorm(32), torch.nn.Linear(32, 48, bias=False)).requires_grad_(False)
+    fast, kernels = compiled(layers, dynamic=True), []
+    counters.clear()
+    for x in (torch.randn(18, 32), torch.randn(2, 32)):
+        torch.testing.assert_close(fast(x), layers(x))
+        kernels.append(xpunorm.explain(fast, x).kernel)
+    assert counters["stats"]["unique_graphs"] == 1
+    assert ["vendor's GEMM" in each for each in kernels] == [True, False]
+
+
+def test_inductor_compiles_what_is_left(sycl_cpu):
+    model, inputs = one_layer()
+    fast = torch.compile(copy.deepcopy(model), backend="xpunorm_inductor", options={"fallback_random": True})
+    with xpunorm.use_backend("torch"):
+        fast(**inputs)
+    with observe.recording() as calls:
+        ours = output_and_gradients(fast, inputs)
+    assert_agree(ours, output_and_gradients(model, inputs))
+    assert len(calls) >= 8 and {call.explanation.backend for call in calls} == {"sycl"}
+
+
+def test_options_are_for_inductor():
+    with pytest.warns(UserWarning, match="ignores mode and options"):
+        assert torch.compile(torch.sin, backend="xpunorm", mode="reduce-overhead")(torch.zeros(1)) == 0
+    with pytest.raises(RuntimeError, match="Unexpected optimization option no_such"):
+        torch.compile(torch.cos, backend="xpunorm_inductor", options={"no_such": 1})(torch.zeros(1))
+
+
+def test_it_needs_no_import_no_triton_and_no_compiler(sycl_cpu, python):
+    code = """
+        import sys
+        sys.modules["triton"] = None
+        import torch
+        model = torch.nn.Sequential(torch.nn.RMSNorm(32), torch.nn.Linear(32, 48, bias=False))
+        fast, x = torch.compile(model, backend="xpunorm"), torch.randn(18, 32)
+        torch.testing.assert_close(fast(x), model(x))
+        print(sys.modules["xpunorm"].explain(fast, x).backend)
+    """
+    assert python(code, PATH="", CXX="/nonexistent") == "sycl"
