@@ -46,24 +46,44 @@ def data_parallel(mesh):
         assert_same_gradients(ours, stock)
 
 
+class Block(torch.nn.Module):
+    """Its linear fills one of DDP's buckets, so Dynamo splits the graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = torch.nn.Linear(512, 512), torch.nn.LayerNorm(512)
+
+    def forward(self, x):
+        return self.norm(x + self.linear(x))
+
+
+class Blocks(torch.nn.ModuleList):
+    def forward(self, x):
+        return self[1](self[0](x))
+
+
 def compiled_data_parallel(mesh):
-    """Small buckets make Dynamo split DDP's graph."""
+    def replicated(model):
+        return torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), backend="xpunorm")
 
     def sharded(model):
-        fully_shard(model[2], mesh=mesh)
+        for block in model:
+            block.compile(backend="xpunorm")
+            fully_shard(block, mesh=mesh)
         return fully_shard(model, mesh=mesh)
 
-    for wrap in (lambda model: torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4), sharded):
+    def sharded_first(model):
+        fully_shard(model[0], mesh=mesh)
+        return torch.compile(fully_shard(model, mesh=mesh), backend="xpunorm")
+
+    for wrap in (replicated, sharded, sharded_first):
         torch._dynamo.reset()
         torch.manual_seed(0)
-        stock = torch.nn.Sequential(
-            torch.nn.Linear(16, 16), torch.nn.LayerNorm(16), torch.nn.Linear(16, 16), torch.nn.RMSNorm(16)
-        )
-        ours, x = copy.deepcopy(stock), torch.randn(4, 6, 16)
+        ours, x = copy.deepcopy(stock := Blocks([Block(), Block()])), torch.randn(4, 6, 512)
         stock(x).sin().mean().backward()
         with observe.recording() as calls:
-            torch.compile(wrap(ours), backend="xpunorm")(x.chunk(2)[dist.get_rank()]).sin().mean().backward()
-        assert sum(call.explanation.backend == "sycl" for call in calls) == 4
+            wrap(ours)(x.chunk(2)[dist.get_rank()]).sin().mean().backward()
+        assert sum(call.explanation.backend == "sycl" for call in calls) == 4, wrap
         assert_same_gradients(ours, stock)
 
 

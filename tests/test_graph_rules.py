@@ -231,6 +231,8 @@ LEFT_ALONE = {
     "read elsewhere": (statistic_is_returned, "something else reads"),
     "no gradient": (statistic_has_no_gradient, "mode is switched"),
     "written": (statistic_is_written, "one of its inner values"),
+    "unit length": (lambda x: x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + 1e-3), "a row's length"),
+    "std": (lambda x: (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-3), "torch's std"),
     "group_norm": (lambda x: F.group_norm(x, 1), "no group_norm"),
 }
 
@@ -419,6 +421,17 @@ def test_compiling_inside_a_checkpoint_saves_nothing_in_it():
         outcome(lambda x, w: checkpoint(fast, x, w, use_reentrant=False), function, True),
         outcome(function, function, True),
     )
+
+
+def test_a_rule_that_fails_leaves_a_graph_that_runs(monkeypatch):
+    monkeypatch.setattr(probe, "difference", None)
+    with pytest.warns(UserWarning, match=r"its rule norms\.from_arithmetic failed: TypeError"):
+        assert check(lambda x: rms(x)).fused == {}
+
+
+def test_a_node_is_not_taken_for_what_it_is_named():
+    graph = torch.fx.symbolic_trace(lambda layer_norm, add: layer_norm * add)
+    assert backend(graph, [])(2, 3) == 6
 
 
 def test_fusions_counts_each_graph_as_often_as_it_runs():

@@ -62,7 +62,6 @@ def test_autocast(family):
 
 @pytest.mark.parametrize("in_the_graph", [False, True])
 def test_loras_dropout_with_checkpointing(in_the_graph):
-    """A checkpoint whose code sets a global, as transformers' hub kernels do, is otherwise a graph break."""
     peft = pytest.importorskip("peft")
     model, inputs = one_layer()
     model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -70,11 +69,16 @@ def test_loras_dropout_with_checkpointing(in_the_graph):
     config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], lora_dropout=0.5, init_lora_weights=False)
     model = peft.inject_adapter_in_model(config, model).train()
     inputs |= {"use_cache": False}
-    allowed = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=in_the_graph)
-    with xpunorm.use_backend("torch"), allowed:
-        ours = output_and_gradients(model, inputs, compiled(model, fullgraph=in_the_graph))
-        assert xpunorm.fusions(model, **inputs).fused["qk_norm_rope"] == 1
-    assert_agree(ours, output_and_gradients(model, inputs))
+    expected = output_and_gradients(model, inputs)
+    if not in_the_graph:
+        model.layers[0].compile(backend="xpunorm", fullgraph=True)
+    # transformers' attention sets a global, which Dynamo would not take into a checkpoint.
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True), xpunorm.use_backend("torch"):
+        fast = compiled(model, fullgraph=True) if in_the_graph else model
+        assert_agree(output_and_gradients(model, inputs, fast), expected)
+        with observe.recording() as calls:
+            output_and_gradients(model, inputs, fast)
+    assert [call.problem.stage for call in calls if call.problem.spec.rotary_dim] == ["forward", "forward", "backward"]
 
 
 def test_a_patched_model_is_fused_as_the_stock_one_is(sycl_cpu):

@@ -200,7 +200,7 @@ def without_guards(fake: torch.Tensor) -> AbstractContextManager[object]:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    """Which its views share. A tensor that has no storage of its own, such as a wrapping subclass, gives its base's id."""
+    """Which its views share. A tensor with no storage, such as a wrapping subclass, gives its base's id."""
     if is_plain_fake(tensor) and tensor.layout == torch.strided:
         return tensor.untyped_storage()._cdata
     return id(tensor if tensor._base is None else tensor._base)
@@ -226,7 +226,7 @@ def writes_unseen(target: object) -> bool:
 
 
 def is_checkpoint(target: object) -> bool:
-    """Whether it is what Dynamo makes of `torch.utils.checkpoint`: a call of a subgraph, which is its first argument."""
+    """Whether it is what Dynamo makes of `torch.utils.checkpoint`. Its first argument is a subgraph."""
     return isinstance(target, torch._ops.HigherOrderOperator) and target.name() == "tag_activation_checkpoint"
 
 
@@ -251,6 +251,14 @@ def with_ample_recompiles() -> AbstractContextManager[object]:
 def inductor(mode: str | None, options: Mapping[str, object] | None) -> Callable[..., Callable[..., object]]:
     """As a backend, with those arguments of `torch.compile`."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def patch_with_liger(model: torch.nn.Module) -> None:
+    """With all its patches, as transformers' trainer does. Some change transformers for the whole process."""
+    patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
+    if model.config.model_type not in patches.MODEL_TYPE_TO_APPLY_LIGER_FN:  # type: ignore[union-attr]
+        raise ValueError("Liger has no patches for this model")
+    patches._apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=hasattr(model, "lm_head"))
 
 
 def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:

@@ -13,7 +13,8 @@ from .._version import __version__
 
 _PACKAGES = (
     "triton", "triton-xpu", "pytorch-triton-xpu", "pytorch-triton-rocm", "triton-rocm", "intel-sycl-rt",
-    "intel-opencl-rt", "dpctl", "transformers", "liger-kernel", "intel-extension-for-pytorch", "vllm-xpu-kernels",
+    "intel-opencl-rt", "dpctl", "transformers", "diffusers", "liger-kernel", "intel-extension-for-pytorch",
+    "vllm-xpu-kernels",
 )  # fmt: skip
 
 

@@ -43,7 +43,8 @@ def _between_events(lead: Function, timed: Function, device: torch.device) -> fl
     return float(start.elapsed_time(end)) / 1e3
 
 
-def _captured(function: Function, device: torch.device) -> Function:
+def captured(function: Function, device: torch.device) -> Function:
+    """Replays it as a graph. Call this inside `side_stream`."""
     graph = getattr(_module(device), f"{device.type.upper()}Graph")()
     _module(device).synchronize(device)
     graph.capture_begin()
@@ -63,7 +64,7 @@ class _GpuTimer:
         self._overhead = statistics.median(_between_events(ballast.neg_, lambda: None, device) for _ in range(_ROUNDS))
         self._ballast, self._ballast_seconds = None, self._seconds(ballast.neg_, ballast.neg_)
         try:
-            replay = _captured(ballast.neg_, device)
+            replay = captured(ballast.neg_, device)
             self._seconds(replay, replay)
         except (AttributeError, RuntimeError):  # XPU graphs need torch 2.11, and the second Level Zero adapter
             self._ballast = ballast.neg_
@@ -79,7 +80,7 @@ class _GpuTimer:
                 functions[at % len(functions)]()
 
         if (ballast := self._ballast) is None:
-            replay = _captured(call_all, self._device)
+            replay = captured(call_all, self._device)
             return lambda: self._seconds(replay, replay) / calls
         times = math.ceil(2 * _host_seconds(call_all) / self._ballast_seconds)
         return lambda: self._seconds(lambda: [ballast() for _ in range(times)], call_all) / calls

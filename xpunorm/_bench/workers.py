@@ -45,10 +45,22 @@ def measure_all(
     warm: Callable[[_Item], object], measure: Callable[[_Item], _Result], items: Sequence[_Item], jobs: int
 ) -> Iterator[tuple[_Item, _Result]]:
     """Each item with measure(item), in any order. With several jobs, every item is warmed up first."""
-    jobs = min(jobs, len(items))
-    if jobs <= 1:
-        yield from ((item, measure(item)) for item in items)
-        return
+    if min(jobs, len(items)) <= 1:
+        return ((item, measure(item)) for item in items)
+    return _in_processes(warm, measure, items, min(jobs, len(items)))
+
+
+def measure_apart(
+    warm: Callable[[_Item], object], measure: Callable[[_Item], _Result], items: Sequence[_Item], jobs: int
+) -> Iterator[tuple[_Item, _Result]]:
+    """The same, with a new process for each item, `jobs` of them at a time."""
+    for first in range(0, len(items), jobs):
+        yield from _in_processes(warm, measure, some := items[first : first + jobs], len(some))
+
+
+def _in_processes(
+    warm: Callable[[_Item], object], measure: Callable[[_Item], _Result], items: Sequence[_Item], jobs: int
+) -> Iterator[tuple[_Item, _Result]]:
     context = multiprocessing.get_context("spawn")
     shared = (context.Barrier(jobs), context.Lock(), results := context.Queue())
     shares = [list(enumerate(items))[first::jobs] for first in range(jobs)]

@@ -1,4 +1,7 @@
-"""Check each result, then time it beside the floor (a plain copy of as many bytes), torch and installed peers."""
+"""Check each result, then time it beside the floor (a plain copy of as many bytes), torch and installed peers.
+
+With --model, time a whole model: stock, patched, compiled by each backend, and with Liger.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,16 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from tqdm import tqdm
 
-from .._bench import measure, overheads, plot, results, suites, workers
+from .._bench import hub, measure, model_tasks, models, overheads, plot, results, suites, workers
+from .._runtime import selection
 from .._tables.files import write_json
 from . import shared
 
 if TYPE_CHECKING:
-    from .._tables.formats import ResultsFile
+    from .._tables.formats import OverheadResult, ResultsFile
 
 _FLOORS = {
     False: "The floor is the time that a plain copy or add takes to move as many bytes as the op must.",
@@ -25,7 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_workloads(parser)
     names = (*suites.SUITES, *overheads.SUITES)
     parser.add_argument("--suite", nargs="+", choices=(*names, "all"), default=[], help="default: quick")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes a while")
+    parser.add_argument("--no-compile", action="store_true", help="leave out Inductor, which takes a while")
+    parser.add_argument("--model", nargs="+", default=[], help="time whole models: names on the Hub, or folders")
+    parser.add_argument("--random-weights", action="store_true", help="read only a model's config.json")
+    parser.add_argument("--task", nargs="+", choices=model_tasks.TASKS, help="default: decode and train, or forward")
+    parser.add_argument(
+        "--tokens", type=shared.positive, help="in a sequence or an image, where a model is not decoding"
+    )
     parser.add_argument("--output", type=Path, help="write the results to this JSON file")
     parser.add_argument("--commit", help="the commit to record, where the code is not in a git checkout")
     parser.add_argument("--read", type=Path, help="show this results file instead of measuring")
@@ -34,23 +45,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _model_jobs(options: argparse.Namespace, device: torch.device, backends: tuple[str, ...]) -> list[models.Job]:
+    if not options.model and (options.random_weights or options.task or options.tokens):
+        raise ValueError("--random-weights, --task and --tokens need a --model")
+    ours = sorted(backends, key=selection.available_backends(device).index)
+    return [
+        models.Job(source.name, task, dtype, side, device, options.random_weights, options.tokens)
+        for source in map(hub.find, dict.fromkeys(options.model))
+        for task in dict.fromkeys(model_tasks.tasks_of(source, options.task))
+        for dtype in dict.fromkeys(options.dtype)
+        for side in models.sides(source, device, ours, not options.no_compile)
+    ]
+
+
+def _measure_models(jobs: list[models.Job], at_once: int, failures: list[str]) -> list[OverheadResult]:
+    measured, found = {}, workers.measure_apart(models.warm, models.measure, jobs, at_once)
+    for job, result in tqdm(found, total=len(jobs), disable=None if jobs else True):
+        if isinstance(result, models.Measured):
+            measured[job] = result
+            continue
+        message = results.as_text(f"{job.model} failed to {job.task} as {job.side}: {result}")
+        if job.side.way == models.STOCK:
+            raise RuntimeError(message)
+        (failures.append if job.side.backend else tqdm.write)(message)
+    return models.records({job: measured[job] for job in jobs if job in measured})
+
+
 def _measure(options: argparse.Namespace, failures: list[str]) -> ResultsFile:
     """It goes on past a failure of ours, so that a broken kernel does not cost the other figures."""
     device = shared.device(options)
-    chosen = options.suite or ([] if options.shape else ["quick"])
+    chosen = options.suite or ([] if options.shape or options.model else ["quick"])
     chosen = [*suites.SUITES, *overheads.SUITES] if "all" in chosen else chosen
     works = [work for name in chosen for work in suites.SUITES.get(name, []) if not options.op or work.op in options.op]
     works = list(dict.fromkeys(works + shared.workloads(options.shape, options, ("rms_norm",))))
     backends = shared.backends(options, device)
+    model_jobs = _model_jobs(options, device, backends)
     document = results.new(device, options.commit)
     for name, suite in overheads.SUITES.items():
         try:
             document["overheads"] += suite(device, backends) if name in chosen else []
         except RuntimeError as error:
             failures.append(f"the {name} suite failed: {error}")
+    document["overheads"] += _measure_models(model_jobs, options.jobs, failures)
     jobs = [measure.Job(work, device, backends, not options.no_compile) for work in works]
     measured = dict(
-        tqdm(workers.measure_all(measure.warm, measure.measure, jobs, options.jobs), total=len(jobs), disable=None)
+        tqdm(
+            workers.measure_all(measure.warm, measure.measure, jobs, options.jobs),
+            total=len(jobs),
+            disable=None if jobs else True,
+        )
     )
     for record in measured.values():
         failed = {name: why for name, why in record.get("left_out", {}).items() if name.startswith(results.OURS)}

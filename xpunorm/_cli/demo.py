@@ -1,22 +1,22 @@
-"""Generate text with a language model whose norms run on xpunorm, beside the stock model."""
+"""Generate text with a language model under torch.compile(backend="xpunorm"), and time it beside the stock model."""
 
 import argparse
 import copy
+import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from .. import functional, nn
-from .._bench import environment, timing
-from .._integrations.patch.patching import patch
+from .._bench import environment
+from .._integrations.graph import backends
 from .._runtime import observe, selection
 from . import shared
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKENS = 32
-_TIMED_ROWS = 8192
-_Foreign = Any  # a model, a part of one or a tokenizer, from transformers, which is optional
+_Foreign = Any  # a model or a tokenizer, from transformers, which is optional
+_Call = Callable[[], torch.Tensor]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,48 +37,62 @@ def _load(name: str) -> tuple[_Foreign, _Foreign] | None:
     return None
 
 
-def _fused_head(norm: _Foreign, linear: _Foreign, eps: float, backend: str) -> nn.RMSNormLinear:
-    head = nn.RMSNormLinear(
-        linear.in_features, linear.out_features, eps=eps, device="meta", fuse=backend != "torch", backend=backend
-    )
-    head.weight, head.norm_weight = linear.weight, norm.weight
-    return head
+def _timed(call: _Call) -> tuple[torch.Tensor, float]:
+    began = time.perf_counter()
+    return call().cpu(), time.perf_counter() - began
+
+
+def _compare(stock: _Call, ours: _Call, backend: str, what: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Prints the kernels that ran and the speeds of the second calls, and gives the two results."""
+    print('Compiling with torch.compile(model, backend="xpunorm"), in float32.', flush=True)
+    with selection.use_backend(backend):
+        with observe.recording() as calls:
+            (_, first), _ = _timed(ours), stock()
+        (expected, before), (result, after) = _timed(stock), _timed(ours)
+    _print_kernels(
+        [call for call in calls if call.tensors["input"].dtype != torch.float64]
+    )  # not the rewriter's probes
+    print(f"The first call took {first:.1f} s. After it, {what} takes {after * 1e3:.1f} ms,", end=" ")
+    print(f"and {before * 1e3:.1f} ms on the stock model: ours is {before / after:.2f}x as fast.")
+    return expected, result
 
 
 def _language_model(tokenizer: _Foreign, stock: _Foreign, prompt: str, device: torch.device, backend: str) -> bool:
     model = copy.deepcopy(stock.to(device))
-    model.lm_head = _fused_head(model.model.norm, model.lm_head, model.config.rms_norm_eps, backend)
-    model.model.norm = torch.nn.Identity()
-    report = patch(model, backend=backend)
-    print(f"Patched {len(report.replaced)} norms, {len(report.fused)} fused with the residual add; float32.")
+    model.compile(backend=backends.xpunorm)
     messages = [{"role": "user", "content": prompt}]
     inputs = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
     ).to(device)
+    # A static cache has one graph for all the tokens. On a GPU, transformers would then compile the stock model too.
+    options = {"cache_implementation": "static", "disable_compile": True, "do_sample": False}
 
-    def generate(each: _Foreign) -> torch.Tensor:
-        tokens = each.generate(**inputs, max_new_tokens=_TOKENS, min_new_tokens=_TOKENS, do_sample=False)
-        return tokens[0, -_TOKENS:]
+    def generating(each: _Foreign) -> _Call:
+        return lambda: each.generate(**inputs, max_new_tokens=_TOKENS, min_new_tokens=_TOKENS, **options)[0, -_TOKENS:]
 
-    with observe.recording() as calls:
-        ours = generate(model)
-    _print_kernels(calls)
-    agreed = int((ours == generate(stock)).sum())
+    expected, ours = _compare(generating(stock), generating(model), backend, f"generating {_TOKENS} tokens")
+    agreed = int((ours == expected).sum())
     print(f"\n> {prompt}\n{tokenizer.decode(ours)}\n\n{agreed} of {_TOKENS} greedy tokens equal the stock model's.")
     return agreed == _TOKENS
 
 
+class _Block(torch.nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.down = torch.nn.RMSNorm(width), torch.nn.Linear(2 * width, width, bias=False)
+        self.gate, self.up = (torch.nn.Linear(width, 2 * width, bias=False) for _ in range(2))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        normalised = self.norm(x)
+        return x + self.down(torch.nn.functional.silu(self.gate(normalised)) * self.up(normalised))
+
+
 def _built_in_block(device: torch.device, backend: str) -> bool:
     torch.manual_seed(0)
-    width = 576
-    layers = (torch.nn.RMSNorm(width), torch.nn.Linear(width, width), torch.nn.SiLU(), torch.nn.RMSNorm(width, 1e-5))
-    stock = torch.nn.Sequential(*layers, torch.nn.Linear(width, 1000, bias=False)).to(device)
-    block = torch.nn.Sequential(*copy.deepcopy(list(stock)[:3]), _fused_head(stock[3], stock[4], 1e-5, backend))
-    patch(block, backend=backend)
-    x = torch.randn(8, width, device=device)
-    with observe.recording() as calls:
-        difference = float((block(x) - stock(x)).abs().max())
-    _print_kernels(calls)
+    stock, x = torch.nn.Sequential(_Block(576), _Block(576)).to(device), torch.randn(1, 576, device=device)
+    model = torch.compile(stock, backend=backends.xpunorm)
+    expected, ours = _compare(lambda: stock(x), lambda: model(x), backend, "a call")
+    difference = float((ours - expected).abs().max())
     print(f"The largest difference from the stock block is {difference:.1e}.")
     return difference < 1e-4
 
@@ -87,20 +101,6 @@ def _print_kernels(calls: list[observe.Call]) -> None:
     used = [(call.explanation.backend, call.explanation.kernel) for call in calls]
     for backend, kernel in dict.fromkeys(used):
         print(f"  {used.count((backend, kernel)):5} calls of {kernel} on the {backend} backend")
-
-
-def _print_speed(width: int, device: torch.device, backend: str) -> None:
-    with timing.side_stream(device):
-        x, w = torch.randn(_TIMED_ROWS, width, device=device).bfloat16(), torch.randn(width, device=device).bfloat16()
-        variants = {
-            "torch": [lambda: F.rms_norm(x, (width,), w)],
-            "ours": [lambda: functional.rms_norm(x, (width,), w, backend=backend)],
-        }
-        times = timing.medians(timing.device_rounds(variants, device))
-    print(
-        f"RMSNorm of {_TIMED_ROWS} x {width} in bfloat16: {times['ours']:.0f} us, against {times['torch']:.0f} us for"
-        f" F.rms_norm, a speed-up of {times['torch'] / times['ours']:.1f}x."
-    )
 
 
 @torch.no_grad()
@@ -113,5 +113,4 @@ def run(options: argparse.Namespace) -> int:
     print(f"Running on {device} ({environment.device_name(device)}), on the {backend} backend.")
     loaded = _load(options.model)
     agreed = _language_model(*loaded, options.prompt, device, backend) if loaded else _built_in_block(device, backend)
-    _print_speed(loaded[1].config.hidden_size if loaded else 576, device, backend)
     return 0 if agreed else 1

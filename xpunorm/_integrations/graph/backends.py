@@ -56,7 +56,7 @@ def fusions(model: Callable[..., object], /, *args: object, **kwargs: object) ->
     """Calls `model(*args, **kwargs)` once with `backend="xpunorm"`, and says what ran fused and what did not."""
     if not callable(model):
         raise TypeError(f"fusions: model must be a torch.nn.Module or a function, got {type(model).__name__}")
-    token = _reports.set(reports := [])
+    token = _reports.set(reports := list[FusionReport]())
     try:
         with _compat.with_ample_recompiles():
             torch.compile(_compat.uncompiled(model), backend=xpunorm)(*args, **kwargs)

@@ -19,7 +19,8 @@ def nodes_in(module: GraphModule) -> list[Node]:
 def checkpointed(module: GraphModule, *args: Argument, **options: Argument) -> Argument:
     if (context := _compat.checkpoint_context(module)) is not None:
         options["context_fn"] = context
-    return torch.utils.checkpoint.checkpoint(module.forward, *args, **options | {"use_reentrant": False})
+    options["use_reentrant"] = False
+    return torch.utils.checkpoint.checkpoint(module.forward, *args, **options)
 
 
 def restore_random_state(module: GraphModule) -> None:

@@ -1,4 +1,4 @@
-"""Our ops give contiguous results. Where the model's had another layout, and something relies on it, this restores it."""
+"""Our ops give contiguous results. Where something relies on the model's having another layout, this restores it."""
 
 from torch.fx import GraphModule, Node
 

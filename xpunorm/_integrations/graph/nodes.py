@@ -1,6 +1,6 @@
 """One word for each kind of node, however the model spelled it, and ways to walk between nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -99,6 +99,16 @@ def argument(node: Node, place: int, keyword: str, default: object = None) -> Ar
     return node.args[place] if place < len(node.args) else node.kwargs.get(keyword, default)
 
 
+def function_of(node: Node) -> Callable[..., object]:
+    assert callable(node.target)
+    return node.target
+
+
+def keywords(node: Node) -> dict[str, Argument]:
+    """A copy of them. A call of ours has no other arguments."""
+    return dict(node.kwargs)
+
+
 def first(node: Node) -> Argument:
     """What a function of one tensor, or of one list of them, works on."""
     return node.args[0] if node.args else node.kwargs.get("input", node.kwargs.get("tensors"))
@@ -120,8 +130,8 @@ def pairs(node: object, wanted: str) -> list[tuple[Argument, Argument]]:
 def permutation(node: Node) -> list[int]:
     """Of a "permute": for each dimension of its result, which of its operand's that is."""
     sample = torch.empty(tuple(range(len(shape(node)))), device="meta")
-    keywords = {keyword: each for keyword, each in node.kwargs.items() if keyword != "input"}
-    return list(call(node.target, (sample, *node.args[1:]), keywords).shape)
+    options = {keyword: each for keyword, each in node.kwargs.items() if keyword != "input"}
+    return list(call(node.target, (sample, *node.args[1:]), options).shape)
 
 
 def call(target: Any, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:  # noqa: ANN401

@@ -1,6 +1,8 @@
 """The order in which a graph is rewritten."""
 
+import warnings
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from torch.fx import GraphModule
@@ -9,12 +11,13 @@ from . import checkpoints, in_place, layout, report, tidy
 from .nodes import is_ours
 from .report import FusionReport
 from .rewriter import Rewriter
-from .rules import after, gates, heads, linears, norms, rotations, sums
+from .rules import after, gates, heads, linears, norms, rotations, sums, traced
 
 _RULES = (
     norms.from_torchs_functions,
     norms.from_arithmetic,
-    norms.from_our_traced_op,
+    norms.of_other_kinds,
+    traced.to_functions,
     after.grow,
     rotations.find,
     heads.grow,
@@ -33,6 +36,15 @@ def _tidy(module: GraphModule) -> None:
     tidy.drop_repeats(module)
 
 
+def _apply(rule: Callable[[Rewriter], None], rewriter: Rewriter) -> None:
+    """The graph is whole between any two replacements, so a model that trips a rule up still runs."""
+    try:
+        rule(rewriter)
+    except Exception as error:
+        name = f"{rule.__module__.rpartition('.')[2]}.{rule.__name__}"
+        warnings.warn(f"xpunorm fuses less than it could, as its rule {name} failed: {error!r}", stacklevel=1)
+
+
 def _rewrite(module: GraphModule) -> FusionReport:
     inner = [_rewrite(each) for each in checkpoints.subgraphs(module)]
     tidy.drop_idle(module)
@@ -40,9 +52,9 @@ def _rewrite(module: GraphModule) -> FusionReport:
     _tidy(module)
     rewriter = Rewriter(module)
     for rule in _RULES:
-        rule(rewriter)
+        _apply(rule, rewriter)
     _tidy(module)  # q and k now have the same nodes as tables
-    heads.join(rewriter)
+    _apply(heads.join, rewriter)
     layout.restore(module)
     tidy.drop_unused(module)
     module.graph.lint()

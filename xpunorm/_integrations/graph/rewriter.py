@@ -88,7 +88,11 @@ class Rewriter:
 
     def each(self, *targets: object) -> Iterator[Node]:
         """The nodes of those kinds or functions that are there now, and still are when their turn comes."""
-        for node in [node for node in self.graph.nodes if kind(node) in targets or node.target in targets]:
+        for node in [
+            node
+            for node in self.graph.nodes
+            if (kind(node) in targets or (callable(node.target) and node.target in targets))
+        ]:
             if node.users:
                 yield node
 
@@ -163,9 +167,11 @@ class Rewriter:
             check_tensors([*rows, *outputs])
             made = build(new)
             self._accept(new, outputs, made, rows)
-        except Refusal as refusal:
+        except Exception as error:
             new.discard()
-            return refusal
+            if isinstance(error, Refusal):
+                return error
+            raise
         return made
 
     def call(

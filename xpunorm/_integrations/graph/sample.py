@@ -45,7 +45,7 @@ class _Step(NamedTuple):
 
 
 def _middles(reshape: Node) -> tuple[list[int], list[int], dict[int, int]]:
-    """The sizes that it splits or merges, before and after; and for each other dimension of its result, the operand's."""
+    """The sizes that it splits or merges, before and after; and where each other dimension of its result was."""
     before, after = traced(shape(first(reshape))), traced(shape(reshape))
     old, new = ([dim for dim, size in enumerate(sizes) if size != 1] for sizes in (before, after))
     kept = {}
@@ -112,7 +112,7 @@ def _step(node: Node, results: dict[Node, _Result], sizes: _Sizes) -> _Step:
     if kind(node) == "blank":
         return _Step(torch.full_like, (results[first(node)], 0.0 if name(node) == "zeros_like" else torch.nan), {})
     args, kwargs = map_aggregate(
-        map_arg((node.args, node.kwargs), results.__getitem__),
+        map_arg((node.args, node.kwargs), results.__getitem__),  # type: ignore[arg-type]
         lambda each: torch.float64 if isinstance(each, torch.dtype) else each,
     )
     if node.target is torch.ops.xpunorm.traced_norm.default:  # what its backward needs comes after its results

@@ -6,7 +6,20 @@ from torch.fx import Node
 
 from .... import functional
 from ..builder import Builder, like
-from ..nodes import Argument, argument, first, is_light_cast, kind, narrowest, only_user, pairs, private, uncast
+from ..nodes import (
+    Argument,
+    argument,
+    first,
+    function_of,
+    is_light_cast,
+    keywords,
+    kind,
+    narrowest,
+    only_user,
+    pairs,
+    private,
+    uncast,
+)
 from ..rewriter import Refusal, Rewriter
 from ..values import broadcasts_to, constant, dtype, is_float, is_like, is_number, is_vector_for, shape
 from .gates import last_cast, norm_gate
@@ -61,8 +74,7 @@ def _steps(norm: Node, user: Node) -> dict[str, Argument] | None:
 
 
 def _growths(norm: Node) -> Iterator[Growth]:
-    function, arguments = norm.target, dict(norm.kwargs)
-    assert callable(function)
+    function, arguments = function_of(norm), keywords(norm)
     if len(norm.users) == 2 and is_of_last_dim(norm):  # norm + norm * scale
         product, total = sorted(norm.users)
         if (norm, product) in pairs(total, "add") and _is_free(norm, "modulation_scale"):
@@ -93,15 +105,15 @@ def _past_view(rewriter: Rewriter, norm: Node) -> Node | None:
     user = only_user(last_cast(view))
     if not width or not group or width % group or not any(is_vector_for(each, view) for _, each in pairs(user, "mul")):
         return None
-    arguments = dict(norm.kwargs) | {"normalized_shape": (width,)} | ({"group_size": group} if group < width else {})
+    arguments = keywords(norm) | {"normalized_shape": (width,)} | ({"group_size": group} if group < width else {})
 
     def build(new: Builder) -> list[Node]:
-        rows: Argument = norm.kwargs["input"]
+        rows: Argument = keywords(norm)["input"]
         if kind(rows) == "reshape" and is_like(first(rows), view):
             rows = first(rows)
         else:
             rows = new.torch("reshape", rows, [new.size(view, dim) for dim in range(len(shape(view)))])
-        return new.ours(norm.target, arguments | {"input": rows}, {(): like(view)})  # type: ignore[arg-type]
+        return new.ours(function_of(norm), arguments | {"input": rows}, {(): like(view)})
 
     made = rewriter.replace([view], [], build)
     return None if isinstance(made, Refusal) else made[0]
@@ -113,8 +125,10 @@ def _for_each_user(rewriter: Rewriter, norm: Node) -> list[Node]:
     steps = [_steps(norm, user) if is_like(user, norm) else None for user in users]
     if not 1 < len(users) <= _MOST_COPIES or not all(steps):
         return []
-    growths = [(user, norm.target, dict(norm.kwargs) | (each or {})) for user, each in zip(users, steps, strict=True)]
-    return list(filter(None, (_grown(rewriter, growth, []) for growth in growths)))  # type: ignore[arg-type]
+    growths = [
+        (user, function_of(norm), keywords(norm) | (each or {})) for user, each in zip(users, steps, strict=True)
+    ]
+    return list(filter(None, (_grown(rewriter, growth, []) for growth in growths)))
 
 
 def _next(rewriter: Rewriter, norm: Node) -> list[Node]:

@@ -5,7 +5,7 @@ from torch.fx import Node
 from .... import functional
 from ...._core.spec import GELUS
 from ..builder import like
-from ..nodes import Argument, argument, first, is_light_cast, kind, narrowest, only_user, pairs, private
+from ..nodes import Argument, argument, first, is_light_cast, keywords, kind, narrowest, only_user, pairs, private
 from ..rewriter import Refusal, Rewriter
 from ..values import constant, dtype, is_like, shape
 from .norms import is_of_last_dim
@@ -33,7 +33,7 @@ def norm_gate(norm: Node, activated: Node | None) -> dict[str, Argument] | None:
 
 def before_norms(rewriter: Rewriter) -> None:
     for norm in rewriter.each(functional.rms_norm):
-        for input, activated in pairs(private(norm.kwargs["input"]), "mul"):
+        for input, activated in pairs(private(keywords(norm)["input"]), "mul"):
             if is_like(input, norm) and (arguments := norm_gate(norm, private(activated))):
                 arguments |= {"input": narrowest(input), "gate_first": True}
                 rewriter.call([norm], [arguments["input"]], functional.gated_rms_norm, arguments, {(): like(norm)})

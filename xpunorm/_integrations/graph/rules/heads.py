@@ -6,8 +6,8 @@ import torch
 from torch.fx import Node
 
 from .... import functional
-from ..builder import Builder, like
-from ..nodes import Argument, argument, first, is_light_cast, item, kind, narrowest, only_user, permutation
+from ..builder import Builder, Like, Path, like
+from ..nodes import Argument, argument, first, is_light_cast, item, keywords, kind, narrowest, only_user, permutation
 from ..rewriter import Build, Refusal, Rewriter
 from ..values import dtype, inverse, is_like, same, shape, value
 from .norms import is_of_last_dim
@@ -57,7 +57,7 @@ def _over_norm(arguments: Arguments) -> Growth | None:
     norm = first(q) if splits else q
     if arguments["norm"] is not None or (steps := _norm_arguments(norm)) is None:
         return None
-    rows = norm.kwargs["input"]
+    rows = keywords(norm)["input"]
 
     def build(new: Builder) -> list[Node]:
         heads = new.torch("unflatten", rows, -1, (-1, new.size(q, -1))) if splits else rows
@@ -82,7 +82,7 @@ def _before_concatenation(arguments: Arguments) -> Growth | None:
         return None
 
     def build(new: Builder) -> list[Node]:
-        rotated, sizes = [], [new.size(each.kwargs["input"], dim) for each in parts]
+        rotated, sizes = [], [new.size(keywords(each)["input"], dim) for each in parts]
         for at, part in enumerate(parts):
 
             def own_part(table: Node, more: int, at: int = at) -> Node:
@@ -99,9 +99,9 @@ _GROWTHS = (_over_norm, _before_permutation, _over_cast, _before_concatenation)
 
 
 def _grow(rewriter: Rewriter, rotation: Node) -> bool:
-    if (out := item(rotation, 0)) is None or rotation.kwargs["k"] is not None:
+    if (out := item(rotation, 0)) is None or keywords(rotation)["k"] is not None:
         return False
-    arguments = dict(rotation.kwargs)
+    arguments = keywords(rotation)
     if (user := only_user(out)) is not None and is_light_cast(user) and is_like(user, out):
         cast = arguments | {"out_dtype": dtype(user)}
         if not isinstance(rewriter.replace([user], [], lambda new: [_rotated(new, cast)]), Refusal):
@@ -119,7 +119,7 @@ def _sides(rewriter: Rewriter) -> Iterator[tuple[Node, Node]]:
     """Each rotation, with the last one before it that has the same tables and options and is still on its own."""
     last: dict[str, Node] = {}
     for k in rewriter.each(functional.qk_norm_rope):
-        rows, weight = k.kwargs["q"], k.kwargs.get("q_weight")
+        rows, weight = keywords(k)["q"], k.kwargs.get("q_weight")
         options = {name: each for name, each in sorted(k.kwargs.items()) if name not in ("q", "q_weight")}
         key = repr((options, value(rows).dtype, weight and value(weight).dtype))
         if (q := last.get(key)) is not None and q.users:
@@ -132,7 +132,7 @@ def join(rewriter: Rewriter) -> None:
         outputs = [each for each in (item(q, 0), item(k, 0)) if each is not None]
         if not same(*((*shape(each)[:-2], shape(each)[-1]) for each in outputs)):
             continue
-        arguments = dict(q.kwargs) | {"k": k.kwargs["q"]}
-        arguments |= {"k_weight": k.kwargs["q_weight"]} if "q_weight" in arguments else {}
-        results = {(at,): like(each) for at, each in enumerate(outputs)}
-        rewriter.call(outputs, [], functional.qk_norm_rope, arguments, results)  # type: ignore[arg-type]
+        arguments = keywords(q) | {"k": keywords(k)["q"]}
+        arguments |= {"k_weight": keywords(k)["q_weight"]} if "q_weight" in arguments else {}
+        results: dict[Path, Like] = {(at,): like(each) for at, each in enumerate(outputs)}
+        rewriter.call(outputs, [], functional.qk_norm_rope, arguments, results)

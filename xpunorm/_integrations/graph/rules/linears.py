@@ -9,7 +9,7 @@ from .... import functional
 from ...._ops.gemm.weights import is_torchaos
 from ...._schema.operands import MAX_WEIGHTS
 from ..builder import Builder, like
-from ..nodes import Argument, argument, first, item, kind, only_user, permutation
+from ..nodes import Argument, argument, first, item, keywords, kind, only_user, permutation
 from ..rewriter import Rewriter
 from ..values import constant, dtype, is_float, same, shape, value
 
@@ -68,22 +68,22 @@ def _halved_gate(linears: list[_Linear]) -> Node | None:
 
 
 def _products(new: Builder, linears: list[_Linear], gate: Node | None) -> dict[str, Argument]:
-    weights, biases = [each.weight for each in linears], [each.bias for each in linears]
+    weights: list[Argument] = [each.weight for each in linears]
+    biases: list[Argument] = [each.bias for each in linears]
     if gate is not None and len(linears) == 1:
-        order = [argument(gate.kwargs[name], 1, "") for name in ("gate", "up")]  # type: ignore[arg-type]
+        order = [argument(keywords(gate)[name], 1, "") for name in ("gate", "up")]
         weights, biases = (
-            [None if whole is None else new.index(new.torch("chunk", whole, 2), at) for at in order]  # type: ignore[misc]
-            for whole in (*weights, *biases)
+            [whole and new.index(new.torch("chunk", whole, 2), at) for at in order] for whole in (*weights, *biases)
         )
-    elif gate is not None and gate.kwargs["gate"] is linears[1].node:
+    elif gate is not None and keywords(gate)["gate"] is linears[1].node:
         weights, biases = weights[::-1], biases[::-1]
-    arguments: dict[str, Argument] = {"weight": weights} | ({"bias": biases} if any(biases) else {})  # type: ignore[dict-item]
-    return arguments | ({} if gate is None else {"glu": gate.kwargs["activation"]})
+    arguments = {"weight": weights} | ({"bias": biases} if any(biases) else {})
+    return arguments | ({} if gate is None else {"glu": keywords(gate)["activation"]})
 
 
 def _fuse(rewriter: Rewriter, norm: Node, normalised: Node, total: Node | None) -> None:
-    own = {_RENAMED.get(name, name): each for name, each in norm.kwargs.items() if name not in _DROPPED}
-    if not (linears := _linears(normalised, own["input"])):  # type: ignore[arg-type]
+    own = {_RENAMED.get(name, name): each for name, each in keywords(norm).items() if name not in _DROPPED}
+    if not (linears := _linears(normalised, own["input"])):
         return
     gate = _gate(linears[0].node, linears[1].node) if len(linears) == 2 else None
     if not rewriter.trains:  # the gradients of a weight's halves would have to be joined
@@ -105,7 +105,7 @@ def _fuse(rewriter: Rewriter, norm: Node, normalised: Node, total: Node | None) 
 
 def fuse(rewriter: Rewriter) -> None:
     for norm in rewriter.each(functional.rms_norm, functional.add_rms_norm):
-        if not norm.kwargs.keys() <= _TAKEN | _DROPPED or len(norm.kwargs.get("normalized_shape", ())) > 1:  # type: ignore[arg-type]
+        if not norm.kwargs.keys() <= _TAKEN | _DROPPED or len(keywords(norm).get("normalized_shape", ())) > 1:
             continue
         if is_float(norm):
             _fuse(rewriter, norm, norm, None)

@@ -6,17 +6,17 @@ The matching is loose: it says what the nodes look like, and the probe says whet
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import torch
 from torch.fx import Node
 
 from .... import functional
-from ..builder import Builder, like
-from ..nodes import Argument, argument, first, is_light_cast, kind, narrowest, pairs, uncast
+from ..builder import Builder
+from ..nodes import Argument, argument, first, is_light_cast, keywords, kind, narrowest, pairs, uncast
 from ..rewriter import Refusal, Rewriter
 from ..values import dtype, is_float, is_like, is_number, is_vector_for, same, shape, value
 
 NORMS = (functional.rms_norm, functional.layer_norm)
 _OTHER_NORMS = ("group_norm", "batch_norm", "instance_norm", "normalize", "local_response_norm")
+_OTHER_SPREADS = ("std", "norm", "linalg_norm", "linalg_vector_norm")
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 
 
@@ -31,7 +31,7 @@ class _Norm(NamedTuple):
 
 def is_of_last_dim(norm: Node) -> bool:
     """Whether it is `rms_norm` or `layer_norm`, over the last dimension alone."""
-    return norm.target in NORMS and len(norm.kwargs["normalized_shape"]) == 1  # type: ignore[arg-type]
+    return norm.target in NORMS and len(keywords(norm)["normalized_shape"]) == 1
 
 
 def _replace(rewriter: Rewriter, out: Node, norm: _Norm) -> Refusal | None:
@@ -48,10 +48,7 @@ def _replace(rewriter: Rewriter, out: Node, norm: _Norm) -> Refusal | None:
 
 
 def from_torchs_functions(rewriter: Rewriter) -> None:
-    for node in rewriter.each("rms_norm", "layer_norm", *_OTHER_NORMS):
-        if kind(node) in _OTHER_NORMS:
-            rewriter.refused[node] = f"xpunorm has no {kind(node)}"
-            continue
+    for node in rewriter.each("rms_norm", "layer_norm"):
         row, weight = argument(node, 1, "normalized_shape"), argument(node, 2, "weight")
         dims = len(value(row)) if isinstance(value(row), (list, tuple)) else 1
         if kind(node) == "rms_norm":
@@ -146,6 +143,8 @@ def from_arithmetic(rewriter: Rewriter) -> None:
         sums = [(spread, eps) for spread, eps in pairs(_bare(first(root)), "add") if is_number(eps)]
         spread, eps = sums[0] if sums else (first(root), 0.0)
         if (found := _measured(spread)) is None or not is_float(found[1]):
+            if kind(total := _bare(spread)) == "sum" and _squared(first(total)) and any(_scaled_by(root)):
+                rewriter.refused[root] = "it divides by a row's length, which xpunorm has no op for"
             continue
         reason = "its statistic does not simply scale its input"
         for out, norm in list(_readings(root, _Norm(found[0], found[1], eps))):
@@ -156,40 +155,23 @@ def from_arithmetic(rewriter: Rewriter) -> None:
             rewriter.refused[root] = reason
 
 
-_AS_TRACED = (
-    "input",
-    "weight",
-    "bias",
-    "residual",
-    "input_bias",
-    "input_scale",
-    "modulation_scale",
-    "modulation_shift",
-)
-_SPEC_KEYWORDS = ("eps", "out_dtype", "backend", "weight_offset", "group_size", "modulation_offset")
-_IMPLIED = ("center", "keep_sum", "keep_stats", "sum_dtype", "normalised_dtype", "product_dtype", "silu", "gate_first")
+def _is_divided_by(node: Node) -> bool:
+    for user in node.users:
+        if kind(user) == "reciprocal" or any(divisor is node for _, divisor in pairs(user, "div")[:1]):
+            return True
+        if (
+            is_like(user, node)
+            and kind(user) in ("cast", "add", "mul", "div", "clamp", "clamp_min")
+            and _is_divided_by(user)
+        ):
+            return True
+    return False
 
 
-def _as_public(node: Node, new: Builder, results: dict[int, Node]) -> list[Node]:
-    tensors, spec = dict(zip(node.args[1].split(), node.args[0], strict=True)), node.kwargs  # type: ignore[union-attr, arg-type]
-    arguments = tensors | {name: spec[name] for name in _SPEC_KEYWORDS if spec.get(name) is not None}
-    if "gate" in tensors:
-        activation = "silu" if spec.get("silu") else "sigmoid"
-        arguments |= {"activation": activation, "gate_first": spec.get("gate_first", False)}
-        return new.ours(functional.gated_rms_norm, arguments, {(): like(results[0])})
-    if spec.get("sum_dtype") is None:
-        arguments["normalized_shape"] = (new.size(tensors["input"], -1),)
-        return new.ours(NORMS[bool(spec.get("center"))], arguments, {(): like(results[0])})
-    function = functional.add_layer_norm if spec.get("center") else functional.add_rms_norm
-    arguments |= {"residual": tensors.get("residual"), "residual_dtype": spec["sum_dtype"]}
-    return new.ours(function, arguments, {(index,): like(each) for index, each in results.items()})
-
-
-def from_our_traced_op(rewriter: Rewriter) -> None:
-    """As a patched model and `xpunorm.nn` leave it in a graph. The public functions cost less, and the rules know them."""
-    for node in rewriter.each(torch.ops.xpunorm.traced_norm.default):
-        names, results = set(str(node.args[1]).split()), {user.args[1]: user for user in node.users}
-        known = names <= {*_AS_TRACED, "gate"} and node.kwargs.keys() <= {*_SPEC_KEYWORDS, *_IMPLIED}
-        has_sum = node.kwargs.get("sum_dtype") is not None and node.kwargs.get("keep_sum")
-        if known and results.keys() in ([{0}, {0, 1}] if has_sum else [{0}]):
-            rewriter.replace(list(results.values()), [], lambda new: _as_public(node, new, results))  # type: ignore[arg-type]  # noqa: B023
+def of_other_kinds(rewriter: Rewriter) -> None:
+    """Only so that the report names them."""
+    for node in rewriter.each(*_OTHER_NORMS, *_OTHER_SPREADS):
+        if kind(node) in _OTHER_NORMS:
+            rewriter.refused[node] = f"xpunorm has no {kind(node)}"
+        elif is_float(node) and _is_divided_by(node):
+            rewriter.refused[node] = f"it divides by torch's {kind(node)}, and our ops add eps under the root"

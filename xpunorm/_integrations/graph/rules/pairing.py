@@ -1,7 +1,7 @@
 """Finds out which elements a candidate rotation pairs, and where in its tables each factor is.
 
-Every entry of the tables is given a number of its own, its code. With ones in the first member of each pair and zeros in
-the second, or the other way round, each result is then the code of the entry that it was multiplied by.
+Every entry of the tables is given a number of its own, its code. With ones in the first member of each pair and
+zeros in the second, or the other way round, each result is then the code of the entry that it was multiplied by.
 """
 
 import functools
@@ -22,7 +22,7 @@ class Run(NamedTuple):
     table: int
     start: int
     step: int
-    count: int  # type: ignore[assignment]
+    length: int
     negated: bool
 
 

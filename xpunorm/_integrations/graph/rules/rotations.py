@@ -95,8 +95,8 @@ def _table(new: Builder, tables: Tables, run: Run, real: torch.dtype) -> Node:
     if value(table).is_complex():
         table, own = new.torch(torch.view_as_real, new.torch("resolve_conj", table)), own + 1
     table = new.torch("flatten", table, -own) if own > 1 else table
-    if (run.start, run.step, run.count) != (0, 1, constant(shape(table)[-1])):
-        table = new.index(table, (..., slice(run.start, run.start + run.step * run.count, run.step)))
+    if (run.start, run.step, run.length) != (0, 1, constant(shape(table)[-1])):
+        table = new.index(table, (..., slice(run.start, run.start + run.step * run.length, run.step)))
     if dtype(table) == torch.float64 != real:  # which would make all the arithmetic float64
         table = new.torch("float", table)
     return new.torch("neg", table) if run.negated else table
@@ -105,8 +105,15 @@ def _table(new: Builder, tables: Tables, run: Run, real: torch.dtype) -> Node:
 def _build(new: Builder, rows: Node, out: Node, tables: Tables, turn: Turn) -> list[Node]:
     runs = [_table(new, tables, run, dtype(out)) for run in turn.runs]
     cos, sin = runs if len(runs) == 2 else (new.torch("unflatten", new.torch(torch.stack, runs, -1), -1, (2, 2)), None)
-    arguments = {"q": rows, "k": None, "cos": cos, "sin": sin, "norm": None, "interleaved": turn.interleaved}
-    arguments |= {"rotary_dim": turn.rotary_dim, "out_dtype": dtype(out)}  # type: ignore[dict-item]
+    arguments: dict[str, Argument] = {
+        "q": rows,
+        "k": None,
+        "cos": cos,
+        "sin": sin,
+        "norm": None,
+        "interleaved": turn.interleaved,
+    }
+    arguments |= {"rotary_dim": turn.rotary_dim, "out_dtype": dtype(out)}
     (rotated,) = new.ours(functional.qk_norm_rope, arguments, {(0,): like(out)})
     if turn.regrouped:
         rotated = new.torch("flatten", new.torch("transpose", new.torch("unflatten", rotated, -1, (-1, 2)), -1, -2), -2)

@@ -1,18 +1,33 @@
 """`residual + scale * (input + bias)`: inside the norm that reads it, or else as `scaled_add`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch.fx import Node
 
 from .... import functional
-from ..builder import like
-from ..nodes import Argument, argument, before_casts, first, is_light_cast, kind, narrowest, only_user, pairs, private
+from ..builder import Like, Path, like
+from ..nodes import (
+    Argument,
+    argument,
+    before_casts,
+    first,
+    is_light_cast,
+    keywords,
+    kind,
+    narrowest,
+    only_user,
+    pairs,
+    private,
+)
 from ..rewriter import Refusal, Rewriter
 from ..values import broadcasts_to, constant, dtype, is_float, is_like, is_vector_for, shape
 from .gates import last_cast
 from .norms import is_of_last_dim
 
-_ADDING = {functional.rms_norm: functional.add_rms_norm, functional.layer_norm: functional.add_layer_norm}
+_ADDING: dict[object, Callable[..., object]] = {
+    functional.rms_norm: functional.add_rms_norm,
+    functional.layer_norm: functional.add_layer_norm,
+}
 Arguments = dict[str, Argument]
 
 
@@ -53,17 +68,17 @@ def _readings(total: Node) -> list[Arguments]:
 
 def _sum_before(norm: Node) -> tuple[Node, Node] | None:
     """The addition, and the value that is normalised: it, or a cast of it that alone reads it."""
-    chain = list(before_casts(norm.kwargs["input"]))
+    chain = list(before_casts(keywords(norm)["input"]))
     if kind(chain[-1]) not in ("add", "addcmul") or not is_of_last_dim(norm):
         return None
     kept = chain[-1]
     while (user := only_user(kept)) in chain and is_light_cast(user):
         kept = user
-    return chain[-1], kept  # type: ignore[return-value]
+    return chain[-1], kept
 
 
 def _is_read_beside(kept: Node, norm: Node) -> bool:
-    chain = [norm, *before_casts(norm.kwargs["input"])]
+    chain = [norm, *before_casts(keywords(norm)["input"])]
     return any(len(each.users) > 1 for each in chain[1 : chain.index(kept) + 1])
 
 
@@ -73,13 +88,14 @@ def into_norms(rewriter: Rewriter) -> None:
             continue
         total, kept = found
         own = {name: each for name, each in norm.kwargs.items() if name not in ("input", "normalized_shape")}
+        results: dict[Path, Like]
         if _is_read_beside(kept, norm):
             outputs, results = [norm, kept], {(0,): like(norm), (1,): like(kept)}
         else:
-            outputs, results, own = [norm], {(): like(norm)}, own | {"return_residual": False}  # type: ignore[dict-item]
+            outputs, results, own = [norm], {(): like(norm)}, own | {"return_residual": False}
         for terms in _readings(total):
             arguments, rows = terms | own | {"residual_dtype": dtype(kept)}, [terms["input"], terms["residual"]]
-            if not isinstance(rewriter.call(outputs, rows, _ADDING[norm.target], arguments, results), Refusal):  # type: ignore[index, arg-type]
+            if not isinstance(rewriter.call(outputs, rows, _ADDING[norm.target], arguments, results), Refusal):
                 break
 
 

@@ -1,0 +1,186 @@
+"""Times a whole model: stock, and with each way of making it faster. Each of those has a process of its own."""
+
+import contextlib
+import functools
+import importlib.util
+import math
+import os
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from .. import _compat
+from .._core.dtypes import BY_NAME
+from .._integrations.graph import backends
+from .._integrations.patch.patching import patch
+from . import hub, timing
+from .model_tasks import Step, step_of
+
+if TYPE_CHECKING:
+    from .._tables.formats import OverheadResult
+
+STOCK = "stock"
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "NEO_CACHE_DIR", "SYCL_CACHE_DIR")
+_MATRIX_OPS = re.compile(r"aten::(\w*mm|.*attention.*|.*conv.*)")
+_ROUNDS, _DECODED, _CHECKED = 7, 32, 1024  # tokens in a round, and elements of the output
+_WALL, _GPU = ("called from Python", "ms"), ("GPU time", "ms")
+
+_WAYS: dict[str, Callable[[hub.Model], object]] = {
+    STOCK: lambda model: None,
+    "patch": patch,
+    "xpunorm": lambda model: model.compile(backend=backends.xpunorm),
+    "xpunorm_inductor": lambda model: model.compile(backend=backends.xpunorm_inductor),
+    "inductor": lambda model: model.compile(),
+    "liger": _compat.patch_with_liger,
+}
+
+
+class Side(NamedTuple):
+    way: str
+    backend: str | None = None
+
+    def __str__(self) -> str:
+        return self.way if self.backend is None else f"{self.way} on {self.backend}"
+
+
+class Job(NamedTuple):
+    model: str
+    task: str
+    dtype: str
+    side: Side
+    device: torch.device
+    random_weights: bool
+    tokens: int | None
+
+
+class Measured(NamedTuple):
+    figures: dict[tuple[str, str], float]  # by name and unit
+    output: list[float]  # its first elements
+    floor: float | None = None  # the milliseconds of the stock model's matrix products and attention
+
+
+def sides(source: hub.Source, device: torch.device, ours: Sequence[str], with_inductor: bool) -> list[Side]:
+    found = [Side(STOCK), Side("patch", ours[0]), *(Side("xpunorm", backend) for backend in ours)]
+    found += [*(Side("xpunorm_inductor", backend) for backend in ours), Side("inductor")] if with_inductor else []
+    has_liger = device.type != "cpu" and not source.is_diffusers and importlib.util.find_spec("liger_kernel")
+    return found + ([Side("liger")] if has_liger else [])
+
+
+@contextlib.contextmanager
+def _finished(device: torch.device) -> Iterator[list[float]]:
+    """Gives the milliseconds until the device has done what was asked of it."""
+    getattr(torch, device.type).synchronize(device)
+    began, taken = time.perf_counter(), list[float]()
+    yield taken
+    getattr(torch, device.type).synchronize(device)
+    taken.append((time.perf_counter() - began) * 1e3)
+
+
+@functools.cache
+def _empty_caches() -> tempfile.TemporaryDirectory[str]:
+    """For as long as the process lives. A first call then counts all that must be compiled."""
+    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ.update({name: str(Path(folder.name, name)) for name in _CACHES})
+    return folder
+
+
+@functools.cache
+def warm(job: Job) -> tuple[Step, Measured] | str:
+    """Or why this side does not run."""
+    _empty_caches()
+    os.environ.update({"XPUNORM_BACKEND": job.side.backend or "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
+    try:
+        source = hub.find(job.model)
+        model = hub.load(source, BY_NAME[job.dtype], job.device, job.random_weights)
+        step = step_of(model, source, job.task, job.tokens)
+        _WAYS[job.side.way](model)
+        torch.manual_seed(0)
+        with _finished(job.device) as taken:
+            output = step.run()
+        step.run()
+    except Exception as error:  # a peer, or the model, fails in ways of its own
+        return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+    if not output.isfinite().all():
+        return "its output is not finite"
+    return step, Measured({("first call", "s"): taken[0] / 1e3}, output.flatten()[:_CHECKED].tolist())
+
+
+def _median(step: Step, call: Callable[[], object], job: Job) -> float:
+    calls, times = _DECODED if job.task == "decode" else 1, []
+    for _ in range(_ROUNDS):
+        step.reset()
+        with _finished(job.device) as taken:
+            for _ in range(calls):
+                call()
+        times.append(taken[0] / calls)
+    return statistics.median(times)
+
+
+def _replayed(step: Step, job: Job) -> dict[tuple[str, str], float]:
+    """Empty where this GPU, or this model, cannot be captured."""
+    with timing.side_stream(job.device), contextlib.suppress(AttributeError, RuntimeError):
+        step.reset()
+        step.run()
+        return {("replayed as a graph", "ms"): _median(step, timing.captured(step.run, job.device), job)}
+    return {}
+
+
+def _peak_memory(step: Step, device: torch.device) -> float:
+    module = getattr(torch, device.type)
+    module.reset_peak_memory_stats(device)
+    before = module.memory_allocated(device)
+    step.run()
+    return (module.max_memory_allocated(device) - before) / 2**20
+
+
+def _profiled(step: Step, device: torch.device) -> tuple[float, float]:
+    """The milliseconds of all a GPU's kernels in one step, and of torch's matrix products and attention."""
+    step.reset()
+    with torch.profiler.profile(
+        activities={ProfilerActivity.CPU, getattr(ProfilerActivity, device.type.upper())}
+    ) as run:
+        with _finished(device):
+            step.run()
+    events = run.key_averages()
+    kernels = sum(
+        each.self_device_time_total for each in events if each.device_type.name != "CPU" and not each.is_user_annotation
+    )
+    own = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
+    return kernels / 1e3, sum(getattr(each, own) for each in events if _MATRIX_OPS.fullmatch(each.key)) / 1e3
+
+
+def measure(job: Job) -> Measured | str:
+    """The profiler comes last, since launches are slower once it has run."""
+    if isinstance(warmed := warm(job), str):
+        return warmed
+    (step, measured), on_gpu = warmed, job.device.type != "cpu"
+    figures = measured.figures | {_WALL: _median(step, step.run, job)}
+    if on_gpu and job.task == "decode":
+        figures |= _replayed(step, job)
+    if on_gpu and job.task == "train":
+        figures["peak memory beside the weights", "MiB"] = _peak_memory(step, job.device)
+    kernels, floor = _profiled(step, job.device) if on_gpu or job.side.way == STOCK else (0.0, None)
+    return Measured(figures | ({_GPU: kernels} if on_gpu else {}), measured.output, floor)
+
+
+def records(measured: dict[Job, Measured]) -> "list[OverheadResult]":
+    """A row for each figure of each task, with a column for each side."""
+    rows: dict[tuple[str, str], dict[str, float]] = {}
+    for job, own in measured.items():
+        figures = dict(own.figures)
+        if stock := measured.get(job._replace(side=Side(STOCK))):
+            whole = figures.get(_GPU) or figures[_WALL]
+            figures["outside matrix products and attention", "%"] = 100 * (1 - (stock.floor or 0.0) / whole)
+            size = math.hypot(*stock.output) or 1.0
+            figures["difference from stock's output", "%"] = 100 * math.dist(own.output, stock.output) / size
+        for (name, unit), figure in figures.items():
+            label = f"{Path(job.model).name} {job.task} {job.dtype}: {name}"
+            rows.setdefault((label, unit), {})[str(job.side)] = float(f"{figure:.4g}")
+    return [{"name": name, "unit": unit, "values": values} for (name, unit), values in rows.items()]

@@ -1,0 +1,50 @@
+"""Turns the registered op that a patched model or `xpunorm.nn` leaves in a graph back into a public function.
+
+That costs less in each call, and the other rules can then grow it.
+"""
+
+import torch
+from torch.fx import Node
+
+from .... import functional
+from ..builder import Builder, like
+from ..nodes import argument, first, keywords
+from ..rewriter import Rewriter
+from .norms import NORMS
+
+_AS_TRACED = (
+    "input",
+    "weight",
+    "bias",
+    "residual",
+    "input_bias",
+    "input_scale",
+    "modulation_scale",
+    "modulation_shift",
+)
+_SPEC_KEYWORDS = ("eps", "out_dtype", "backend", "weight_offset", "group_size", "modulation_offset")
+_IMPLIED = ("center", "keep_sum", "keep_stats", "sum_dtype", "normalised_dtype", "product_dtype", "silu", "gate_first")
+
+
+def _as_public(node: Node, new: Builder, results: dict[int, Node]) -> list[Node]:
+    tensors, spec = dict(zip(argument(node, 1, "names").split(), first(node), strict=True)), keywords(node)
+    arguments = tensors | {name: spec[name] for name in _SPEC_KEYWORDS if spec.get(name) is not None}
+    if "gate" in tensors:
+        activation = "silu" if spec.get("silu") else "sigmoid"
+        arguments |= {"activation": activation, "gate_first": spec.get("gate_first", False)}
+        return new.ours(functional.gated_rms_norm, arguments, {(): like(results[0])})
+    if spec.get("sum_dtype") is None:
+        arguments["normalized_shape"] = (new.size(tensors["input"], -1),)
+        return new.ours(NORMS[bool(spec.get("center"))], arguments, {(): like(results[0])})
+    function = functional.add_layer_norm if spec.get("center") else functional.add_rms_norm
+    arguments |= {"residual": tensors.get("residual"), "residual_dtype": spec["sum_dtype"]}
+    return new.ours(function, arguments, {(index,): like(each) for index, each in results.items()})
+
+
+def to_functions(rewriter: Rewriter) -> None:
+    for node in rewriter.each(torch.ops.xpunorm.traced_norm.default):
+        names, results = set(str(node.args[1]).split()), {argument(user, 1, ""): user for user in node.users}
+        known = names <= {*_AS_TRACED, "gate"} and node.kwargs.keys() <= {*_SPEC_KEYWORDS, *_IMPLIED}
+        has_sum = node.kwargs.get("sum_dtype") is not None and node.kwargs.get("keep_sum")
+        if known and results.keys() in ([{0}, {0, 1}] if has_sum else [{0}]):
+            rewriter.replace(list(results.values()), [], lambda new: _as_public(node, new, results))  # noqa: B023
