@@ -74,7 +74,7 @@ def test_a_family_is_fused_and_agrees_with_stock(family, dtype, name, place):
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
     made = [node.target.__name__ for graph in graphs for node in graph.graph.nodes if nodes.is_ours(node)]
-    if (family, dtype) != ("flux", F16):  # where it clips the sum at the end of each block
+    if dtype != F16 or family not in ("flux", "qwen_image"):  # which then clip the sum at the end of each block
         assert {each: made.count(each) for each in made} == FAMILIES[family][1]
     assert not {nodes.kind(node) for graph in graphs for node in graph.graph.nodes} & _PARTS_OF_A_NORM_OR_A_ROTATION
 
@@ -93,4 +93,4 @@ def test_a_family_that_no_rule_was_written_for_agrees_too(other_family):
     with xpunorm.use_backend("torch"):
         report = xpunorm.fusions(model, **inputs)
         assert_agree(output_and_gradients(model, inputs, compiled(model)), output_and_gradients(model, inputs))
-    assert report.fused and all("a rotation: something later writes" in why for why in report.skipped.values())
+    assert report.fused and all("a row's length" in why for why in report.skipped.values())

@@ -1,10 +1,12 @@
 """Each spelling that the rewriter knows, and each reason for which it leaves one alone."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from compiled import backpropagate, compiled, fresh_dynamo, tensors_in  # noqa: F401
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import xpunorm
 from xpunorm._integrations.graph import probe
@@ -256,7 +258,78 @@ def test_an_input_that_is_written_later_still_has_its_gradient():
         x[0] = 1
         return out, x
 
-    assert "later writes" in str(check(function))
+    assert check(function).fused == {"rms_norm": 1}
+
+
+def test_a_rotation_may_be_written_over_its_input():
+    def function(q, cos, sin):
+        q[:, 2:] = halves(q[:, 2:], cos.detach()[2:], sin.detach()[2:])
+        return q
+
+    assert check(function).fused == {"qk_norm_rope": 1}
+
+
+def test_a_sum_that_is_written_later_stays_out_of_a_norm_that_would_keep_it():
+    def function(x, y):
+        total = x.bfloat16() + y.bfloat16()
+        out = rms(total.float())
+        total[0] = 1
+        return out, total
+
+    assert check(function).fused == {"rms_norm": 1}
+    assert check(function, trains=False).fused == {"add_rms_norm": 1}
+
+
+def test_a_sum_that_is_written_before_its_norm_stays_out_of_it():
+    def function(x, y):
+        total = x + y
+        total[0] = 1
+        return ln(total)
+
+    assert check(function, trains=False).fused == {"layer_norm": 1}
+
+
+def test_a_node_is_not_moved_ahead_of_a_write_to_its_input():
+    def function(x, y, z):
+        total = x + y
+        late = z.sin()
+        first_reader = total.cos()
+        late[0] = 1
+        return ln(total) * late.exp(), first_reader
+
+    assert check(function, trains=False).fused == {"layer_norm": 1}
+
+
+def test_rotations_that_join_both_keep_their_gradients():
+    def function(q, k, cos, sin):
+        cos, sin = cos[None, :1], sin[None, :1]
+        parts = torch.cat((rms(q[:, :2]), rms(q[:, 2:])), 1)
+        return halves(parts, cos, sin), halves(rms(k[:, 2:]), cos, sin)
+
+    assert check(function).fused == {"qk_norm_rope": 2}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.func.grad(lambda x: rms(x).sin().sum())(x),
+        lambda x, w: torch.vmap(lambda x: ln(x) * w)(x),
+        lambda x, y: torch.cond(x.sum() > 0, lambda x: rms(x), lambda x: ln(x), (x + y,)),
+        lambda x, w: F.fractional_max_pool2d(x, 2, (3, 5)) - F.fractional_max_pool2d(x, 2, (3, 5)),
+    ],
+    ids=["grad", "vmap", "cond", "hidden randomness"],
+)
+def test_what_it_cannot_see_into_runs_as_it_did(function):
+    assert check(function, trains=False).fused == {}
+
+
+def test_a_jagged_tensor_is_left_alone():
+    def function(x):
+        return ln(x + x * 2) * F.silu(x)
+
+    x = torch.nested.nested_tensor([torch.randn(3, D), torch.randn(5, D)], layout=torch.jagged)
+    torch.testing.assert_close(compiled(function)(x).values(), function(x).values())
+    assert "subclass" in str(xpunorm.fusions(function, x))
 
 
 def test_inputs_that_overlap_only_in_a_later_call():
@@ -395,13 +468,20 @@ def test_results_that_are_equal_do_not_share_memory():
     assert len({each.data_ptr() for each in (x, *results)}) == 5
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_dropout_in_a_checkpoint_is_recomputed_with_its_own_mask(reentrant):
+SELECTIVE = partial(create_selective_checkpoint_contexts, [torch.ops.aten.sin.default])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_reentrant": True}, {"context_fn": SELECTIVE}], ids=lambda each: "".join(each)
+)
+def test_dropout_in_a_checkpoint_is_recomputed_with_its_own_mask(options):
+    keywords = {"use_reentrant": False} | options
+
     def inner(x, w):
         return F.dropout(rms(x) * w, 0.5).sin()
 
     def function(x, w):
-        return checkpoint(lambda x, w: checkpoint(inner, x, w, use_reentrant=False) * x, x, w, use_reentrant=reentrant)
+        return checkpoint(lambda x, w: checkpoint(inner, x, w, use_reentrant=False) * x, x, w, **keywords)
 
     def gradients(call):
         torch.manual_seed(0)

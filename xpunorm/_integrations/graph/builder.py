@@ -16,8 +16,8 @@ Like = tuple[Sequence[Size], torch.dtype]
 
 
 class Builder:
-    def __init__(self, graph: Graph, sizes: Mapping[object, Node]) -> None:
-        self._graph, self._sizes = graph, sizes
+    def __init__(self, graph: Graph, sizes: Mapping[object, Node], has_gradients: bool) -> None:
+        self._graph, self._sizes, self._has_gradients = graph, sizes, has_gradients
         self.nodes: list[Node] = []
 
     def _add(self, target: Callable[..., object] | str, args: Argument, kwargs: Argument, fake: Value) -> Node:
@@ -54,7 +54,8 @@ class Builder:
         self, function: Callable[..., object], arguments: Mapping[str, Argument], results: Mapping[Path, Like]
     ) -> list[Node]:
         """A call of one of our functions, and a node for each of its results."""
-        source = value(next(each for each in arguments.values() if isinstance(each, Node)))
+        given = tensors_in(map_arg(list(arguments.values()), value))
+        source, needs_gradient = given[0], self._has_gradients and any(each.requires_grad for each in given)
         made = {(): self._add(function, (), dict(arguments), None)} | dict[Path, Node]()
         for path, (sizes, dtype) in results.items():
             for depth in range(1, len(path) + 1):
@@ -63,7 +64,7 @@ class Builder:
                         operator.getitem, (made[path[: depth - 1]], path[depth - 1]), {}, None
                     )
             with _compat.without_guards(source):
-                made[path].meta[VALUE] = source.new_empty(sizes, dtype=dtype)
+                made[path].meta[VALUE] = source.new_empty(sizes, dtype=dtype, requires_grad=needs_gradient)
         return [made[path] for path in results]
 
     def discard(self) -> None:

@@ -17,7 +17,6 @@ from .values import STOCK, tensors_in, value
 
 _INPUTS = 0  # the storage of all the graph's inputs, since a later call may pass some that overlap
 _AUGMENTED = {f"i{each}" for each in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()}
-_KEEP_STATISTICS = ("batch_norm", "instance_norm", "native_batch_norm")
 _ASSERTIONS = ("_check", "_assert", "_assert_scalar", "_assert_async", "sym_constrain_range")
 _AUTOGRAD = ("backward", "retain_grad", "register_hook", "record_stream", "data", "grad")
 
@@ -48,6 +47,16 @@ def _is_harmless(node: Node) -> bool:
     return is_leftover(node) or getattr(node.target, "__name__", "").partition(".")[0] in _ASSERTIONS
 
 
+def _aten_op(spelling: str) -> object:
+    return getattr(torch.ops.aten, spelling, None) if spelling and not spelling.startswith("_") else None
+
+
+@functools.cache
+def _writes_by_schema(spelling: str) -> bool:
+    """Whether torch has an op that writes to an argument, although its name does not say so."""
+    return not spelling.endswith("_") and bool(_compat.written_arguments(getattr(_aten_op(spelling), "default", None)))
+
+
 def written_by(node: Node) -> list[Node]:
     """The arguments that it may write to."""
     spelling = name(node)
@@ -58,7 +67,14 @@ def written_by(node: Node) -> list[Node]:
     if (places := _compat.written_arguments(node.target)) is not None:
         return _nodes_in(*(argument(node, place, keyword) for place, keyword in places))
     renormalises = spelling.startswith("embedding") and argument(node, 3, "max_norm") is not None
-    if spelling in (*_KEEP_STATISTICS, *_AUTOGRAD, "setattr") or renormalises or _compat.writes_unseen(node.target):
+    if "batch_norm" in spelling or "instance_norm" in spelling:  # their running statistics, which no schema shows
+        return node.all_input_nodes[1:]
+    if (
+        spelling in (*_AUTOGRAD, "setattr")
+        or renormalises
+        or _writes_by_schema(spelling)
+        or _compat.writes_unseen(node.target)
+    ):
         return node.all_input_nodes
     if not spelling:  # it may do anything, but it has done that to the fakes too
         return [each for each in node.all_input_nodes if any(map(_compat.may_be_written, tensors_in(value(each))))]
@@ -74,7 +90,7 @@ def written_by(node: Node) -> list[Node]:
 @functools.cache
 def _is_repeatable(spelling: str) -> bool:
     """Whether torch has an op of that name, and it draws no random numbers."""
-    op = getattr(torch.ops.aten, spelling, None) if spelling and not spelling.startswith("_") else None
+    op = None if spelling.startswith("fractional_") else _aten_op(spelling)  # whose wrappers draw for them
     tags = [getattr(op, overload).tags for overload in getattr(op, "overloads", list)()]
     return bool(tags) and not any(torch.Tag.nondeterministic_seeded in each for each in tags)
 

@@ -21,7 +21,8 @@ def _pure_method(node: Node) -> str | None:
         is_number(each) or (is_float(each) and torch.promote_types(dtype(each), dtype(node)) == dtype(node))
         for each in node.all_input_nodes
     )
-    return method if keeps_dtype else None
+    # Autocast widens these, unless they work in place.
+    return method if keeps_dtype and (method in _OPERATORS.values() or dtype(node) == torch.float32) else None
 
 
 def _take_over(writer: Node, before: list[Node]) -> None:

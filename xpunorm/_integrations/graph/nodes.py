@@ -49,7 +49,7 @@ def is_ours(node: Node) -> bool:
 def name(node: Node) -> str:
     """Of a tensor's method or attribute, or of a function of torch's or of Python's. Empty for any other."""
     if node.op == "call_method":
-        return str(node.target)
+        return str(node.target) if is_tensor(node.args[0]) else ""
     if node.target is getattr:
         return str(node.args[1])
     known = is_pythons(node) or getattr(node.target, "__module__", None) in _TORCHS_MODULES

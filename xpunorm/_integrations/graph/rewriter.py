@@ -9,13 +9,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ... import _compat, functional
+from ..._core.rows import MAX_WIDTH
 from ..._ops.gemm.weights import is_torchaos
 from . import probe
 from .builder import Builder, Like, Path
 from .effects import Effects, is_pure, own_storages
-from .nodes import VIEWS, Argument, kind, operands
+from .nodes import VIEWS, Argument, keywords, kind, operands
 from .sample import sample
-from .values import STOCK, VALUE, dtype, is_known, is_number, is_tensor, same, shape, tensors_in, value
+from .values import STOCK, dtype, is_known, is_number, same, shape, tensors_in, traced, value
 
 _MOST_NODES = 128
 _KEEP_THEIR_SUMS = (functional.add_rms_norm, functional.add_layer_norm, functional.add_rms_norm_linear)
@@ -75,6 +76,13 @@ def _check_readers(region: Sequence[Node], outputs: Sequence[Node], rows: Sequen
         raise Refusal("something else reads one of its inner values")
 
 
+def _kept(new: Builder, leaves: Sequence[Node], rows: Sequence[Node]) -> Sequence[Node]:
+    """What our backward may keep of the leaves. A rotation alone needs its rows only for its tables' gradients."""
+    others = [node for node in leaves if node not in rows]
+    rotates = all(keywords(node).get("norm", "") is None for node in new.nodes if kind(node) == "ours")
+    return others if rotates and not any(each.requires_grad for each in tensors_in([*map(value, others)])) else leaves
+
+
 class Rewriter:
     def __init__(self, module: GraphModule) -> None:
         self.graph, self._effects = module.graph, Effects(module)
@@ -118,13 +126,12 @@ class Rewriter:
         effects, start, end = self._effects, min(*nodes, place), max(*nodes, place)
         if effects.mode(start) != effects.mode(end):
             raise Refusal("autocast, gradients or another mode is switched within it")
-        read = effects.storages(*leaves, *(each for node in nodes for each in node.all_input_nodes if each < start))
-        if effects.writers(effects.storages(*nodes) - read - effects.storages(*free)):
+        read = effects.storages(*{each for node in nodes for each in node.all_input_nodes}.difference(nodes), *leaves)
+        early = any(each < end for each in effects.writers(effects.storages(*free)))
+        if early or effects.writers(effects.storages(*nodes) - read - effects.storages(*free)):
             raise Refusal("something writes to one of its inner values")
         if any(start <= each < end for each in effects.writers(read)):
             raise Refusal("something writes to one of its inputs")
-        if self.trains and any(each >= end for each in effects.writers(own_storages(*leaves))):
-            raise Refusal("something later writes to one of its inputs, which our backward may need")
 
     def _accept(self, new: Builder, outputs: Sequence[Node], made: Sequence[Node], rows: Sequence[Node]) -> None:
         fresh = set(new.nodes)
@@ -138,8 +145,11 @@ class Rewriter:
         _check_readers(region, outputs, rows)
         place, moved = self._place(region, outputs, leaves)
         keeps_sum = self.trains and any(node.target in _KEEP_THEIR_SUMS for node in new.nodes)
-        free = [node for node in outputs if not keeps_sum and not any(user in region for user in node.users)]
-        self._check_effects([*region, *moved], leaves, place, free)
+        self._check_effects([*region, *moved], leaves, place, () if keeps_sum else outputs)
+        if self.trains and any(
+            each >= place for each in self._effects.writers(own_storages(*_kept(new, leaves, rows)))
+        ):
+            raise Refusal("something later writes to one of its inputs, which our backward may need")
         if reason := probe.difference(sample(leaves, [*region, *new.nodes], [*outputs, *made])):
             raise Refusal(reason)
         if len({value(node).requires_grad for node in outputs}) > 1:  # one call would give all of them a gradient
@@ -150,21 +160,19 @@ class Rewriter:
                 self.graph.erase_node(node)
 
     def _swap(self, nodes: Sequence[Node], moved: Sequence[Node], place: Node, made: dict[Node, Node]) -> None:
-        while place in moved:
-            place = place.next
         for node in (*moved, *nodes):
             place.prepend(node)
         for old, node in made.items():
             node.meta[STOCK] = old.meta.get(STOCK, value(old))
-            if is_tensor(node):
-                node.meta[VALUE] = value(node).detach().requires_grad_(value(old).requires_grad)
             old.replace_all_uses_with(node)
 
     def replace(self, outputs: Sequence[Node], rows: Sequence[Node], build: Build) -> Sequence[Node] | Refusal:
         """Gives the nodes that `build` made for the outputs. `rows` are the leaves that the main work is done on."""
-        new = Builder(self.graph, self._sizes)
+        new = Builder(self.graph, self._sizes, any(value(node).requires_grad for node in outputs))
         try:
             check_tensors([*rows, *outputs])
+            if any(traced(shape(node))[-1] > MAX_WIDTH for node in rows):
+                raise Refusal(f"its rows have more than {MAX_WIDTH} elements")
             made = build(new)
             self._accept(new, outputs, made, rows)
         except Exception as error:

@@ -5,11 +5,12 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ... import _compat
-from .effects import Effects, is_leftover, is_pure
+from .effects import Effects, is_leftover, is_pure, own_storages
 from .nodes import VIEWS, argument, first, kind, name, pairs
 from .values import dtype, is_float, is_tensor, same, shape, value
 
-_TO_BE_FILLED = ("blank", "clone", "assigned")  # `assigned` writes to these, and `Effects` does not count that
+# `Effects` does not count the writes of `assigned`, and does not see the memory behind a tuple of our results.
+_OWN_MEMORY = ("blank", "clone", "assigned", "ours")
 
 
 def _is_returned(node: Node) -> bool:
@@ -59,36 +60,39 @@ def _equals_its_operand(node: Node) -> Node | None:
     return None
 
 
+def _needless(node: Node, effects: Effects) -> Node | None:
+    """The operand that can stand for the node."""
+    if _returns_its_operand(node):
+        return first(node)
+    if (source := _equals_its_operand(node)) is None or effects.is_written(node):
+        return None
+    if value(source).requires_grad and (not value(node).requires_grad or value(node).is_leaf):  # gradients were off
+        return None
+    is_copy = kind(node) in ("mul", "div")
+    return None if (effects.is_written(source) or effects.escapes(node) if is_copy else _is_returned(node)) else source
+
+
 def drop_idle(module: GraphModule) -> None:
     """Casts that change nothing, dropout that is off, views of a whole tensor, and products with 1."""
     effects = Effects(module)
     for node in module.graph.nodes:
-        if _returns_its_operand(node):
-            source = first(node)
-        elif (source := _equals_its_operand(node)) is None:
-            if name(node) == "type_as" and kind(node) == "cast":  # which would keep the other tensor alive
-                node.target, node.args, node.kwargs = "to", (first(node), dtype(node)), {}
-            continue
-        elif value(node).requires_grad != value(source).requires_grad or effects.is_written(node):
-            continue
-        elif kind(node) not in ("mul", "div") and _is_returned(node):
-            continue
-        elif kind(node) in ("mul", "div") and (effects.is_written(source) or effects.escapes(node)):
-            continue
-        node.replace_all_uses_with(source)
-        module.graph.erase_node(node)
+        if source := _needless(node, effects):
+            node.replace_all_uses_with(source)
+            module.graph.erase_node(node)
+        elif name(node) == "type_as" and kind(node) == "cast":  # which would keep the other tensor alive
+            node.target, node.args, node.kwargs = "to", (first(node), dtype(node)), {}
+
+
+def _can_be_shared(node: Node, effects: Effects) -> bool:
+    if not node.op.startswith("call") or not is_pure(node) or kind(node) in _OWN_MEMORY or "empty" in name(node):
+        return False
+    is_view = kind(node) in VIEWS and own_storages(node) <= own_storages(first(node))
+    return not effects.writers(own_storages(node)) and not (_is_returned(node) if is_view else effects.escapes(node))
 
 
 def drop_repeats(module: GraphModule) -> None:
     effects, known = Effects(module), dict[object, Node]()
-    for node in module.graph.nodes:
-        if not node.op.startswith("call") or kind(node) in (*_TO_BE_FILLED, "ours") or not is_pure(node):
-            continue
-        is_view = kind(node) in VIEWS and effects.storages(node) <= effects.storages(first(node))
-        if _is_returned(node) or (effects.is_written(node) and not effects.is_input(node)):
-            continue
-        if not is_view and (effects.escapes(node) or effects.is_written(node)):
-            continue
+    for node in filter(lambda node: _can_be_shared(node, effects), module.graph.nodes):
         key = (node.target, repr((node.args, node.kwargs)), effects.mode(node), effects.versions(node))
         if (earlier := known.setdefault(key, node)) is not node:
             node.replace_all_uses_with(earlier)

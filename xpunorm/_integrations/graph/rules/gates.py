@@ -6,11 +6,12 @@ from .... import functional
 from ...._core.spec import GELUS
 from ..builder import like
 from ..nodes import Argument, argument, first, is_light_cast, keywords, kind, narrowest, only_user, pairs, private
-from ..rewriter import Refusal, Rewriter
-from ..values import constant, dtype, is_like, shape
+from ..rewriter import Rewriter
+from ..values import constant, dtype, is_like, same, shape, value
 from .norms import is_of_last_dim
 
 _GELUS = {approximate: name for name, approximate in GELUS.items()}
+_NARROWEST = 8  # a vector of 16-bit elements
 _OF_A_GATED_NORM = {"input", "weight", "eps", "weight_offset", "group_size", "out_dtype", "backend"}
 
 
@@ -47,13 +48,20 @@ def last_cast(node: Node) -> Node:
     return node
 
 
+def suit_a_kernel(*operands: Node) -> bool:
+    """With no norm to do, ours beats torch's only on rows that it reads in place. Each width is compiled anew."""
+    width = constant(shape(operands[0])[-1]) or 0
+    return width >= _NARROWEST and all(same(value(each).stride()[-1:], [1]) for each in operands)
+
+
 def on_their_own(rewriter: Rewriter) -> None:
     for product in rewriter.each("mul"):
         for activated, up in pairs(product, "mul"):
-            if not is_like(up, product) or constant(shape(product)[-1]) is None:  # each width is a kernel of its own
+            if not is_like(up, product):
                 continue
             if (activation := _activation(activated := private(activated))) and is_like(activated, product):
                 out, gate, up = last_cast(product), narrowest(first(activated)), narrowest(up)
                 arguments = {"gate": gate, "up": up, "activation": activation, "out_dtype": dtype(out)}
-                if not isinstance(rewriter.call([out], [gate], functional.glu, arguments, {(): like(out)}), Refusal):
-                    break
+                if suit_a_kernel(gate, up):
+                    rewriter.call([out], [gate], functional.glu, arguments, {(): like(out)})
+                break

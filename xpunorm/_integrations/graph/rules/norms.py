@@ -4,6 +4,7 @@ The matching is loose: it says what the nodes look like, and the probe says whet
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -34,17 +35,20 @@ def is_of_last_dim(norm: Node) -> bool:
     return norm.target in NORMS and len(keywords(norm)["normalized_shape"]) == 1
 
 
+def _build(new: Builder, out: Node, norm: _Norm) -> list[Node]:
+    row = tuple(new.size(norm.input, dim) for dim in range(-norm.dims, 0))
+    arguments = {"input": norm.input, "normalized_shape": row, "eps": norm.eps, "out_dtype": dtype(out)}
+    vectors = {name: narrowest(each) for name, each in (("weight", norm.weight), ("bias", norm.bias)) if each}
+    return new.ours(norm.function, arguments | vectors, {(): (shape(norm.input), dtype(out))})
+
+
 def _replace(rewriter: Rewriter, out: Node, norm: _Norm) -> Refusal | None:
-    input = narrowest(norm.input)
-
-    def build(new: Builder) -> list[Node]:
-        row = tuple(new.size(input, dim) for dim in range(-norm.dims, 0))
-        arguments = {"input": input, "normalized_shape": row, "eps": norm.eps, "out_dtype": dtype(out)}
-        vectors = {name: narrowest(each) for name, each in (("weight", norm.weight), ("bias", norm.bias)) if each}
-        return new.ours(norm.function, arguments | vectors, {(): (shape(input), dtype(out))})
-
-    result = rewriter.replace([out], [input], build)
-    return result if isinstance(result, Refusal) else None
+    """With the cast of its input, or failing that without."""
+    for input in dict.fromkeys((narrowest(norm.input), norm.input)):
+        result = rewriter.replace([out], [input], partial(_build, out=out, norm=norm._replace(input=input)))
+        if not isinstance(result, Refusal):
+            return None
+    return result
 
 
 def from_torchs_functions(rewriter: Rewriter) -> None:

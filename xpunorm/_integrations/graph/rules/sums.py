@@ -20,8 +20,8 @@ from ..nodes import (
     private,
 )
 from ..rewriter import Refusal, Rewriter
-from ..values import broadcasts_to, constant, dtype, is_float, is_like, is_vector_for, shape
-from .gates import last_cast
+from ..values import broadcasts_to, dtype, is_float, is_like, is_vector_for
+from .gates import last_cast, suit_a_kernel
 from .norms import is_of_last_dim
 
 _ADDING: dict[object, Callable[..., object]] = {
@@ -102,11 +102,13 @@ def into_norms(rewriter: Rewriter) -> None:
 def on_their_own(rewriter: Rewriter) -> None:
     """A plain add is one kernel already."""
     for total in rewriter.each("add"):
-        if not is_float(total) or constant(shape(total)[-1]) is None or "alpha" in total.kwargs:
+        if not is_float(total) or "alpha" in total.kwargs:
             continue
         out = last_cast(total)
         for terms in (each for each in _readings(total) if each.keys() - {"input", "residual"}):
             arguments = terms | {"residual_dtype": dtype(out)}
+            if not suit_a_kernel(*filter(is_float, terms.values())):
+                continue
             if not isinstance(
                 rewriter.call([out], [terms["input"]], functional.scaled_add, arguments, {(): like(out)}), Refusal
             ):
