@@ -9,4 +9,4 @@ shift
 "${PYTHON:-python3}" -m xpunorm bench --suite rms family widths awkward few-rows scaling --output "$stem.json" "$@"
 "${PYTHON:-python3}" -m xpunorm bench --suite steps --output "$stem-steps.json" "$@"
 "${PYTHON:-python3}" -m xpunorm bench --suite gemm decoding quantised --no-compile --output "$stem-gemm.json" "$@"
-"${PYTHON:-python3}" -m xpunorm bench --model "$(dirname "$0")"/models/* --random-weights --output "$stem-blocks.json" "$@"
+"${PYTHON:-python3}" -m xpunorm bench --model "$(dirname "$0")"/models/* --random-weights --output "$stem-model.json" "$@"

@@ -15,6 +15,7 @@ from xpunorm._cli.main import main
 from xpunorm.testing._case import make_tensors
 
 pytestmark = pytest.mark.usefixtures("sycl_cpu")
+MODELS = Path(__file__).parent.parent / "benchmarks" / "models"
 BENCH = ["bench", "--device", "cpu", "--no-compile", "--shape", "8x64"]
 
 
@@ -106,6 +107,9 @@ def test_stored_results_still_open(capsys, name, shown):
         (["bench", "--device", "cuda:99"], "--device must be"),
         ([*BENCH, "--output", "."], "can be written"),
         ([*BENCH, "--op", "linear_rms_norm"], "no --op takes"),
+        ([*BENCH, "--random-weights"], "need a --model"),
+        (["bench", "--model", str(Path(__file__).parent)], "neither a folder with a config.json"),
+        (["bench", "--model", str(MODELS / "flux"), "--task", "decode"], "needs a decoder-only language model"),
     ],
 )
 def test_bad_arguments_get_a_message(capsys, arguments, message):

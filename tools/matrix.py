@@ -53,6 +53,7 @@ def _ipex() -> Outcome:
         "tests/test_torch_integration.py",
         "tests/test_errors.py",
         "tests/test_odd_memory.py",
+        "tests/test_graph_rules.py",
         "tests/test_patch_models.py::test_a_patched_model_compiles_with_no_graph_break",
     )
     return of_tests([python], *tests, "-k", "not triton", "--require-sycl=2025.1.1")

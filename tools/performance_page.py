@@ -51,7 +51,7 @@ def render() -> str:
         "Fused GEMMs with one weight": "`linear_rms_norm` takes and returns a residual.\n\n"
         + results.kernel_table(_suite("gemm", file="h100-gemm")),
         "Host time and memory": f"{_source('h100-host')}\n\n{results.overhead_table(_read('h100-host')['overheads'])}",
-        "A 1B Llama": f"{_source('h100-model')}\n\n{results.overhead_table(_read('h100-model')['overheads'])}",
+        "Whole models": f"{_source('h100-model')}\n\n{results.overhead_table(_read('h100-model')['overheads'])}",
         "The CPU device": f"{_source('cpu')}\n\n{results.kernel_table(_read('cpu')['kernels'])}\n\n"
         + results.overhead_table(_read("cpu")["overheads"]),
         "Every width": results.kernel_table(_suite("widths")),

@@ -49,9 +49,7 @@ def _compare(stock: _Call, ours: _Call, backend: str, what: str) -> tuple[torch.
         with observe.recording() as calls:
             (_, first), _ = _timed(ours), stock()
         (expected, before), (result, after) = _timed(stock), _timed(ours)
-    _print_kernels(
-        [call for call in calls if call.tensors["input"].dtype != torch.float64]
-    )  # not the rewriter's probes
+    _print_kernels(calls)
     print(f"The first call took {first:.1f} s. After it, {what} takes {after * 1e3:.1f} ms,", end=" ")
     print(f"and {before * 1e3:.1f} ms on the stock model: ours is {before / after:.2f}x as fast.")
     return expected, result
@@ -98,6 +96,8 @@ def _built_in_block(device: torch.device, backend: str) -> bool:
 
 
 def _print_kernels(calls: list[observe.Call]) -> None:
+    """Without the rewriter's probes, which alone are in float64."""
+    calls = [call for call in calls if all(each.dtype != torch.float64 for each in call.tensors.values())]
     used = [(call.explanation.backend, call.explanation.kernel) for call in calls]
     for backend, kernel in dict.fromkeys(used):
         print(f"  {used.count((backend, kernel)):5} calls of {kernel} on the {backend} backend")

@@ -107,7 +107,7 @@ def on_their_own(rewriter: Rewriter) -> None:
         out = last_cast(total)
         for terms in (each for each in _readings(total) if each.keys() - {"input", "residual"}):
             arguments = terms | {"residual_dtype": dtype(out)}
-            if not suit_a_kernel(*filter(is_float, terms.values())):
+            if not suit_a_kernel(terms["input"]):
                 continue
             if not isinstance(
                 rewriter.call([out], [terms["input"]], functional.scaled_add, arguments, {(): like(out)}), Refusal

@@ -1,0 +1,87 @@
+"""`xpunorm bench --model`."""
+
+import json
+import os
+
+import pytest
+import torch
+import whole_models
+from compiled import fresh_dynamo  # noqa: F401
+
+from xpunorm._bench import hub, model_tasks, models, workers
+from xpunorm._cli.main import main
+
+
+def folder_of(tmp_path, name, encoding="utf-8"):
+    if name in whole_models.DIFFUSERS:
+        kind, config, _ = whole_models.DIFFUSERS[name]
+        config, place = config | {"_class_name": kind}, tmp_path / name / "transformer"  # as in a pipeline
+    else:
+        config, place = whole_models.TRANSFORMERS[name] | {"model_type": name, "num_hidden_layers": 1}, tmp_path / name
+    place.mkdir(parents=True)
+    (place / "config.json").write_text(json.dumps(config), encoding=encoding)
+    return str(tmp_path / name)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """A process for each side takes a quarter of a minute to start."""
+    monkeypatch.setattr(workers, "measure_apart", workers.measure_all)
+    monkeypatch.setattr(models, "_empty_caches", lambda: None)
+    monkeypatch.setenv("XPUNORM_BACKEND", "")
+    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def test_it_times_each_side_of_a_language_model(sycl_cpu, in_this_process, tmp_path, capsys):
+    output = tmp_path / "results.json"
+    options = ["--random-weights", "--tokens", "9", "--dtype", "float32", "--no-compile", "--device", "cpu"]
+    assert main(["bench", "--model", folder_of(tmp_path, "qwen3", "utf-8-sig"), *options, "--output", str(output)]) == 0
+    rows = {each["name"]: each["values"] for each in json.loads(output.read_text())["overheads"]}
+    for task in ("decode", "train"):
+        times, shares, differences = (
+            rows[f"qwen3 {task} float32: {name}"]
+            for name in (
+                "called from Python",
+                "outside matrix products and attention",
+                "difference from stock's output",
+            )
+        )
+        assert list(times) == ["stock", "patch on sycl", "xpunorm on sycl"] and min(times.values()) > 0
+        assert 0 < shares["stock"] < 100 and 0 < differences["xpunorm on sycl"] < 1e-3
+    assert "first call" in capsys.readouterr().out and main(["bench", "--read", str(output)]) == 0
+
+
+@pytest.mark.parametrize("name", ["flux", "sd3", "wan", "qwen_image", "ltx", "dinov2", "bert", "t5"])
+def test_it_makes_inputs_that_the_model_takes(tmp_path, name):
+    source = hub.find(folder_of(tmp_path, name))
+    assert model_tasks.tasks_of(source, None) == ["forward"]
+    model = hub.load(source, torch.bfloat16, torch.device("cpu"), random_weights=True)
+    for task in ("forward", "train"):
+        assert model_tasks.step_of(model, source, task, 16).run().isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["llama", "wan"])
+def test_it_loads_saved_weights(tmp_path, name):
+    model, _ = whole_models.build(name)
+    model.save_pretrained(tmp_path)
+    loaded = hub.load(hub.find(str(tmp_path)), torch.float32, torch.device("cpu"), random_weights=False)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("{", "is not JSON"),
+        ("[]", 'neither a "model_type" nor'),
+        ('{"_class_name": "AutoencoderKL"}', "bench can make inputs for Flux"),
+        ('{"model_type": "llama", "architectures": ["pipeline"]}', "has no model called pipeline"),
+    ],
+)
+def test_a_config_that_it_cannot_use_gets_a_message(sycl_cpu, in_this_process, tmp_path, capsys, config, message):
+    (tmp_path / "config.json").write_text(config)
+    assert main(["bench", "--model", str(tmp_path), "--random-weights"]) == 1 and message in capsys.readouterr().err
+
+
+def test_each_side_has_a_process_of_its_own():
+    measured = dict(workers.measure_apart(str, eval, ["__import__('os').getpid()"], 1))
+    assert os.getpid() not in measured.values() and len(measured) == 1
