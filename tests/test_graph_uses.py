@@ -5,7 +5,6 @@ import copy
 import pytest
 import tiny_models
 import torch
-import transformers
 import whole_models
 from compiled import assert_agree, compiled, error, fresh_dynamo, output_and_gradients  # noqa: F401
 from torch._dynamo.utils import counters
@@ -13,6 +12,8 @@ from torch._dynamo.utils import counters
 import xpunorm
 from xpunorm._integrations.graph import backends
 from xpunorm._runtime import observe
+
+transformers = pytest.importorskip("transformers")
 
 _LAYER = {"rms_norm_linear": 1, "add_rms_norm_linear": 1, "qk_norm_rope": 1, "add_rms_norm": 1}
 
@@ -98,6 +99,20 @@ def test_graph_breaks():
     with xpunorm.use_backend("torch"):
         assert_agree(output_and_gradients(model, inputs, compiled(model)), expected)
         assert xpunorm.fusions(model, **inputs).fused["qk_norm_rope"] == 1
+
+
+def test_graph_capture(kernels, device):
+    gpu = getattr(torch, device)
+    graph_type = getattr(gpu, f"{device.upper()}Graph", None) or pytest.skip("needs a GPU that has graphs")
+    model, inputs = whole_models.build("qwen3", device=device)
+    fast = compiled(model, fullgraph=True)
+    with gpu.stream(gpu.Stream()), torch.no_grad(), xpunorm.use_backend(kernels):
+        fast(**inputs, use_cache=False)
+        with gpu.graph(graph := graph_type(), stream=gpu.current_stream()):
+            captured = fast(**inputs, use_cache=False)[0]
+        inputs["input_ids"].random_(3, tiny_models.VOCABULARY)
+        graph.replay()
+        assert_agree([captured], model(**inputs)[:1], tolerance=1e-4)
 
 
 def test_the_repeated_blocks_of_diffusers_share_one_graph():
