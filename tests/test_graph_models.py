@@ -1,6 +1,7 @@
 """Whole models under `backend="xpunorm"`: what is fused in each family, and that it agrees with the stock model."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from compiled import assert_agree, compiled, error, fresh_dynamo, output_and_gra
 from torch.fx import GraphModule
 
 import xpunorm
+from xpunorm._bench import hub, model_tasks
 from xpunorm._integrations.graph import nodes
 from xpunorm._integrations.graph.backends import xpunorm as backend
 from xpunorm._runtime import observe
@@ -86,6 +88,21 @@ def test_a_family_is_fused_and_agrees_with_stock(family, dtype, name, place):
     exact = output_and_gradients(model.float(), widened)
     for result, stocks, reference in zip(ours, stock, exact, strict=True):
         assert result.dtype == stocks.dtype and error(result, reference) < 1.5 * error(stocks, reference)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("wan", {"add_layer_norm": 9, "rms_norm": 6, "qk_norm_rope": 3, "layer_norm": 1}),
+        ("flux", {"layer_norm": 5, "qk_norm_rope": 4, "scaled_add": 4, "add_layer_norm": 2}),
+    ],
+)
+def test_real_sizes_are_fused_as_small_ones_are(name, expected):
+    """Only then has a probe any sizes to cut down."""
+    source = hub.find(str(Path(__file__).parent.parent / "benchmarks" / "models" / name))
+    model = hub.load(source, BF16, torch.device("meta"), random_weights=True)
+    with torch.no_grad():
+        assert xpunorm.fusions(model, **model_tasks._inputs(model, source, 1, None)) == (expected, {})
 
 
 def test_a_family_that_no_rule_was_written_for_agrees_too(other_family):

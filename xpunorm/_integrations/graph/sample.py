@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from ... import _compat, functional
-from .nodes import Argument, assigned, call, first, is_ours, kind, name
+from .nodes import Argument, assigned, call, first, is_ours, keywords, kind, name
 from .values import shape, tensors_in, traced, value
 
 _KEPT_SIZE = 4  # and any below it
@@ -78,8 +78,11 @@ class _Sizes:
                 self._factors[merged[0]] = parts
             else:
                 yield from (*merged, *parts)
-        elif node.target is functional.qk_norm_rope and node.kwargs["sin"] is None:
-            yield from traced(value(node.kwargs["cos"]).shape)[-3:]
+        elif node.target is functional.qk_norm_rope:
+            given = keywords(node)
+            yield from traced(shape(given["cos"]))[-3:] if given["sin"] is None else ()
+            sides = filter(None, (given["q"], given["k"])) if given["norm"] == "all_heads" else ()
+            yield from (traced(shape(each))[-2] for each in sides)  # whose weights keep their widths
         elif kind(node) in ("index", "cat", "split") and name(node) != "chunk":
             tensors = tensors_in([value(each) for each in (node, *node.all_input_nodes)])
             for sizes in zip(*(traced(each.shape)[:-1] for each in tensors), strict=False):
