@@ -439,6 +439,12 @@ def repeated_in_another_mode(x, w1):
     return F.linear(x, w1) - rounded
 
 
+def written_through_dropout_that_is_off(x):
+    a, b = x.sin(), x.sin()
+    F.dropout1d(a, 0.5, training=False)[0].add_(1)
+    return a - b
+
+
 def written_through_a_view(x, y):
     total = x * 2
     row = total[0]
@@ -454,6 +460,7 @@ def written_through_a_view(x, y):
         a_product_with_one_is_written,
         repeated_in_another_mode,
         written_through_a_view,
+        written_through_dropout_that_is_off,
         lambda x: torch.rand_like(x) - torch.rand_like(x) + F.dropout(x, 0.5) - F.dropout(x, 0.5),
         lambda x: (F.relu(x.sin(), True) - x.sin(), torch.neg(x, out=x.cos()) + x.cos()),
         lambda x: x * 2 + x * 2.0 + (x > 0) * 1.0 + (x > 0) * 1,
@@ -464,7 +471,9 @@ def test_nodes_that_only_look_needless_stay(function):
 
 
 def test_results_that_are_equal_do_not_share_memory():
-    results = compiled(lambda x: (x.sin(), x.sin(), x.sin().view(-1), x * 1.0))(x := torch.randn(4))
+    results = compiled(lambda x: (x.sin(), x.sin(), x.sin().view(-1), F.dropout(x * 1.0, 0.5, False)))(
+        x := torch.randn(4, requires_grad=True)
+    )
     assert len({each.data_ptr() for each in (x, *results)}) == 5
 
 

@@ -13,8 +13,9 @@ from torch.fx.node import map_arg
 
 from ... import _compat
 from .nodes import VIEWS, Argument, argument, first, is_pythons, kind, name
-from .values import STOCK, tensors_in, value
+from .values import tensors_in, value
 
+_LENT = "xpunorm_storages"
 _INPUTS = 0  # the storage of all the graph's inputs, since a later call may pass some that overlap
 _AUGMENTED = {f"i{each}" for each in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()}
 _ASSERTIONS = ("_check", "_assert", "_assert_scalar", "_assert_async", "sym_constrain_range")
@@ -114,8 +115,14 @@ def _switches_a_mode(node: Node) -> bool:
 
 
 def own_storages(*nodes: Node) -> set[int]:
-    """As they were when the graph was traced. A node of ours has that of the node that it replaced."""
-    return set(map(_compat.storage_id, tensors_in([node.meta.get(STOCK, value(node)) for node in nodes])))
+    """As they were when the graph was traced, unless `lend_storages` has said otherwise."""
+    found = (node.meta.get(_LENT) or map(_compat.storage_id, tensors_in(value(node))) for node in nodes)
+    return {storage for each in found for storage in each}
+
+
+def lend_storages(node: Node, storages: set[int]) -> None:
+    """For a node whose fake does not show which memory it stands for."""
+    node.meta[_LENT] = storages
 
 
 class Effects:
@@ -124,7 +131,7 @@ class Effects:
     def __init__(self, module: GraphModule) -> None:
         nodes = list(module.graph.nodes)
         given = [node for node in nodes if node.op in ("placeholder", "get_attr")]
-        self._inputs = {_compat.storage_id(tensor) for node in given for tensor in tensors_in(value(node))}
+        self._inputs = own_storages(*given)
         self._switches = [node for node in nodes if _switches_a_mode(node)]
         self._writers: dict[int, list[Node]] = defaultdict(list)
         for node in nodes:

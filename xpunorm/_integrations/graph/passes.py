@@ -32,7 +32,6 @@ _RULES = (
 def _tidy(module: GraphModule) -> None:
     tidy.share_sizes(module)
     tidy.drop_unused(module)
-    tidy.drop_idle(module)
     tidy.drop_repeats(module)
 
 
@@ -47,8 +46,9 @@ def _apply(rule: Callable[[Rewriter], None], rewriter: Rewriter) -> None:
 
 def _rewrite(module: GraphModule) -> FusionReport:
     inner = [_rewrite(each) for each in checkpoints.subgraphs(module)]
-    tidy.drop_idle(module)
+    tidy.drop_identities(module)
     in_place.make_pure(module)
+    tidy.drop_idle(module)
     _tidy(module)
     rewriter = Rewriter(module)
     for rule in _RULES:

@@ -13,7 +13,7 @@ from ..._core.rows import MAX_WIDTH
 from ..._ops.gemm.weights import is_torchaos
 from . import probe
 from .builder import Builder, Like, Path
-from .effects import Effects, is_pure, own_storages
+from .effects import Effects, is_pure, lend_storages, own_storages
 from .nodes import VIEWS, Argument, keywords, kind, operands
 from .sample import sample
 from .values import STOCK, dtype, is_known, is_number, same, shape, tensors_in, traced, value
@@ -164,6 +164,7 @@ class Rewriter:
             place.prepend(node)
         for old, node in made.items():
             node.meta[STOCK] = old.meta.get(STOCK, value(old))
+            lend_storages(node, own_storages(old))
             old.replace_all_uses_with(node)
 
     def replace(self, outputs: Sequence[Node], rows: Sequence[Node], build: Build) -> Sequence[Node] | Refusal:

@@ -5,7 +5,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ... import _compat
-from .effects import Effects, is_leftover, is_pure, own_storages
+from .effects import Effects, is_leftover, is_pure, lend_storages, own_storages
 from .nodes import VIEWS, argument, first, kind, name, pairs
 from .values import dtype, is_float, is_tensor, same, shape, value
 
@@ -42,7 +42,7 @@ def _returns_its_operand(node: Node) -> bool:
         return False
     if name(node) == "contiguous":
         return _is_contiguous(node) and _is_contiguous(source)
-    if kind(node) == "dropout":
+    if "dropout" in kind(node):
         return argument(node, 2, "training", node.kwargs.get("train", True)) is False or argument(node, 1, "p") == 0
     converts = name(node) in ("to", "type", "type_as", "float", "half", "bfloat16", "double", "long")
     has_options = node.kwargs.keys() & {"memory_format", "copy"} or any(each is True for each in node.args)
@@ -60,10 +60,22 @@ def _equals_its_operand(node: Node) -> Node | None:
     return None
 
 
+def drop_identities(module: GraphModule) -> None:
+    """Casts that change nothing, and dropout that is off. The fake of the latter may be a copy, which is put right."""
+    really: dict[int, set[int]] = {}
+    for node in module.graph.nodes:
+        if not really.keys().isdisjoint(storages := own_storages(node)):
+            lend_storages(node, {each for storage in storages for each in really.get(storage, [storage])})
+        if _returns_its_operand(node):
+            really |= dict.fromkeys(own_storages(node) - own_storages(first(node)), own_storages(first(node)))
+            node.replace_all_uses_with(first(node))
+            module.graph.erase_node(node)
+        elif name(node) == "type_as" and kind(node) == "cast":  # which would keep the other tensor alive
+            node.target, node.args, node.kwargs = "to", (first(node), dtype(node)), {}
+
+
 def _needless(node: Node, effects: Effects) -> Node | None:
     """The operand that can stand for the node."""
-    if _returns_its_operand(node):
-        return first(node)
     if (source := _equals_its_operand(node)) is None or effects.is_written(node):
         return None
     if value(source).requires_grad and (not value(node).requires_grad or value(node).is_leaf):  # gradients were off
@@ -73,14 +85,12 @@ def _needless(node: Node, effects: Effects) -> Node | None:
 
 
 def drop_idle(module: GraphModule) -> None:
-    """Casts that change nothing, dropout that is off, views of a whole tensor, and products with 1."""
+    """Views of a whole tensor, and products with 1."""
     effects = Effects(module)
     for node in module.graph.nodes:
         if source := _needless(node, effects):
             node.replace_all_uses_with(source)
             module.graph.erase_node(node)
-        elif name(node) == "type_as" and kind(node) == "cast":  # which would keep the other tensor alive
-            node.target, node.args, node.kwargs = "to", (first(node), dtype(node)), {}
 
 
 def _can_be_shared(node: Node, effects: Effects) -> bool:
