@@ -96,13 +96,9 @@ class Rewriter:
 
     def each(self, *targets: object) -> Iterator[Node]:
         """The nodes of those kinds or functions that are there now, and still are when their turn comes."""
-        for node in [
-            node
-            for node in self.graph.nodes
-            if (kind(node) in targets or (callable(node.target) and node.target in targets))
-        ]:
-            if node.users:
-                yield node
+        calls = [node for node in self.graph.nodes if node.op.startswith("call")]
+        found = [node for node in calls if kind(node) in targets or (callable(node.target) and node.target in targets)]
+        return (node for node in found if node.users)
 
     def _place(
         self, region: Sequence[Node], outputs: Sequence[Node], leaves: Sequence[Node]

@@ -44,11 +44,13 @@ def _build(new: Builder, out: Node, norm: _Norm) -> list[Node]:
 
 def _replace(rewriter: Rewriter, out: Node, norm: _Norm) -> Refusal | None:
     """With the cast of its input, or failing that without."""
+    refusal = None
     for input in dict.fromkeys((narrowest(norm.input), norm.input)):
         result = rewriter.replace([out], [input], partial(_build, out=out, norm=norm._replace(input=input)))
         if not isinstance(result, Refusal):
             return None
-    return result
+        refusal = result
+    return refusal
 
 
 def from_torchs_functions(rewriter: Rewriter) -> None:
