@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 STOCK = "stock"
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "NEO_CACHE_DIR", "SYCL_CACHE_DIR")
-_MATRIX_OPS = re.compile(r"aten::(\w*mm|.*attention.*|.*conv.*)")
+_MATRIX_OPS = re.compile(r"aten::(\w*mm|.*attention.*|.*convolution.*)")
 _ROUNDS, _DECODED, _CHECKED = 7, 32, 1024  # tokens in a round, and elements of the output
 _WALL, _GPU = ("called from Python", "ms"), ("GPU time", "ms")
 
@@ -143,15 +143,11 @@ def _peak_memory(step: Step, device: torch.device) -> float:
 def _profiled(step: Step, device: torch.device) -> tuple[float, float]:
     """The milliseconds of all a GPU's kernels in one step, and of torch's matrix products and attention."""
     step.reset()
-    with torch.profiler.profile(
-        activities={ProfilerActivity.CPU, getattr(ProfilerActivity, device.type.upper())}
-    ) as run:
-        with _finished(device):
-            step.run()
-    events = run.key_averages()
-    kernels = sum(
-        each.self_device_time_total for each in events if each.device_type.name != "CPU" and not each.is_user_annotation
-    )
+    activities = {ProfilerActivity.CPU, getattr(ProfilerActivity, device.type.upper())}
+    with torch.profiler.profile(activities=activities) as run, _finished(device):
+        step.run()
+    events = [each for each in run.events() if not each.is_user_annotation]
+    kernels = sum(each.device_time_total for each in events if each.device_type.name != "CPU")
     own = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
     return kernels / 1e3, sum(getattr(each, own) for each in events if _MATRIX_OPS.fullmatch(each.key)) / 1e3
 
