@@ -62,7 +62,9 @@ def test_both_fused_gemms(kernels, device, layer, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("rows", [1, 16])
-def test_a_layer_that_torchao_quantised_gives_its_own_outputs(kernels, device, layer, dtype, rows):
+def test_a_layer_that_torchao_quantised_gives_its_own_outputs(kernels, device, layer, dtype, rows, pytestconfig):
+    if (kernels, device, rows) == ("triton", "cpu", 1) and not pytestconfig.getoption("--every-size"):
+        pytest.skip("the interpreter is slow; `make test-full` runs it")
     quantization = pytest.importorskip("torchao.quantization")
     block = copy.deepcopy(layer[0]).to(device, dtype)
     quantization.quantize_(block, quantization.Int8WeightOnlyConfig(version=2))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 _LARGEST_WHEEL = 20e6
+_COMPILE = "import torch; torch.compile(torch.nn.LayerNorm(8), backend='xpunorm')(torch.ones(8))"  # by its entry point
 
 
 def _run(*command: str | Path, cwd: str) -> str:
@@ -36,12 +37,16 @@ def main() -> int:
     pinned = [
         f"{name}=={metadata.version(name).partition('+')[0]}" for name in ("torch", "intel-sycl-rt", "intel-opencl-rt")
     ]
+    extras = "cpu,hf" if from_git else "cpu"  # without transformers, the demo has a model of its own, which is quicker
     with tempfile.TemporaryDirectory() as folder:
         venv.create(Path(folder) / "env", with_pip=True, symlinks=True)
         programs = Path(folder) / "env" / "bin"
-        _run(programs / "pip", "install", "--quiet", "--no-compile", f"xpunorm[cpu,hf] @ {source}", *pinned, cwd=folder)
+        _run(
+            programs / "pip", "install", "--quiet", "--no-compile", f"xpunorm[{extras}] @ {source}", *pinned, cwd=folder
+        )
         if from_git:
             _run(programs / "xpunorm", "build", cwd=folder)
+        _run(programs / "python", "-c", _COMPILE, cwd=folder)
         shown = _run(programs / "xpunorm", "demo", "--device", "cpu", cwd=folder)
         _run(programs / "xpunorm", "check", "--quick", "--device", "cpu", "--backend", "sycl", cwd=folder)
     return int("on the sycl backend" not in shown)
