@@ -1,4 +1,4 @@
-"""Every private or version-dependent name of torch, Triton and Python that xpunorm relies on.
+"""Every private or version-dependent name of torch, Triton, Liger and Python that xpunorm relies on.
 
 Checked on torch 2.8, 2.11 and 2.13, on Triton 3.6, 3.7 and Triton-XPU 3.3 (3.4 and 3.8 only compile), and on
 Python 3.11 and 3.12. Triton is imported only by the functions that need it.

@@ -26,6 +26,23 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(size or 1 for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """A tensor's dimensions, the largest stride first, as an elementwise op would lay its result out."""
+    order = list(range(len(shape)))
+    places = [dim for dim in order if shape[dim] != 1 and strides[dim] != 0]
+    ranked: list[int] = []
+    for dim in places:  # by hand, because torch.compile cannot sort by strides that vary
+        ranked.insert(len([other for other in ranked if strides[other] >= strides[dim]]), dim)
+    for place, dim in zip(places, ranked):  # noqa: B905
+        order[place] = dim
+    return order
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes this one."""
+    return [order.index(dim) for dim in range(len(order))]
+
+
 class Layout(NamedTuple):
     """Any of its numbers may be a `Size`."""
 

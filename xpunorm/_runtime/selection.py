@@ -94,10 +94,10 @@ def available_backends(device: torch.device | str | int) -> list[str]:
 
 
 @contextlib.contextmanager
-def no_scope() -> Iterator[None]:
-    """As outside any `use_backend`."""
-    previous = scoped(None)
-    _ambient.name = None
+def scope(name: str | None) -> Iterator[None]:
+    """With None, as outside any `use_backend`."""
+    previous = getattr(_ambient, "name", None)
+    _ambient.name = name
     try:
         yield
     finally:
@@ -108,9 +108,5 @@ def no_scope() -> Iterator[None]:
 def use_backend(name: str) -> Iterator[None]:
     """Runs this thread's calls that have no `backend=`, and later their backwards, on `name`."""
     check_name(name, "use_backend: name")
-    previous = getattr(_ambient, "name", None)
-    _ambient.name = name
-    try:
+    with scope(name):
         yield
-    finally:
-        _ambient.name = previous

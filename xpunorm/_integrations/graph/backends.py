@@ -48,7 +48,7 @@ def xpunorm_inductor(
     """Rewrites the graph to our ops, and has Inductor compile what is left."""
     inductor = _compat.inductor(mode, options)
     rewrite(module)
-    with selection.no_scope():  # nothing guards this graph on `use_backend`, so its ops ask in each call
+    with selection.scope(None):  # nothing guards this graph on `use_backend`, so its ops ask in each call
         return inductor(module, inputs)
 
 

@@ -21,7 +21,7 @@ class Builder:
         self.nodes: list[Node] = []
 
     def _add(self, target: Callable[..., object] | str, args: Argument, kwargs: Argument, fake: Value) -> Node:
-        with self._graph.inserting_before(next(iter(reversed(self._graph.nodes)))):
+        with self._graph.inserting_before(self._graph.output_node()):
             node = self._graph.create_node(
                 "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
             )
@@ -56,7 +56,7 @@ class Builder:
         """A call of one of our functions, and a node for each of its results."""
         given = tensors_in(map_arg(list(arguments.values()), value))
         source, needs_gradient = given[0], self._has_gradients and any(each.requires_grad for each in given)
-        made = {(): self._add(function, (), dict(arguments), None)} | dict[Path, Node]()
+        made: dict[Path, Node] = {(): self._add(function, (), dict(arguments), None)}
         for path, (sizes, dtype) in results.items():
             for depth in range(1, len(path) + 1):
                 if path[:depth] not in made:

@@ -1,20 +1,26 @@
 """Our ops give contiguous results. Where something relies on the model's having another layout, this restores it."""
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from ..._core.layout import inverse, memory_order
 from .effects import Effects, is_pure, written_by
 from .nodes import first, kind, name
-from .values import STOCK, VALUE, inverse, is_tensor, memory_order, value
+from .values import STOCK, VALUE, is_tensor, traced, value
 
 _READ_STRIDES = ("view", "view_as", "as_strided", "view_as_complex", "stride", "storage_offset", "is_contiguous")
 _ATTENTION = "scaled_dot_product_attention"  # whose dropout does not follow the layout, as that of other ops does
+
+
+def _order(fake: Tensor) -> list[int]:
+    return memory_order(traced(fake.shape), traced(fake.stride()))
 
 
 def _has_its_own_layout(node: Node) -> bool:
     """Whatever that of its operands."""
     if kind(node) in ("ours", "linear", "matmul", "bmm") or name(node) == "contiguous":
         return True
-    return kind(node) == "cat" and is_tensor(node) and memory_order(value(node)) == list(range(value(node).ndim))
+    return kind(node) == "cat" and is_tensor(node) and _order(value(node)) == list(range(value(node).ndim))
 
 
 def _relied_on(module: GraphModule) -> set[Node]:
@@ -33,14 +39,10 @@ def _relied_on(module: GraphModule) -> set[Node]:
 
 def restore(module: GraphModule) -> None:
     graph = module.graph
-    changed = [
-        node
-        for node in graph.nodes
-        if STOCK in node.meta and memory_order(node.meta[STOCK]) != memory_order(value(node))
-    ]
+    changed = [node for node in graph.nodes if STOCK in node.meta and _order(node.meta[STOCK]) != _order(value(node))]
     relied_on = _relied_on(module) if changed else set()
     for node in filter(relied_on.__contains__, changed):
-        order, users = memory_order(node.meta[STOCK]), list(node.users)
+        order, users = _order(node.meta[STOCK]), list(node.users)
         with graph.inserting_before(node.next):
             if order == sorted(order):
                 restored = graph.call_method("contiguous", (node,))

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from .. import reasons
+
 _SOURCE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
 _ROOT = re.compile(r"^(getattr\()*[LG]\['\w+'\](\[\d+\])?")
 _WORD = re.compile(r"\w+")
@@ -20,12 +22,7 @@ class FusionReport(NamedTuple):
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {name}" for name, count in self.fused.items()) or "nothing fused"
-        examples = {reason: place for place, reason in reversed(self.skipped.items())}
-        reasons = "".join(
-            f"\n  {examples[reason]}{f' and {count - 1} more' if count > 1 else ''}: {reason}"
-            for reason, count in Counter(self.skipped.values()).most_common()
-        )
-        return f"FusionReport: {counts}; {len(self.skipped)} skipped{reasons}"
+        return f"FusionReport: {counts}; {len(self.skipped)} skipped{''.join(reasons.lines(self.skipped))}"
 
 
 def combined(reports: list[FusionReport]) -> FusionReport:

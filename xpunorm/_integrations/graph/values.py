@@ -83,14 +83,3 @@ def broadcasts_to(node: object, rows: Node) -> TypeGuard[Node]:
     if not is_float(node) or len(shape(node)) > len(shape(rows)) or not same(shape(node)[-1:], shape(rows)[-1:]):
         return False
     return all(same([a], [1]) or same([a], [b]) for a, b in zip(shape(node)[::-1], shape(rows)[::-1], strict=False))
-
-
-def memory_order(tensor: Tensor) -> list[int]:
-    """Its dimensions, the largest stride first. Those of size 1 keep their places."""
-    sizes, strides = traced(tensor.shape), traced(tensor.stride())
-    ranked = iter(sorted((dim for dim, size in enumerate(sizes) if size != 1), key=lambda dim: -strides[dim]))
-    return [dim if size == 1 else next(ranked) for dim, size in enumerate(sizes)]
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    return [order.index(dim) for dim in range(len(order))]

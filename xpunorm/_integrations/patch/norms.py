@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..._core.layout import inverse, memory_order
 from ..._runtime import selection
 from . import probe, swap
 from .reads import Reader, Reads, Unrecognised
@@ -15,20 +16,10 @@ from .recipe import Norm, Recipe, Situation, apply, operands, situation
 _MAX_KNOWN = 256
 
 
-def memory_order(tensor: Tensor) -> list[int]:
-    """Its dimensions, the largest stride first, as an elementwise op would lay its result out."""
-    order = list(range(tensor.ndim))
-    places = [dim for dim in order if tensor.shape[dim] != 1 and tensor.stride(dim) != 0]
-    ranked: list[int] = []
-    for dim in places:  # by hand, because torch.compile cannot sort by strides that vary
-        ranked.insert(len([other for other in ranked if tensor.stride(other) >= tensor.stride(dim)]), dim)
-    for place, dim in zip(places, ranked):  # noqa: B905
-        order[place] = dim
-    return order
-
-
 def is_in_order(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or (not tensor.is_nested and memory_order(tensor) == list(range(tensor.ndim)))
+    return tensor.is_contiguous() or (
+        not tensor.is_nested and memory_order(tensor.shape, tensor.stride()) == list(range(tensor.ndim))
+    )
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -88,10 +79,10 @@ class NormState(NamedTuple):
             return apply(norm, input, gate)["out"]
         if recipe.order != "kept" or gate is not None or input.is_nested:
             return NotImplemented
-        order = memory_order(input)
+        order = memory_order(input.shape, input.stride())
         if order[-recipe.dims :] != list(range(input.ndim - recipe.dims, input.ndim)):
             return NotImplemented
-        return apply(norm, input.permute(order))["out"].permute([order.index(dim) for dim in range(input.ndim)])
+        return apply(norm, input.permute(order))["out"].permute(inverse(order))
 
 
 def wrong_build(module: Module) -> str | None:

@@ -1,6 +1,5 @@
 """`patch` and `unpatch`."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -8,6 +7,7 @@ from torch.nn import Module
 
 from ... import nn
 from ..._ops import checks
+from .. import reasons
 from . import layers, norms, swap
 
 _OURS = (nn.RMSNorm, nn.LayerNorm, nn.RMSNormLinear, nn.LinearRMSNorm)
@@ -23,13 +23,9 @@ class PatchReport(NamedTuple):
 
     def __repr__(self) -> str:
         counts = f"{len(self.replaced)} replaced, {len(self.fused)} of them fused with a residual add"
-        examples = {reason: name for name, reason in reversed(self.skipped.items())}
-        reasons = "".join(
-            f"\n  {examples[reason]!r}{f' and {count - 1} more' if count > 1 else ''}: {reason}"
-            for reason, count in Counter(self.skipped.values()).most_common(_REASONS_SHOWN)
-        )
-        rest = "\n  (`skipped` has the rest)" if len(examples) > _REASONS_SHOWN else ""
-        return f"PatchReport: {counts}, {len(self.skipped)} skipped{reasons}{rest}"
+        lines = reasons.lines(self.skipped, repr)
+        rest = "\n  (`skipped` has the rest)" if len(lines) > _REASONS_SHOWN else ""
+        return f"PatchReport: {counts}, {len(self.skipped)} skipped{''.join(lines[:_REASONS_SHOWN])}{rest}"
 
 
 def _is_named_like_a_norm(module: Module) -> bool:

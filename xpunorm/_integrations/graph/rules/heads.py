@@ -6,10 +6,11 @@ import torch
 from torch.fx import Node
 
 from .... import functional
+from ...._core.layout import inverse
 from ..builder import Builder, Like, Path, like
 from ..nodes import Argument, argument, first, is_light_cast, item, keywords, kind, narrowest, only_user, permutation
 from ..rewriter import Build, Refusal, Rewriter
-from ..values import dtype, inverse, is_like, same, shape, value
+from ..values import dtype, is_like, same, shape, value
 from .norms import is_of_last_dim
 
 _TABLES = ("cos", "sin")

@@ -18,7 +18,6 @@ from ..values import dtype, is_float, is_like, is_number, is_vector_for, same, s
 NORMS = (functional.rms_norm, functional.layer_norm)
 _OTHER_NORMS = ("group_norm", "batch_norm", "instance_norm", "normalize", "local_response_norm")
 _OTHER_SPREADS = ("std", "norm", "linalg_norm", "linalg_vector_norm")
-_ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 
 
 class _Norm(NamedTuple):
@@ -114,9 +113,9 @@ def _measured(spread: Argument) -> tuple[Callable[..., object], Node] | None:
     return (functional.layer_norm, x) if (x := _uncentred(deviation)) else (functional.rms_norm, deviation)
 
 
-def _root(node: Node) -> str | None:
-    exponent = argument(node, 1, "exponent") if kind(node) == "pow" else None
-    return _ROOTS.get(exponent) if isinstance(exponent, float) else kind(node) if kind(node) != "pow" else None
+def _is_root(node: Node) -> bool:
+    """Of a "sqrt", an "rsqrt" or a "pow"."""
+    return kind(node) != "pow" or argument(node, 1, "exponent") in (0.5, -0.5)
 
 
 def _scaled_by(root: Node) -> Iterator[tuple[Node, Node]]:
@@ -144,7 +143,7 @@ def _readings(root: Node, norm: _Norm) -> Iterator[tuple[Node, _Norm]]:
 
 def from_arithmetic(rewriter: Rewriter) -> None:
     for root in rewriter.each("sqrt", "rsqrt", "pow"):
-        if not _root(root):
+        if not _is_root(root):
             continue
         sums = [(spread, eps) for spread, eps in pairs(_bare(first(root)), "add") if is_number(eps)]
         spread, eps = sums[0] if sums else (first(root), 0.0)

@@ -112,8 +112,9 @@ def _build(new: Builder, rows: Node, out: Node, tables: Tables, turn: Turn) -> l
         "sin": sin,
         "norm": None,
         "interleaved": turn.interleaved,
+        "rotary_dim": turn.rotary_dim,
+        "out_dtype": dtype(out),
     }
-    arguments |= {"rotary_dim": turn.rotary_dim, "out_dtype": dtype(out)}
     (rotated,) = new.ours(functional.qk_norm_rope, arguments, {(0,): like(out)})
     if turn.regrouped:
         rotated = new.torch("flatten", new.torch("transpose", new.torch("unflatten", rotated, -1, (-1, 2)), -1, -2), -2)
