@@ -1,5 +1,6 @@
 """`xpunorm bench --model`."""
 
+import itertools
 import json
 import os
 
@@ -51,6 +52,15 @@ def test_it_times_each_side_of_a_language_model(sycl_cpu, in_this_process, tmp_p
     assert "first call" in capsys.readouterr().out and main(["bench", "--read", str(output)]) == 0
 
 
+def test_one_slow_step_does_not_set_a_cpus_time_in_matrix_products(in_this_process, tmp_path, monkeypatch):
+    profiles = itertools.chain([(0.0, 900.0)], itertools.repeat((0.0, 0.25)))
+    monkeypatch.setattr(models, "_profiled", lambda step, device: next(profiles))
+    job = models.Job(
+        folder_of(tmp_path, "bert"), "forward", "float32", models.Side("stock"), torch.device("cpu"), True, 9
+    )
+    assert models.measure(job).floor == 0.25
+
+
 @pytest.mark.parametrize("name", ["flux", "sd3", "wan", "qwen_image", "ltx", "dinov2", "bert", "t5"])
 def test_it_makes_inputs_that_the_model_takes(tmp_path, name):
     source = hub.find(folder_of(tmp_path, name))
@@ -71,7 +81,7 @@ def test_it_loads_saved_weights(tmp_path, name):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ("{", "is not JSON"),
+        ("{", "config.json is not valid JSON"),
         ("[]", 'neither a "model_type" nor'),
         ('{"_class_name": "AutoencoderKL"}', "bench can make inputs for Flux"),
         ('{"model_type": "llama", "architectures": ["pipeline"]}', "has no model called pipeline"),

@@ -120,7 +120,8 @@ def test_the_demo_runs_without_transformers(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert main(["demo", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
-    assert "built-in block" in printed and "as fast" in printed and "on the sycl backend" in printed
+    assert "built-in block" in printed and "as fast" in printed
+    assert "2 calls of forward_f32_1xn + the vendor's GEMM on the sycl backend" in printed
 
 
 def stored_results(tmp_path, change):

@@ -1,11 +1,12 @@
 """Loads a model of transformers or of diffusers, by its name or its folder. Both packages are optional."""
 
 import importlib
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+from .._tables.files import read_json
 
 Model = Any  # of one of those packages
 _PLACES = ("", "transformer")  # of config.json: a pipeline of diffusers keeps its transformer in a folder
@@ -30,7 +31,7 @@ def package(name: str) -> Any:  # noqa: ANN401
 
 def _config_file(name: str, subfolder: str) -> Path:
     if Path(name).is_dir():
-        return Path(name, subfolder, "config.json")
+        return Path(name, subfolder, "config.json").resolve(strict=True)
     return Path(package("huggingface_hub").hf_hub_download(name, "config.json", subfolder=subfolder or None))
 
 
@@ -38,14 +39,11 @@ def find(name: str) -> Source:
     failures = []
     for subfolder in _PLACES:
         try:
-            text = _config_file(name, subfolder).read_bytes()
+            path = _config_file(name, subfolder)
         except (OSError, ValueError) as error:
             failures.append(str(error).strip().splitlines()[0])
             continue
-        try:
-            config = json.loads(text)
-        except ValueError as error:
-            raise ValueError(f"the config.json of {name} is not JSON: {error}") from None
+        config = read_json(path)
         if not isinstance(config, dict) or not config.keys() & {"model_type", "_class_name"}:
             raise ValueError(f'the config.json of {name} has neither a "model_type" nor a "_class_name"')
         return Source(name, subfolder, config)

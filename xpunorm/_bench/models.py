@@ -8,8 +8,7 @@ import os
 import re
 import statistics
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,7 +28,9 @@ if TYPE_CHECKING:
 STOCK = "stock"
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "NEO_CACHE_DIR", "SYCL_CACHE_DIR")
 _MATRIX_OPS = re.compile(r"aten::(\w*mm|.*attention.*|.*convolution.*)")
-_ROUNDS, _DECODED, _CHECKED = 7, 32, 1024  # tokens in a round, and elements of the output
+_ROUNDS = 7
+_DECODED = 32  # tokens in a round
+_CHECKED = 1024  # elements of the output
 _WALL, _GPU = ("called from Python", "ms"), ("GPU time", "ms")
 
 _WAYS: dict[str, Callable[[hub.Model], object]] = {
@@ -63,7 +64,7 @@ class Job(NamedTuple):
 class Measured(NamedTuple):
     figures: dict[tuple[str, str], float]  # by name and unit
     output: list[float]  # its first elements
-    floor: float | None = None  # the milliseconds of the stock model's matrix products and attention
+    floor: float = 0.0  # the milliseconds of the stock model's matrix products and attention
 
 
 def sides(source: hub.Source, device: torch.device, ours: Sequence[str], with_inductor: bool) -> list[Side]:
@@ -71,16 +72,6 @@ def sides(source: hub.Source, device: torch.device, ours: Sequence[str], with_in
     found += [*(Side("xpunorm_inductor", backend) for backend in ours), Side("inductor")] if with_inductor else []
     has_liger = device.type != "cpu" and not source.is_diffusers and importlib.util.find_spec("liger_kernel")
     return found + ([Side("liger")] if has_liger else [])
-
-
-@contextlib.contextmanager
-def _finished(device: torch.device) -> Iterator[list[float]]:
-    """Gives the milliseconds until the device has done what was asked of it."""
-    getattr(torch, device.type).synchronize(device)
-    began, taken = time.perf_counter(), list[float]()
-    yield taken
-    getattr(torch, device.type).synchronize(device)
-    taken.append((time.perf_counter() - began) * 1e3)
 
 
 @functools.cache
@@ -102,24 +93,26 @@ def warm(job: Job) -> tuple[Step, Measured] | str:
         step = step_of(model, source, job.task, job.tokens)
         _WAYS[job.side.way](model)
         torch.manual_seed(0)
-        with _finished(job.device) as taken:
-            output = step.run()
+        output, seconds = timing.timed(step.run, job.device)
         step.run()
     except Exception as error:  # a peer, or the model, fails in ways of its own
         return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
     if not output.isfinite().all():
         return "its output is not finite"
-    return step, Measured({("first call", "s"): taken[0] / 1e3}, output.flatten()[:_CHECKED].tolist())
+    return step, Measured({("first call", "s"): seconds}, output.flatten()[:_CHECKED].tolist())
 
 
 def _median(step: Step, call: Callable[[], object], job: Job) -> float:
+    """In milliseconds."""
     calls, times = _DECODED if job.task == "decode" else 1, []
+
+    def one_round() -> None:
+        for _ in range(calls):
+            call()
+
     for _ in range(_ROUNDS):
         step.reset()
-        with _finished(job.device) as taken:
-            for _ in range(calls):
-                call()
-        times.append(taken[0] / calls)
+        times.append(timing.timed(one_round, job.device)[1] * 1e3 / calls)
     return statistics.median(times)
 
 
@@ -144,8 +137,8 @@ def _profiled(step: Step, device: torch.device) -> tuple[float, float]:
     """The milliseconds of all a GPU's kernels in one step, and of torch's matrix products and attention."""
     step.reset()
     activities = {ProfilerActivity.CPU, getattr(ProfilerActivity, device.type.upper())}
-    with torch.profiler.profile(activities=activities) as run, _finished(device):
-        step.run()
+    with torch.profiler.profile(activities=activities) as run:
+        timing.timed(step.run, device)
     events = [each for each in run.events() if not each.is_user_annotation]
     kernels = sum(each.device_time_total for each in events if each.device_type.name != "CPU")
     own = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
@@ -156,26 +149,28 @@ def measure(job: Job) -> Measured | str:
     """The profiler comes last, since launches are slower once it has run."""
     if isinstance(warmed := warm(job), str):
         return warmed
-    (step, measured), on_gpu = warmed, job.device.type != "cpu"
+    step, measured = warmed
     figures = measured.figures | {_WALL: _median(step, step.run, job)}
-    if on_gpu and job.task == "decode":
+    if job.device.type == "cpu":  # its ops are timed by the wall, so a pause of the process counts as their time
+        floors = [_profiled(step, job.device)[1] for _ in range(_ROUNDS)] if job.side.way == STOCK else [0.0]
+        return Measured(figures, measured.output, statistics.median(floors))
+    if job.task == "decode":
         figures |= _replayed(step, job)
-    if on_gpu and job.task == "train":
+    if job.task == "train":
         figures["peak memory beside the weights", "MiB"] = _peak_memory(step, job.device)
-    kernels, floor = _profiled(step, job.device) if on_gpu or job.side.way == STOCK else (0.0, None)
-    return Measured(figures | ({_GPU: kernels} if on_gpu else {}), measured.output, floor)
+    kernels, floor = _profiled(step, job.device)
+    return Measured(figures | {_GPU: kernels}, measured.output, floor)
 
 
 def records(measured: dict[Job, Measured]) -> "list[OverheadResult]":
     """A row for each figure of each task, with a column for each side."""
     rows: dict[tuple[str, str], dict[str, float]] = {}
     for job, own in measured.items():
-        figures = dict(own.figures)
-        if stock := measured.get(job._replace(side=Side(STOCK))):
-            whole = figures.get(_GPU) or figures[_WALL]
-            figures["outside matrix products and attention", "%"] = 100 * (1 - (stock.floor or 0.0) / whole)
-            size = math.hypot(*stock.output) or 1.0
-            figures["difference from stock's output", "%"] = 100 * math.dist(own.output, stock.output) / size
+        figures, stock = dict(own.figures), measured[job._replace(side=Side(STOCK))]
+        whole = figures.get(_GPU) or figures[_WALL]
+        figures["outside matrix products and attention", "%"] = 100 * (1 - stock.floor / whole)
+        size = math.hypot(*stock.output) or 1.0
+        figures["difference from stock's output", "%"] = 100 * math.dist(own.output, stock.output) / size
         for (name, unit), figure in figures.items():
             label = f"{Path(job.model).name} {job.task} {job.dtype}: {name}"
             rows.setdefault((label, unit), {})[str(job.side)] = float(f"{figure:.4g}")

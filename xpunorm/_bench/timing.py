@@ -7,10 +7,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from types import ModuleType
+from typing import TypeVar
 
 import torch
 
 Function = Callable[[], object]
+_Result = TypeVar("_Result")
 _ROUNDS = 7
 HOST_ROUNDS = _ROUNDS + 1  # the first is not counted
 # A window between two events holds enough calls that the events' own cost is a hundredth of it, within these bounds.
@@ -99,6 +101,15 @@ def _host_seconds(function: Function) -> float:
     began = time.perf_counter()
     function()
     return time.perf_counter() - began
+
+
+def timed(function: Callable[[], _Result], device: torch.device) -> tuple[_Result, float]:
+    """Its result, and the seconds until the device has done all that it asked for."""
+    _module(device).synchronize(device)
+    began = time.perf_counter()
+    result = function()
+    _module(device).synchronize(device)
+    return result, time.perf_counter() - began
 
 
 def device_rounds(variants: Mapping[str, Sequence[Function]], device: torch.device) -> dict[str, list[float]]:

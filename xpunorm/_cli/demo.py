@@ -2,13 +2,12 @@
 
 import argparse
 import copy
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._bench import environment
+from .._bench import environment, timing
 from .._integrations.graph import backends
 from .._runtime import observe, selection
 from . import shared
@@ -37,18 +36,16 @@ def _load(name: str) -> tuple[_Foreign, _Foreign] | None:
     return None
 
 
-def _timed(call: _Call) -> tuple[torch.Tensor, float]:
-    began = time.perf_counter()
-    return call().cpu(), time.perf_counter() - began
-
-
-def _compare(stock: _Call, ours: _Call, backend: str, what: str) -> tuple[torch.Tensor, torch.Tensor]:
+def _compare(
+    stock: _Call, ours: _Call, device: torch.device, backend: str, what: str
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Prints the kernels that ran and the speeds of the second calls, and gives the two results."""
     print('Compiling with torch.compile(model, backend="xpunorm"), in float32.', flush=True)
     with selection.use_backend(backend):
         with observe.recording() as calls:
-            (_, first), _ = _timed(ours), stock()
-        (expected, before), (result, after) = _timed(stock), _timed(ours)
+            _, first = timing.timed(ours, device)
+        stock()
+        (expected, before), (result, after) = timing.timed(stock, device), timing.timed(ours, device)
     _print_kernels(calls)
     print(f"The first call took {first:.1f} s. After it, {what} takes {after * 1e3:.1f} ms,", end=" ")
     print(f"and {before * 1e3:.1f} ms on the stock model: ours is {before / after:.2f}x as fast.")
@@ -68,7 +65,7 @@ def _language_model(tokenizer: _Foreign, stock: _Foreign, prompt: str, device: t
     def generating(each: _Foreign) -> _Call:
         return lambda: each.generate(**inputs, max_new_tokens=_TOKENS, min_new_tokens=_TOKENS, **options)[0, -_TOKENS:]
 
-    expected, ours = _compare(generating(stock), generating(model), backend, f"generating {_TOKENS} tokens")
+    expected, ours = _compare(generating(stock), generating(model), device, backend, f"generating {_TOKENS} tokens")
     agreed = int((ours == expected).sum())
     print(f"\n> {prompt}\n{tokenizer.decode(ours)}\n\n{agreed} of {_TOKENS} greedy tokens equal the stock model's.")
     return agreed == _TOKENS
@@ -89,7 +86,7 @@ def _built_in_block(device: torch.device, backend: str) -> bool:
     torch.manual_seed(0)
     stock, x = torch.nn.Sequential(_Block(576), _Block(576)).to(device), torch.randn(1, 576, device=device)
     model = torch.compile(stock, backend=backends.xpunorm)
-    expected, ours = _compare(lambda: stock(x), lambda: model(x), backend, "a call")
+    expected, ours = _compare(lambda: stock(x), lambda: model(x), device, backend, "a call")
     difference = float((ours - expected).abs().max())
     print(f"The largest difference from the stock block is {difference:.1e}.")
     return difference < 1e-4
