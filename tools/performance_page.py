@@ -61,7 +61,10 @@ def render() -> str:
         "**No figure here comes from an Intel GPU.** On the H100, `sycl` is the same source compiled to PTX.\n"
         "[Benchmarking](benchmarking.md) gives the method and the commands; `make performance` writes this page.\n\n"
         "Times are in microseconds. Ours are followed by their ratio to the floor, and by * where a peer is more\n"
-        f"than 3% faster.\n\n{_source('h100')}\n"
+        "than 3% faster.\n\n"
+        "Each table names its commit. Those of 0fed6e5 are older than the kernels, which have since gained the steps\n"
+        "for modulation and RoPE. In a comparison on an H100, calls without those steps took 1.006 times as long as\n"
+        f"before, as a geometric mean, while the floor took 1.010 times.\n\n{_source('h100')}\n"
     )
     return introduction + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
 
