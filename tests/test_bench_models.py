@@ -52,6 +52,15 @@ def test_it_times_each_side_of_a_language_model(sycl_cpu, in_this_process, tmp_p
     assert "first call" in capsys.readouterr().out and main(["bench", "--read", str(output)]) == 0
 
 
+def test_a_failure_with_no_message_is_still_reported(monkeypatch):
+    def fail(name, subfolder):
+        raise OSError
+
+    monkeypatch.setattr(hub, "_config_file", fail)
+    with pytest.raises(ValueError, match="neither a folder"):
+        hub.find("model")
+
+
 def test_one_slow_step_does_not_set_a_cpus_time_in_matrix_products(in_this_process, tmp_path, monkeypatch):
     profiles = itertools.chain([(0.0, 900.0)], itertools.repeat((0.0, 0.25)))
     monkeypatch.setattr(models, "_profiled", lambda step, device: next(profiles))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._tables.files import read_json
+from . import results
 
 Model = Any  # of one of those packages
 _PLACES = ("", "transformer")  # of config.json: a pipeline of diffusers keeps its transformer in a folder
@@ -41,7 +42,7 @@ def find(name: str) -> Source:
         try:
             path = _config_file(name, subfolder)
         except (OSError, ValueError) as error:
-            failures.append(str(error).strip().splitlines()[0])
+            failures.append(results.first_line(error))
             continue
         config = read_json(path)
         if not isinstance(config, dict) or not config.keys() & {"model_type", "_class_name"}:

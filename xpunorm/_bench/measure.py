@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 
-from . import gemms, peers, timing, workload
+from . import gemms, peers, results, timing, workload
 from .workload import Op, Workload
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def _checked(job: Job) -> tuple[dict[str, list[timing.Function]], float, dict[st
                 raise RuntimeError(f"{name} is wrong on {work}: its relative error is {error:.2g}")
             variants[name] = [*functions]
         except Exception as failure:
-            left_out[name] = f"{type(failure).__name__}: {''.join(str(failure).strip().splitlines()[:1])}"
+            left_out[name] = f"{type(failure).__name__}: {results.first_line(failure)}"
     return variants, factors[0], left_out
 
 

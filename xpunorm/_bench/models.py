@@ -19,7 +19,7 @@ from .. import _compat
 from .._core.dtypes import BY_NAME
 from .._integrations.graph import backends
 from .._integrations.patch.patching import patch
-from . import hub, timing
+from . import hub, results, timing
 from .model_tasks import Step, step_of
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def warm(job: Job) -> tuple[Step, Measured] | str:
         output, seconds = timing.timed(step.run, job.device)
         step.run()
     except Exception as error:  # a peer, or the model, fails in ways of its own
-        return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+        return f"{type(error).__name__}: {results.first_line(error)}"
     if not output.isfinite().all():
         return "its output is not finite"
     return step, Measured({("first call", "s"): seconds}, output.flatten()[:_CHECKED].tolist())

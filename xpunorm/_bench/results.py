@@ -34,6 +34,11 @@ def new(device: torch.device, commit: str | None) -> ResultsFile:
     }
 
 
+def first_line(error: Exception) -> str:
+    """Of its message, which may be empty."""
+    return "".join(str(error).strip().splitlines()[:1])
+
+
 def read(path: Path) -> ResultsFile:
     from .._tables import formats
 
