@@ -136,6 +136,7 @@ FUSED = {
     "var_mean": (with_var_mean, "layer_norm"),
     "modulation": (lambda x, w, scale, shift: ln(x) * w * (scale + 1) + shift, "layer_norm"),
     "addcmul": (lambda x, scale, shift: torch.addcmul(shift, ln(x), 1 + scale), "layer_norm"),
+    "addcmul with itself": (lambda x, scale: torch.addcmul(n := ln(x), scale, n), "layer_norm"),
     "own product": (lambda x, scale, shift: (n := ln(x)) + n * scale + shift, "layer_norm"),
     "two modulations": (lambda x, scale, shift: ((n := ln(x)) * scale, n * (1 + shift)), "layer_norm layer_norm"),
     "post-norm add": (lambda x, y, w: y + rms(x) * w, "rms_norm"),

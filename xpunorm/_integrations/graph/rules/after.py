@@ -52,6 +52,16 @@ def _term(norm: Node, term: Argument) -> dict[str, Argument] | None:
     return None
 
 
+def _product_and_term(norm: Node, addcmul: Node) -> dict[str, Argument] | None:
+    shift, a, b = first(addcmul), argument(addcmul, 1, "tensor1"), argument(addcmul, 2, "tensor2")
+    factor = b if a is norm else a
+    if (a is norm) == (b is norm) or (steps := _factor(norm, factor)) is None:
+        return None
+    if shift is norm:
+        return None if "weight" in steps else {"modulation_scale": narrowest(factor)}
+    return steps | {"modulation_shift": narrowest(shift)} if broadcasts_to(shift, norm) else None
+
+
 def _steps(norm: Node, user: Node) -> dict[str, Argument] | None:
     """The keywords that have the norm do what its user does."""
     if is_light_cast(user):
@@ -62,15 +72,7 @@ def _steps(norm: Node, user: Node) -> dict[str, Argument] | None:
         for own, other in pairs(user, wanted):
             if own is norm and other is not norm:
                 return step(norm, other)
-    if kind(user) == "addcmul":
-        shift, factors = first(user), [argument(user, 1, "tensor1"), argument(user, 2, "tensor2")]
-        if factors.count(norm) == 1 and (steps := _factor(norm, factors[1 - factors.index(norm)])) is not None:
-            if shift is norm:
-                return (
-                    {"modulation_scale": narrowest(factors[1 - factors.index(norm)])} if "weight" not in steps else None
-                )
-            return steps | {"modulation_shift": narrowest(shift)} if broadcasts_to(shift, norm) else None
-    return None
+    return _product_and_term(norm, user) if kind(user) == "addcmul" else None
 
 
 def _growths(norm: Node) -> Iterator[Growth]:
