@@ -86,7 +86,10 @@ def test_a_patched_model_is_fused_as_the_stock_one_is(sycl_cpu):
     model, inputs = one_layer()
     expected = output_and_gradients(model, inputs)
     xpunorm.patch(model)
-    assert_agree(output_and_gradients(model, inputs, compiled(model, fullgraph=True)), expected)
+    assert_agree(output_and_gradients(model, inputs, fast := compiled(model, fullgraph=True)), expected)
+    with observe.recording() as calls:
+        output_and_gradients(model, inputs, fast)
+    assert {call.explanation.backend for call in calls} == {"sycl"}
     assert xpunorm.fusions(model, **inputs) == (_LAYER, {})
     with torch.inference_mode():
         assert xpunorm.fusions(compiled(model), **inputs) == (_LAYER, {})
@@ -165,6 +168,10 @@ def test_options_are_for_inductor():
         assert torch.compile(torch.sin, backend="xpunorm", mode="reduce-overhead")(torch.zeros(1)) == 0
     with pytest.raises(RuntimeError, match="Unexpected optimization option no_such"):
         torch.compile(torch.cos, backend="xpunorm_inductor", options={"no_such": 1})(torch.zeros(1))
+
+
+def test_importing_xpunorm_does_not_load_the_rules(python):
+    assert python("import sys, xpunorm; print('xpunorm._integrations.graph.rules' in sys.modules)") == "False"
 
 
 def test_it_needs_no_import_no_triton_and_no_compiler(sycl_cpu, python):

@@ -9,8 +9,7 @@ from torch.fx import GraphModule
 
 from ... import _compat
 from ..._runtime import selection
-from . import checkpoints, report
-from .passes import rewrite
+from . import report
 from .report import FusionReport
 
 Compiled = Callable[..., object]
@@ -25,9 +24,11 @@ def xpunorm(
     options: Mapping[str, object] | None = None,
 ) -> Compiled:
     """Rewrites the graph to our ops, and runs it as it is."""
+    from . import checkpoints, passes  # here, so that only those who compile wait for the rules to load
+
     if mode or options:
         warnings.warn('backend="xpunorm" ignores mode and options, which are for "xpunorm_inductor"', stacklevel=2)
-    found = rewrite(module)
+    found = passes.rewrite(module)
     checkpoints.restore_random_state(module)
 
     def run(*arguments: object) -> object:
@@ -46,8 +47,10 @@ def xpunorm_inductor(
     options: Mapping[str, object] | None = None,
 ) -> Compiled:
     """Rewrites the graph to our ops, and has Inductor compile what is left."""
+    from . import passes
+
     inductor = _compat.inductor(mode, options)
-    rewrite(module)
+    passes.rewrite(module)
     with selection.scope(None):  # nothing guards this graph on `use_backend`, so its ops ask in each call
         return inductor(module, inputs)
 
