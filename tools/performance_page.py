@@ -64,7 +64,8 @@ def render() -> str:
         "than 3% faster.\n\n"
         "Each table names its commit. Those of 0fed6e5 are older than the kernels, which have since gained the steps\n"
         "for modulation and RoPE. In a comparison on an H100, calls without those steps took 1.006 times as long as\n"
-        f"before, as a geometric mean, while the floor took 1.010 times.\n\n{_source('h100')}\n"
+        "before, as a geometric mean, while the floor took 1.010 times. Those of 0cc5aaf are older than Triton's\n"
+        f"loop for one row of quantised weights, which has not run on a GPU in today's form.\n\n{_source('h100')}\n"
     )
     return introduction + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
 
