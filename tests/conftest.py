@@ -35,7 +35,7 @@ def _pairs():
 
 def pytest_addoption(parser):
     parser.addoption("--every-plan", action="store_true", help="run each Intel GPU's plans on all cases, not a 20th")
-    parser.addoption("--every-size", action="store_true", help="give Triton's interpreter every case, not a third")
+    parser.addoption("--every-size", action="store_true", help="run the cases that are slow on a CPU, not a third")
     parser.addoption("--every-model", action="store_true", help="compile each family of models in each dtype")
     parser.addoption("--require-sycl", help="fail unless sycl runs on the CPU device: 'any', or a runtime's version")
 

@@ -15,11 +15,19 @@ def is_spared_the_interpreter(case):
     return testing.cases().index(case) % 3 or size >= 2**16 or size * sum(case.outputs) >= 2**25
 
 
+def is_spared_the_cpu_device(case):
+    """Its compiler takes many seconds over a fused GEMM in float16, so it gets every third of those."""
+    slow = [each for each in testing.cases() if each.dtype == torch.float16 and each.options.get("fuse")]
+    return case in slow and slow.index(case) % 3 != 1
+
+
+SPARED = {("triton", "cpu"): is_spared_the_interpreter, ("sycl", "cpu"): is_spared_the_cpu_device}
+
+
 @pytest.mark.parametrize("case", testing.cases(), ids=lambda case: case.name)
 def test_case(case, backend, device, pytestconfig):
-    interpreted = (backend, device) == ("triton", "cpu")
-    if interpreted and is_spared_the_interpreter(case) and not pytestconfig.getoption("--every-size"):
-        pytest.skip("the interpreter is slow; `make test-full` runs it")
+    if (backend, device) in SPARED and SPARED[backend, device](case) and not pytestconfig.getoption("--every-size"):
+        pytest.skip("slow on a CPU; `make test-full` runs it")
     try:
         testing.check(case, backend, device)
     except testing.SkipCase as reason:

@@ -29,5 +29,5 @@ def test_the_images_assemble_with_their_constants_fixed(sycl_cpu, tmp_path):
         image = tmp_path / kernel.file(PTX)
         image.write_bytes(call.image())
         assert f".maxntid {call.group_size}," in image.read_text()
-        done = subprocess.run([ptxas, "-arch=sm_90", "-O0", image], cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run([ptxas, "-arch=sm_90", image], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

@@ -22,7 +22,7 @@ _RUNTIME_TESTS = (
 
 
 def _runtime(version: str) -> Outcome:
-    chosen = ("-k", "not triton and not torch-", f"--require-sycl={version}")
+    chosen = ("-k", "not triton and not torch-", "--every-size", f"--require-sycl={version}")
     return of_tests([runtime_python(version)], *_RUNTIME_TESTS, *chosen)
 
 
