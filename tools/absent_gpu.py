@@ -52,6 +52,8 @@ def variables(gpu: str, adapter: int, folder: Path) -> dict[str, str]:
         "ZE_ENABLE_LOADER_DRIVER_DDI_PATH": str(int(adapter != 2)),  # that path would go round our one function
         "ONEAPI_DEVICE_SELECTOR": "level_zero:gpu",
         "SYCL_UR_USE_LEVEL_ZERO_V2": str(adapter - 1),
+        # After 1000 launches the first adapter would ask which have finished. None has, which the log calls an error.
+        "UR_L0_IMMEDIATE_COMMANDLISTS_EVENT_CLEANUP_THRESHOLD": "-1",
         "NEO_CACHE_PERSISTENT": "1",
         "NEO_CACHE_DIR": str(compiled),
         "NEOReadDebugKeys": "1",
