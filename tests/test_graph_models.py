@@ -30,7 +30,7 @@ FAMILIES = {
     "gpt_oss": (F32, _EXPERTS),
     "bert": (F32, _ENCODER),
     "dinov2": (F32, _ENCODER),
-    "flux": (BF16, {"qk_norm_rope": 6, "add_layer_norm": 6, "layer_norm": 5, "scaled_add": 4}),
+    "flux": (BF16, {"qk_norm_rope": 6, "add_layer_norm": 7, "layer_norm": 4, "scaled_add": 3}),
     "sd3": (F32, {"rms_norm": 10, "add_layer_norm": 6, "layer_norm": 3, "scaled_add": 1}),
     "wan": (BF16, {"add_layer_norm": 6, "rms_norm": 4, "qk_norm_rope": 2, "layer_norm": 1}),
     "qwen_image": (F32, {"add_layer_norm": 6, "qk_norm_rope": 4, "layer_norm": 2, "rms_norm_linear": 1}),
@@ -94,7 +94,7 @@ def test_a_family_is_fused_and_agrees_with_stock(family, dtype, name, place):
     ("name", "expected"),
     [
         ("wan", {"add_layer_norm": 9, "rms_norm": 6, "qk_norm_rope": 3, "layer_norm": 1}),
-        ("flux", {"layer_norm": 5, "qk_norm_rope": 4, "scaled_add": 4, "add_layer_norm": 2}),
+        ("flux", {"layer_norm": 4, "qk_norm_rope": 4, "scaled_add": 3, "add_layer_norm": 3}),
     ],
 )
 def test_real_sizes_are_fused_as_small_ones_are(name, expected):

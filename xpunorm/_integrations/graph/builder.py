@@ -20,7 +20,7 @@ class Builder:
         self._graph, self._sizes, self._has_gradients = graph, sizes, has_gradients
         self.nodes: list[Node] = []
 
-    def _add(self, target: Callable[..., object] | str, args: Argument, kwargs: Argument, fake: Value) -> Node:
+    def add(self, target: Callable[..., object] | str, args: Argument, kwargs: Argument, fake: Value) -> Node:
         with self._graph.inserting_before(self._graph.output_node()):
             node = self._graph.create_node(
                 "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
@@ -33,7 +33,7 @@ class Builder:
         """A function of torch's, or a tensor's method by its name."""
         fakes = map_arg(args, value)
         with _compat.without_guards(tensors_in(fakes)[0]):
-            return self._add(target, args, {}, call(target, tuple(fakes), {}))
+            return self.add(target, args, {}, call(target, tuple(fakes), {}))
 
     def index(self, node: Node, index: Argument) -> Node:
         return self.torch(operator.getitem, node, index)
@@ -56,16 +56,23 @@ class Builder:
         """A call of one of our functions, and a node for each of its results."""
         given = tensors_in(map_arg(list(arguments.values()), value))
         source, needs_gradient = given[0], self._has_gradients and any(each.requires_grad for each in given)
-        made: dict[Path, Node] = {(): self._add(function, (), dict(arguments), None)}
+        made: dict[Path, Node] = {(): self.add(function, (), dict(arguments), None)}
         for path, (sizes, dtype) in results.items():
             for depth in range(1, len(path) + 1):
                 if path[:depth] not in made:
-                    made[path[:depth]] = self._add(
+                    made[path[:depth]] = self.add(
                         operator.getitem, (made[path[: depth - 1]], path[depth - 1]), {}, None
                     )
             with _compat.without_guards(source):
                 made[path].meta[VALUE] = source.new_empty(sizes, dtype=dtype, requires_grad=needs_gradient)
         return [made[path] for path in results]
+
+    def put_for(self, old: Node, result: Node) -> None:
+        """Accepts the nodes, in the place of one."""
+        for node in self.nodes:
+            old.prepend(node)
+        old.replace_all_uses_with(result)
+        self._graph.erase_node(old)
 
     def discard(self) -> None:
         for node in reversed(self.nodes):

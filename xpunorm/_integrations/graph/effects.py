@@ -104,7 +104,7 @@ def is_pure(node: Node) -> bool:
         return False
     if node.target is torch.ops.xpunorm.traced_norm.default:
         return True
-    return is_pythons(node) or _is_repeatable(name(node))
+    return is_pythons(node) or name(node) in ("bool", "int", "long") or _is_repeatable(name(node))
 
 
 def _switches_a_mode(node: Node) -> bool:

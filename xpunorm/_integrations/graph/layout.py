@@ -5,11 +5,10 @@ from torch.fx import GraphModule, Node
 
 from ..._core.layout import inverse, memory_order
 from .effects import Effects, is_pure, written_by
-from .nodes import first, kind, name
+from .nodes import ATTENTION, first, kind, name
 from .values import STOCK, VALUE, is_tensor, traced, value
 
 _READ_STRIDES = ("view", "view_as", "as_strided", "view_as_complex", "stride", "storage_offset", "is_contiguous")
-_ATTENTION = "scaled_dot_product_attention"  # whose dropout does not follow the layout, as that of other ops does
 
 
 def _order(fake: Tensor) -> list[int]:
@@ -28,7 +27,7 @@ def _relied_on(module: GraphModule) -> set[Node]:
     for node in reversed(module.graph.nodes):
         if name(node) and (written := written_by(node)):
             found.update(written)
-        elif not is_pure(node) and name(node) != _ATTENTION:
+        elif not is_pure(node) and name(node) != ATTENTION:  # whose dropout alone does not follow the layout
             found.update(node.all_input_nodes)
         elif name(node) in _READ_STRIDES or (kind(node) in ("cast", "reshape") and effects.is_written(node)):
             found.add(first(node))  # the latter is a view or a copy, as the strides allow
@@ -37,9 +36,14 @@ def _relied_on(module: GraphModule) -> set[Node]:
     return found
 
 
+def _may_have_changed(node: Node) -> bool:
+    """The layout of attention's result depends on the kernel that torch picks."""
+    return STOCK in node.meta and (name(node) == ATTENTION or _order(node.meta[STOCK]) != _order(value(node)))
+
+
 def restore(module: GraphModule) -> None:
     graph = module.graph
-    changed = [node for node in graph.nodes if STOCK in node.meta and _order(node.meta[STOCK]) != _order(value(node))]
+    changed = list(filter(_may_have_changed, graph.nodes))
     relied_on = _relied_on(module) if changed else set()
     for node in filter(relied_on.__contains__, changed):
         order, users = _order(node.meta[STOCK]), list(node.users)

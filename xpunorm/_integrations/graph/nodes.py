@@ -29,6 +29,7 @@ _SPELLINGS = {
     "neg": "negative",
 }
 _KINDS = {spelling: kind for kind, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+ATTENTION = "scaled_dot_product_attention"
 VIEWS = ("reshape", "permute", "index", "split", "item", "real", "imag", "view_as_real", "view_as_complex")
 
 

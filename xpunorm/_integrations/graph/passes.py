@@ -4,15 +4,17 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from torch.fx import GraphModule
 
-from . import checkpoints, in_place, layout, report, tidy
+from . import attention, checkpoints, in_place, joins, layout, report, tidy
 from .nodes import is_ours
 from .report import FusionReport
 from .rewriter import Rewriter
 from .rules import after, gates, heads, linears, norms, rotations, sums, traced
 
+_Subject = TypeVar("_Subject", Rewriter, GraphModule)
 _RULES = (
     norms.from_torchs_functions,
     norms.from_arithmetic,
@@ -35,10 +37,10 @@ def _tidy(module: GraphModule) -> None:
     tidy.drop_repeats(module)
 
 
-def _apply(rule: Callable[[Rewriter], None], rewriter: Rewriter) -> None:
+def _apply(rule: Callable[[_Subject], None], subject: _Subject) -> None:
     """The graph is whole between any two replacements, so a model that trips a rule up still runs."""
     try:
-        rule(rewriter)
+        rule(subject)
     except Exception as error:
         name = f"{rule.__module__.rpartition('.')[2]}.{rule.__name__}"
         warnings.warn(f"xpunorm fuses less than it could, as its rule {name} failed: {error!r}", stacklevel=1)
@@ -55,7 +57,10 @@ def _rewrite(module: GraphModule) -> FusionReport:
         _apply(rule, rewriter)
     _tidy(module)  # q and k now have the same nodes as tables
     _apply(heads.join, rewriter)
+    _apply(attention.simplify, module)
+    tidy.drop_unused(module)
     layout.restore(module)
+    _apply(joins.split_linears, module)
     tidy.drop_unused(module)
     module.graph.lint()
     module.recompile()

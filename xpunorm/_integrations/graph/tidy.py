@@ -49,10 +49,27 @@ def _returns_its_operand(node: Node) -> bool:
     return converts and not has_options and (dtype(node), value(node).device) == (dtype(source), value(source).device)
 
 
+def _rejoined(node: Node) -> Node | None:
+    """The x of `cat([x[:, :n], x[:, n:]], 1)`, along any dimension."""
+    parts, dim = first(node), argument(node, 1, "dim", 0)
+    if not isinstance(parts, (list, tuple)) or len(parts) != 2 or type(dim) is not int or "axis" in node.kwargs:
+        return None
+    if any(name(part) != "getitem" or kind(part) != "index" or first(part) is not first(parts[0]) for part in parts):
+        return None
+    whole = (slice(None),) * (dim % len(shape(node)))
+    head, tail = (part.args[1] if isinstance(part.args[1], tuple) else (part.args[1],) for part in parts)
+    cut = getattr(head[len(whole)], "stop", None) if len(head) > len(whole) else None
+    rest = (slice(None),) * (len(head) - len(whole) - 1)
+    fits = cut is not None and (head, tail) == ((*whole, slice(cut), *rest), (*whole, slice(cut, None), *rest))
+    return first(parts[0]) if fits else None
+
+
 def _equals_its_operand(node: Node) -> Node | None:
     """That operand, if the node gives the same values in the same layout."""
     if kind(node) in ("reshape", "index", "expand") and is_tensor(node) and is_tensor(source := first(node)):
         return source if same(shape(node), shape(source)) else None
+    if kind(node) == "cat" and is_float(node) and (whole := _rejoined(node)) is not None:
+        return whole if dtype(node) == dtype(whole) and same(value(node).stride(), value(whole).stride()) else None
     factors = pairs(node, "div")[:1] if "rounding_mode" not in node.kwargs else []
     for source, factor in factors or pairs(node, "mul"):
         if is_float(source) and type(factor) in (int, float) and factor == 1:
@@ -80,12 +97,12 @@ def _needless(node: Node, effects: Effects) -> Node | None:
         return None
     if value(source).requires_grad and (not value(node).requires_grad or value(node).is_leaf):  # gradients were off
         return None
-    is_copy = kind(node) in ("mul", "div")
+    is_copy = kind(node) in ("mul", "div", "cat")
     return None if (effects.is_written(source) or effects.escapes(node) if is_copy else _is_returned(node)) else source
 
 
 def drop_idle(module: GraphModule) -> None:
-    """Views of a whole tensor, and products with 1."""
+    """Views of a whole tensor, products with 1, and a tensor that is cut in two and joined again."""
     effects = Effects(module)
     for node in module.graph.nodes:
         if source := _needless(node, effects):

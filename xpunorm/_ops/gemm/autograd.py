@@ -76,6 +76,12 @@ def _norm_backward(
     return norm_autograd.run_backward(backward, route.present(given), kept.backend)
 
 
+def _with_product(total: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
+    """In place where it can be, since `torch.addmm` first copies the total."""
+    is_own = route.plain({"total": total}) and not _compat.is_zero_tensor(total) and total.dtype == grad.dtype
+    return total.addmm_(grad, weight) if is_own and not torch.is_grad_enabled() else torch.addmm(total, grad, weight)
+
+
 def _norm_first(kept: _Kept, saved: Tensors, grads: Tensors) -> route.Arguments:
     source, norm_weight, wanted = saved.get("residual_out", saved.get("input")), saved.get("norm_weight"), kept.wanted
     assert source is not None
@@ -96,7 +102,7 @@ def _norm_first(kept: _Kept, saved: Tensors, grads: Tensors) -> route.Arguments:
             if total is not None and kept.spec.sum_dtype == torch.float32 != dtype:  # as precise as the sum
                 total = total.float() + grad @ weight
             else:
-                total = grad @ weight if total is None else torch.addmm(total, grad, weight)
+                total = grad @ weight if total is None else _with_product(total, grad, weight)
             del weight
     del again["out"]
     if total is None:
