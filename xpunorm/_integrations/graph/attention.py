@@ -40,7 +40,7 @@ def _fixed_value(mask: Node, effects: Effects) -> Tensor | None:
     results: dict[Node, Argument] = {}
     for node in sorted(nodes):
         args, kwargs = map_aggregate(
-            map_arg((node.args, node.kwargs), results.__getitem__),  # type: ignore[arg-type]
+            map_arg((node.args, node.kwargs), results.__getitem__),
             lambda each: torch.device("cpu") if isinstance(each, torch.device) else each,
         )
         results[node] = call(node.target, args, dict(kwargs) | ({"device": "cpu"} if "device" in kwargs else {}))

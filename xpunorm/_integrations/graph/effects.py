@@ -19,6 +19,7 @@ _LENT = "xpunorm_storages"
 _INPUTS = 0  # the storage of all the graph's inputs, since a later call may pass some that overlap
 _AUGMENTED = {f"i{each}" for each in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()}
 _ASSERTIONS = ("_check", "_assert", "_assert_scalar", "_assert_async", "sym_constrain_range")
+_PURE_METHODS = ("bool", "int", "long", *(f"__{each}__" for each in "eq ne lt le gt ge and or invert".split()))
 _AUTOGRAD = ("backward", "retain_grad", "register_hook", "record_stream", "data", "grad")
 
 
@@ -104,7 +105,7 @@ def is_pure(node: Node) -> bool:
         return False
     if node.target is torch.ops.xpunorm.traced_norm.default:
         return True
-    return is_pythons(node) or name(node) in ("bool", "int", "long") or _is_repeatable(name(node))
+    return is_pythons(node) or name(node) in _PURE_METHODS or _is_repeatable(name(node))
 
 
 def _switches_a_mode(node: Node) -> bool:

@@ -15,8 +15,8 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from ... import _compat, functional
-from .nodes import Argument, assigned, call, first, is_ours, keywords, kind, name
-from .values import shape, tensors_in, traced, value
+from .nodes import Argument, argument, assigned, call, first, is_ours, keywords, kind, name
+from .values import is_known, shape, tensors_in, traced, value
 
 _KEPT_SIZE = 4  # and any below it
 _SMALL_SIZES = (2, 4, 6)  # even, so that a weight can still be halved
@@ -55,6 +55,21 @@ def _middles(reshape: Node) -> tuple[list[int], list[int], dict[int, int]]:
     return [before[dim] for dim in old], [after[dim] for dim in new], kept
 
 
+def _parts(node: Node) -> list[int]:
+    """Their sizes, if it joins or splits two or more along a dimension other than the last."""
+    if kind(node) == "cat":
+        tensors, dim = tensors_in([*map(value, first(node))]), argument(node, 1, "dim", 0)
+    elif name(node) == "split_with_sizes":
+        tensors, dim = tensors_in(value(node)), argument(node, 2, "dim", 0)
+    else:
+        return []
+    rank = tensors[0].ndim
+    is_plain = (
+        len(tensors) > 1 and all(each.ndim == rank and is_known(each) for each in tensors) and dim % rank < rank - 1
+    )
+    return [traced(each.shape)[dim] for each in tensors] if is_plain else []
+
+
 def _reshaped(tensor: Tensor, sizes: Sequence[int | tuple[int]]) -> Tensor:
     """`(dim,)` stands for the tensor's own size along that dimension."""
     return tensor.reshape([size if isinstance(size, int) else tensor.shape[size[0]] for size in sizes])
@@ -66,10 +81,13 @@ class _Sizes:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._small: dict[int, int] = {}
         self._factors: dict[int, list[int]] = {}
+        self._terms: dict[int, list[int]] = {}
         self._choices = itertools.cycle(_SMALL_SIZES)
         self._keeps_width = not any(kind(node) in ("linear", "matmul") for node in nodes)  # a weight would be large
         for node in nodes:
             self._small.update({size: size for size in self._fixed_by(node)})
+        for total in self._terms.keys() & {*self._small, *self._factors}:
+            self._small.update({size: size for size in (total, *self._terms[total], *self._factors.get(total, ()))})
 
     def _fixed_by(self, node: Node) -> Iterator[int]:
         if kind(node) == "reshape":
@@ -83,12 +101,16 @@ class _Sizes:
             yield from traced(shape(given["cos"]))[-3:] if given["sin"] is None else ()
             sides = filter(None, (given["q"], given["k"])) if given["norm"] == "all_heads" else ()
             yield from (traced(shape(each))[-2] for each in sides)  # whose weights keep their widths
+        elif (parts := _parts(node)) and self._terms.setdefault(sum(parts), parts) == parts:
+            return
         elif kind(node) in ("index", "cat", "split") and name(node) != "chunk":
             tensors = tensors_in([value(each) for each in (node, *node.all_input_nodes)])
             for sizes in zip(*(traced(each.shape)[:-1] for each in tensors), strict=False):
                 yield from sizes if len(set(sizes)) > 1 and len({each.ndim for each in tensors}) == 1 else ()
 
     def small(self, size: int) -> int:
+        if size in self._terms and size not in self._small:
+            return sum(map(self.small, self._terms[size]))
         if size in self._factors and size not in self._small:
             return math.prod(map(self.small, self._factors[size]))
         return (
@@ -112,6 +134,8 @@ def _step(node: Node, results: dict[Node, _Result], sizes: _Sizes) -> _Step:
         kept = _middles(node)[2]
         wanted = [(kept[dim],) if dim in kept else sizes.small(size) for dim, size in enumerate(traced(shape(node)))]
         return _Step(_reshaped, (results[first(node)], wanted), {})
+    if name(node) == "split_with_sizes" and (parts := _parts(node)):
+        return _Step(name(node), (results[first(node)], [*map(sizes.small, parts)], argument(node, 2, "dim", 0)), {})
     if kind(node) == "blank":
         return _Step(torch.full_like, (results[first(node)], 0.0 if name(node) == "zeros_like" else torch.nan), {})
     args, kwargs = map_aggregate(
