@@ -1,4 +1,4 @@
-"""Puts the SYCL sources, and the images and launchers if DPC++ is at hand, into the package."""
+"""Puts the C++ sources, and all that the compilers at hand can build from them, into the package."""
 
 import importlib
 import shutil
@@ -33,11 +33,10 @@ class BuildWithKernels(build_py):
 
 
 class PlatformWheel(bdist_wheel):
-    """The launchers tie a wheel to a platform, but not to a version of Python."""
+    """The launchers and the executor tie a wheel to a platform, but not to a version of Python."""
 
     def get_tag(self) -> tuple[str, str, str]:
-        toolchain = build_module("toolchain")
-        return "py3", "none", "linux_x86_64" if not toolchain.unsupported_host() and toolchain.find() else "any"
+        return "py3", "none", "any" if build_module("toolchain").unsupported_host() else "linux_x86_64"
 
 
 setup(cmdclass={"build_py": BuildWithKernels, "bdist_wheel": PlatformWheel})

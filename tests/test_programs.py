@@ -141,3 +141,33 @@ def test_no_host_function_takes_more_than_eight_positional_arguments():
         len(functions) > 300
         and [each.name for each in functions if len(each.args.posonlyargs + each.args.args) > 8] == []
     )
+
+
+def test_the_python_executor_can_be_asked_for(python):
+    code = """
+        import torch, xpunorm
+        from xpunorm._cli import doctor
+        from xpunorm._runtime import cache
+        sums = {xpunorm.rms_norm(torch.ones(2, 8), (8,)).sum().round().item() for _ in range(2)}
+        ((prepared,),) = cache._programs.values()
+        print(sums, prepared.native, cache.shortcuts, *(line for line in doctor.report() if "executor" in line))
+    """
+    assert (
+        python(code, XPUNORM_EXECUTOR="python") == "{16.0} None {} executor: Python, because XPUNORM_EXECUTOR says so"
+    )
+
+
+def test_calls_at_exit_and_a_thread_that_outlives_the_interpreter(sycl_cpu, python):
+    code = """
+        import atexit, threading, torch, xpunorm
+        x = torch.ones(512, 4096)
+        def for_ever():
+            while True:
+                xpunorm.rms_norm(x, (4096,))
+                started.set()
+        atexit.register(lambda: print(xpunorm.rms_norm(x, (4096,)).mean().round().item()))
+        started = threading.Event()
+        threading.Thread(target=for_ever, daemon=True).start()
+        started.wait()
+    """
+    assert python(code) == "1.0"

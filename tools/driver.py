@@ -37,9 +37,9 @@ class Checks:
         self.compile_rows: list[list[object]] = []
         self.host_rows: list[list[object]] = []
 
-    def _measured(self, gpu: str, version: str, adapter: int, *arguments: str) -> dict[str, float]:
+    def _measured(self, gpu: str, version: str, adapter: int, *arguments: str, **more: str) -> dict[str, float]:
         python = absent_gpu.command(runtime_python(version))
-        variables = absent_gpu.variables(gpu, adapter, self._folder)
+        variables = absent_gpu.variables(gpu, adapter, self._folder) | more
         with tempfile.NamedTemporaryFile(dir=self._folder) as output:
             outcome = outcomes.of_module(python, "tools.driver_times", output.name, *arguments, **variables)
             if outcome.state != "passed":
@@ -58,12 +58,18 @@ class Checks:
         runtime_python(newest)  # once, before the threads ask for it
         try:
             cold, cached = self._compile(gpu, min(os.cpu_count() or 1, 8)), self._compile(gpu, 1)
-            host = {adapter: self._measured(gpu, newest, adapter) for adapter in _ADAPTERS[newest]}
+            host = {
+                adapter: [self._measured(gpu, newest, adapter, XPUNORM_EXECUTOR=each) for each in ("native", "python")]
+                for adapter in _ADAPTERS[newest]
+            }
         except ChildProcessError as failure:
             return Outcome("FAILED", str(failure))
         seconds = [time for each in (cold, cached) for time in driver_times.median_and_worst(each, GPUS[gpu])]
         self.compile_rows.append([gpu, len(cold), *(f"{time:.3f}" for time in seconds)])
-        self.host_rows += [[gpu, adapter, times["submission"], times["call"]] for adapter, times in host.items()]
+        self.host_rows += [
+            [gpu, adapter, native["submission"], native["call"], python["call"]]
+            for adapter, (native, python) in host.items()
+        ]
         return Outcome("passed", f"{len(cold)} kernels compiled")
 
     def _tests(self, gpu: str, python: Path, adapter: int, *files: str) -> Outcome:
@@ -116,7 +122,9 @@ def main() -> int:
     print("\nSeconds that a first call compiles for")
     print(markdown(["GPU", "kernels", "median", "worst", "median, cached", "worst, cached"], checks.compile_rows))
     print(f"\nMicroseconds of host time for rms_norm at 1 x 4096, under SYCL {max(options.runtime)}")
-    print(markdown(["GPU", "adapter", "submission", "whole call"], checks.host_rows))
+    print(
+        markdown(["GPU", "adapter", "submission", "call, native executor", "call, Python executor"], checks.host_rows)
+    )
     return int(outcomes.worst(found).state in (("FAILED", "skipped") if options.require else ("FAILED",)))
 
 

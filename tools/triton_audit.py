@@ -13,8 +13,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from xpunorm import testing
-from xpunorm._backends.triton import backend, launch
+from xpunorm import _compat, testing
+from xpunorm._backends.triton import backend, direct, launch
 from xpunorm._backends.triton.kernel_call import KernelCall, Limits, intel_limits
 from xpunorm._backends.tuned import arrange
 from xpunorm._build import spirv
@@ -30,7 +30,19 @@ _KB = 1024
 _OTHER_GPUS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), Limits("Instinct MI300X", "hip", 304, 16, 64 * _KB)),
     "gfx1100": (GPUTarget("hip", "gfx1100", 32), Limits("Radeon RX 7900 XTX", "hip", 48, 32, 64 * _KB)),
-    "sm_90": (GPUTarget("cuda", 90, 32), Limits("H100", "cuda", 132, 32, 227 * _KB, native_fp8=True, descriptors=True)),
+    "sm_90": (
+        GPUTarget("cuda", 90, 32),
+        Limits(
+            "H100",
+            "cuda",
+            132,
+            32,
+            227 * _KB,
+            native_fp8=True,
+            descriptors=True,
+            short_tiles=_compat.triton_pads_rows(),
+        ),
+    ),
 }
 _WAYS = ("CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT", "NARROW", "NORMALISE", "HALVES", "DENSE_TABLES", "GLU")
 _GEMMS = ("rms_norm_linear", "linear_rms_norm")
@@ -175,6 +187,9 @@ def _faults(compiled: Any, variant: Variant, gpu: str) -> list[str]:  # noqa: AN
             checks["converts to float16 and back"] = spirv.Module(compiled.asm["spv"]).rounds_through_float16
     else:
         checks["has no machine code"] = not compiled.asm["hsaco" if limits_of(gpu).kind == "hip" else "cubin"]
+    if limits_of(gpu).kind == "cuda" and not call.descriptors:
+        plain, arguments = _compat.triton_cuda_launch(compiled), list(launch.launch_arguments(call, layouts).values())
+        checks["has no native launch"] = plain is None or direct.block_of(*plain[:2], arguments) is None
     return [fault for fault, found in checks.items() if found]
 
 

@@ -1,4 +1,4 @@
-"""Every private or version-dependent name of torch, Triton, Liger and Python that xpunorm relies on.
+"""Every private or version-dependent name of torch, Triton, Liger, comfy-kitchen and Python that xpunorm relies on.
 
 Checked on torch 2.8, 2.11 and 2.13, on Triton 3.6, 3.7 and Triton-XPU 3.3 (3.4 and 3.8 only compile), and on
 Python 3.11 and 3.12. Triton is imported only by the functions that need it.
@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -23,7 +24,11 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _has_func_transform = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._get_tracing_state
-
+# For the native executor, and so all written in C. With any of the first true, a call is intercepted. The others
+# give what else of torch's state a call's route depends on, beside the mode of gradients.
+INTERCEPTIONS = (_dispatch_modes, _has_function_mode, _has_func_transform, _jit_tracing)
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+MODE_FACTS = (partial(vars(forward_ad).get, "_current_level"), is_any_autocast_enabled)
 
 # The plain types, and those that stand for them while a graph is traced.
 TORCHS_OWN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
@@ -101,6 +106,20 @@ def environment_test(variable: str) -> Callable[[], str | None]:
     """A quick `os.environ.get(variable) or None`. That takes a microsecond to miss, and calls ask each time."""
     data, key = os.environ._data, os.environ.encodekey(variable)  # type: ignore[attr-defined]
     return lambda: (os.environ[variable] or None) if key in data else None
+
+
+def environment_bytes(variable: str) -> Callable[[], object]:
+    """A function in C that gives the variable as it is stored, or None."""
+    return partial(os.environ._data.get, os.environ.encodekey(variable))  # type: ignore[attr-defined]
+
+
+def dlpack_exchange() -> object:
+    """The capsule of C functions that read a tensor, from torch 2.10 on.
+
+    Not where there are XPUs: for a tensor on one, torch lists all of SYCL's devices to find its number.
+    """
+    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    return None if is_xpu_build() or type(capsule).__name__ != "PyCapsule" else capsule
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
@@ -261,6 +280,11 @@ def patch_with_liger(model: torch.nn.Module) -> None:
     patches._apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=hasattr(model, "lm_head"))
 
 
+def kitchen_priority(kitchen: Any) -> list[str]:  # noqa: ANN401
+    """The order in which comfy-kitchen asks its backends, which it lets one set but not read."""
+    return list(kitchen.registry._priority)
+
+
 def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
     """The module's own dict, which also has its empty places and any child that it holds twice."""
     return module._modules
@@ -297,6 +321,11 @@ def triton_device(index: int) -> tuple[Any, int]:
     return driver.get_current_target(), driver.utils.get_device_properties(index)["max_shared_mem"]
 
 
+def triton_pads_rows() -> bool:
+    """Whether its `dot` takes fewer than 16 rows on NVIDIA GPUs. Version 3.4 does not."""
+    return tuple(map(int, importlib.import_module("triton").__version__.split(".")[:2])) >= (3, 6)
+
+
 def is_triton_xpu() -> bool:
     return "intel" in importlib.import_module("triton.backends").backends
 
@@ -322,6 +351,17 @@ def triton_launcher(compiled: Any) -> tuple[Callable[..., None], dict[str, objec
     launcher = compiled.run  # which loads it, and so sets `function`
     unused = dict.fromkeys(("launch_metadata", "enter_hook", "exit_hook"))
     return launcher, {"function": compiled.function, "metadata": compiled.packed_metadata, **unused}
+
+
+def triton_cuda_launch(compiled: Any) -> tuple[list[object], str, int, int] | None:  # noqa: ANN401
+    """Of a kernel for NVIDIA that needs no more than a plain launch: each argument's type, its PTX, its threads and
+    its bytes of shared memory. A type is a string, or a tuple of types.
+    """
+    facts = compiled.metadata
+    more = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl", "tensordesc_meta")
+    if facts.target.backend != "cuda" or facts.num_ctas != 1 or any(getattr(facts, name, None) for name in more):
+        return None
+    return list(compiled.src.signature.values()), compiled.asm["ptx"], 32 * facts.num_warps, facts.shared
 
 
 def triton_descriptor_type() -> Callable[..., object]:

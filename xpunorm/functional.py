@@ -35,6 +35,7 @@ from ._ops.norm.call import Rotation as _Rotation
 from ._ops.norm.entry import norm as _norm
 from ._ops.symbolic import is_symbolic as _is_symbolic
 from ._ops.symbolic import record as _record
+from ._runtime.shortcuts import quick as _quick
 
 __all__ = [
     "Quantized",
@@ -68,6 +69,7 @@ class Quantized(NamedTuple):
     residual_out: Tensor | None
 
 
+@_quick
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -115,6 +117,7 @@ def rms_norm(
     )["out"]
 
 
+@_quick
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -162,6 +165,7 @@ def layer_norm(
     )["out"]
 
 
+@_quick
 def add_rms_norm(
     input: Tensor,
     residual: Tensor | None,
@@ -227,6 +231,7 @@ def add_rms_norm(
     return (results["out"], results["residual_out"]) if return_residual else results["out"]
 
 
+@_quick
 def add_layer_norm(
     input: Tensor,
     residual: Tensor | None,
@@ -287,6 +292,7 @@ def add_layer_norm(
     return (results["out"], results["residual_out"]) if return_residual else results["out"]
 
 
+@_quick
 def gated_rms_norm(
     input: Tensor,
     gate: Tensor,
@@ -322,6 +328,7 @@ def gated_rms_norm(
     return _norm(call, {"input": input, "gate": gate, "weight": weight, "out": out})["out"]
 
 
+@_quick
 def glu(
     gate: Tensor,
     up: Tensor,
@@ -337,6 +344,7 @@ def glu(
     return _norm(call, {"input": up, "gate": gate})["out"]
 
 
+@_quick
 def scaled_add(
     input: Tensor,
     residual: Tensor | None,
@@ -354,6 +362,7 @@ def scaled_add(
     return _norm(call, {"input": input, "residual": residual, "input_bias": input_bias, "input_scale": scale})["out"]
 
 
+@_quick
 def qk_norm_rope(
     q: Tensor,
     k: Tensor | None,
@@ -408,6 +417,7 @@ def _quantize(call: _Call, arguments: dict[str, Tensor | None]) -> Quantized:
     )
 
 
+@_quick
 def rms_norm_quant(
     input: Tensor,
     weight: Tensor | None = None,
@@ -454,6 +464,7 @@ def rms_norm_quant(
     )
 
 
+@_quick
 def layer_norm_quant(
     input: Tensor,
     weight: Tensor | None = None,
@@ -498,6 +509,7 @@ def layer_norm_quant(
     )
 
 
+@_quick
 def rms_norm_linear(
     input: Tensor,
     norm_weight: Tensor | None,
@@ -523,6 +535,7 @@ def rms_norm_linear(
     return _norm_linear(call, {"input": input, "norm_weight": norm_weight}, weight, bias)[0]
 
 
+@_quick
 def add_rms_norm_linear(
     input: Tensor,
     residual: Tensor | None,
@@ -547,6 +560,7 @@ def add_rms_norm_linear(
     return _norm_linear(call, {"input": input, "norm_weight": norm_weight, "residual": residual}, weight, bias)  # type: ignore[return-value]
 
 
+@_quick
 def linear_rms_norm(
     input: Tensor,
     weight: Tensor,

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import functional
-from . import peers, timing, workload
+from . import kitchen, peers, timing, workload
 from .workload import EPS, Workload
 
 if TYPE_CHECKING:
@@ -67,6 +67,14 @@ def host(device: torch.device, backends: tuple[str, ...]) -> Iterator[OverheadRe
     }
     yield _record("host time, eager call at 1 x 4096, no gradient", "us", timing.host_microseconds(calls, device))
 
+    residual, cos, sin = torch.randn_like(x), *x.new_ones(2, 1, 1, 128)
+    heads = (x.view(1, 32, 128), residual[:, :1024].view(1, 8, 128), cos, sin, w[:128], w[128:256])
+    fused = {"add_rms_norm": (x, residual, w), "qk_norm_rope": heads}
+    for op, tensors in fused.items():
+        ours = {backend: partial(getattr(functional, op), *tensors, EPS, backend=backend) for backend in backends}
+        times = timing.host_microseconds({"torch": calls["torch"], **ours}, device)
+        yield _record(f"host time, {op} of one token, beside torch's rms_norm alone", "us", times)
+
     yield from _new_row_counts(device, backends)
 
     x, w = workload.make_data(Workload("rms_norm", "backward", "bfloat16", 2048, 1024), device)[0].values()
@@ -118,4 +126,4 @@ def first_call(device: torch.device, backends: tuple[str, ...]) -> Iterator[Over
     yield _record("first call, with the kernel's compilation", "s", seconds)
 
 
-SUITES = {"first-call": first_call, "host": host, "memory": memory}
+SUITES = {"first-call": first_call, "host": host, "memory": memory, "comfy": kitchen.suite}

@@ -11,6 +11,7 @@ from .._schema import abi
 _HERE = Path(__file__).resolve().parent
 PACKAGE = _HERE.parent
 IN_PACKAGE = PACKAGE / "_built"
+EXECUTOR = "executor.abi3.so"
 STAMP = "contents.json"  # in a built folder: what it was built from, and a digest of each file
 
 
@@ -57,7 +58,8 @@ def _digests(folder: Path) -> dict[str, str]:
 
 
 def is_built() -> bool:
-    return bool(_digests(IN_PACKAGE) or _digests(in_user_cache()))
+    """Whether the SYCL kernels are. The executor may be there without them."""
+    return any(_digests(folder).keys() - {EXECUTOR} for folder in (IN_PACKAGE, in_user_cache()))
 
 
 def find_built(name: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""Build the SYCL kernels and launchers, fetching DPC++ if there is none."""
+"""Build the SYCL kernels, their launchers and the native executor, fetching DPC++ if there is none."""
 
 import argparse
 

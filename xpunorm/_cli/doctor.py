@@ -14,7 +14,7 @@ from .. import _compat
 from .._backends.sycl import launcher, queues
 from .._bench import environment
 from .._build import toolchain
-from .._runtime import selection
+from .._runtime import native, selection
 from .._tables import tuning
 from .._tables.files import FileError
 
@@ -89,6 +89,7 @@ def report() -> Iterator[str]:
             else "this torch is not an XPU build; see docs/install.md"
         )
         yield f"xpu: torch sees no Intel GPU ({fix})"
+    yield f"executor: Python, because {why}" if (why := native.why_not()) else "executor: native"
     if toolchain.unsupported_host() is None:
         yield f"libsycl: {launcher.loaded_libsycl() or 'not loaded'}"
     if importlib.util.find_spec("dpctl"):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
+from .direct import Direct
 from .dtypes import dtype_name
 from .layout import Layout, Tensors
 from .problem import Problem
@@ -90,6 +91,7 @@ class Launch:
     kernel: Kernel
     groups: int
     arguments: dict[str, object]  # in order: addresses, tensors, numbers and constants, or tuples of those
+    direct: Direct | None = field(default=None, compare=False, repr=False)  # the same launch, where C can make it
 
     def __str__(self) -> str:
         arguments = ", ".join(f"{name}={value}" for name, value in self.arguments.items() if value is not None)

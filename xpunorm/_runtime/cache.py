@@ -4,13 +4,13 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from .._core.layout import Tensors
 from .._core.program import Program
 from .._core.trace import Trace
 from .._schema.operands import DESTINATIONS
-from . import executor, memory
+from . import executor, memory, native, native_program
 from .executor import Sizes
 
 MAX_PROGRAMS = 4096
@@ -20,14 +20,19 @@ MAX_ALIKE = 64  # under one key, where each one more is one more to try
 class Prepared:
     """A program, ready to run."""
 
-    __slots__ = ("execute", "match", "program")
+    __slots__ = ("execute", "match", "native", "notes", "program")
 
     # What callers use. It is `execute` itself, unless observe.py has put an observer in its place.
     run: ClassVar[Callable[["Prepared", Tensors, Sizes], Tensors]]
 
     def __init__(self, program: Program) -> None:
-        self.program = program
-        self.match, self.execute = executor.functions(program)
+        self.notes: dict[object, Any] = {}  # for an op to keep what it would otherwise work out in each call
+        extension = native.extension()
+        self.program, self.native = program, None if extension is None else native_program.of(program, extension)
+        if self.native is None:
+            self.match, self.execute = executor.functions(program)
+        else:
+            self.match, self.execute = self.native.match, self.native.execute or executor.functions(program).execute
 
 
 UNOBSERVED = Prepared.run = vars(Prepared)["execute"]
@@ -39,6 +44,9 @@ Found = tuple[Prepared, Sizes]
 # Readers take no lock, so a tuple here is replaced and never changed.
 _programs: dict[Key, tuple[Prepared, ...]] = {}
 _arrivals: deque[Key] = deque()  # the key of each program, the oldest first
+# See shortcuts.py. The native executor reads this very dict.
+shortcuts: dict[bytes, tuple[object, ...]] = {}
+_shortcut_count = 0
 _lock = threading.Lock()
 
 
@@ -82,6 +90,17 @@ def add(key: Key, tensors: Tensors, plan: Callable[[Trace], Program]) -> Found:
     return prepared, sizes
 
 
+def add_shortcut(key: bytes, shortcut: object) -> None:
+    """Each holds on to its program. They are quickly learned again, so all are dropped when there are too many."""
+    global _shortcut_count
+    with _lock:
+        _shortcut_count = _shortcut_count + 1 if shortcuts else 1
+        if _shortcut_count > MAX_PROGRAMS:
+            shortcuts.clear()
+        else:
+            shortcuts[key] = (shortcut, *shortcuts.get(key, ()))[:MAX_ALIKE]
+
+
 def _drop_oldest(key: Key) -> None:
     _arrivals.remove(key)
     if kept := _programs[key][:-1]:
@@ -98,6 +117,7 @@ def forget() -> None:
     with _lock:
         _programs.clear()
         _arrivals.clear()
+        shortcuts.clear()
 
 
 def _after_fork() -> None:

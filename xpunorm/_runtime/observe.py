@@ -35,34 +35,32 @@ class Call(NamedTuple):
 
 Watcher = Callable[[Call], Allocator | None]  # an allocator that it returns serves that call
 
-_watchers: tuple[Watcher, ...] = ()
+watchers: list[Watcher] = []  # the native executor looks at this very list
 _lock = threading.Lock()
 
 
 def _observed(prepared: cache.Prepared, tensors: Tensors, sizes: Sizes) -> Tensors:
     execute = prepared.execute
-    for watcher in _watchers:
+    for watcher in tuple(watchers):
         if (allocator := watcher(Call(prepared.program, tensors, sizes))) is not None:
             execute = executor.functions(prepared.program, allocator).execute
     return execute(tensors, sizes)
 
 
-def _change(update: Callable[[list[Watcher]], None]) -> None:
-    global _watchers
+def _change(update: Callable[[Watcher], None], watcher: Watcher) -> None:
     with _lock:
-        update(watchers := list(_watchers))
-        _watchers = tuple(watchers)
+        update(watcher)
         cache.Prepared.run = _observed if watchers else cache.UNOBSERVED
 
 
 @contextlib.contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
     """Tells `watcher` of each call, on any thread, before it runs."""
-    _change(lambda watchers: watchers.append(watcher))
+    _change(watchers.append, watcher)
     try:
         yield
     finally:
-        _change(lambda watchers: watchers.remove(watcher))
+        _change(watchers.remove, watcher)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -25,6 +26,8 @@ _DEFAULTS = {"xpu": ("sycl", "triton", "torch"), "cuda": ("triton", "torch"), "c
 
 from_environment = _compat.environment_test("XPUNORM_BACKEND")
 _ambient = threading.local()
+# Functions in C, of which `requested(None)` is a function.
+FACTS = (partial(getattr, _ambient, "__dict__"), _compat.environment_bytes("XPUNORM_BACKEND"))
 _warned: set[tuple[torch.device, str]] = set()
 
 

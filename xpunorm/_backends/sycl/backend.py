@@ -8,11 +8,13 @@ from dataclasses import replace
 import torch
 
 from ..._build import paths, toolchain
+from ..._core.direct import Direct, Field
 from ..._core.errors import BadConfig, OverKernelLimit, Unsupported
 from ..._core.layout import Layouts
 from ..._core.matrices import GemmTask
 from ..._core.problem import Problem
 from ..._core.program import Kernel, Launch, Program
+from ..._schema import abi
 from ..kernel_backend import KernelBackend
 from ..plan import Plan, Settings
 from ..tuned import Task
@@ -107,8 +109,11 @@ class SyclBackend(KernelBackend[Limits, KernelCall]):
 
     def compile(self, call: KernelCall, layouts: Layouts, device: torch.device) -> Launch:
         block, arguments = call.block(layouts)
-        submit = self.runtime(device).bind(call, struct.Struct(block).pack)
-        return Launch(Kernel(str(call), str(call.variant), block, submit), call.groups, arguments)
+        runtime = self.runtime(device)
+        kernel = Kernel(str(call), str(call.variant), block, runtime.bind(call, struct.Struct(block).pack))
+        given = [each for each in abi.fields(call.kernel.args) if each.name in arguments]
+        fields = tuple(Field(offset, code, arguments[name]) for name, offset, code, _ in given)
+        return Launch(kernel, call.groups, arguments, Direct(runtime.target(call), struct.calcsize(block), fields))
 
 
 BACKEND = SyclBackend()

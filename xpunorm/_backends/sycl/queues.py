@@ -1,13 +1,15 @@
 """Runs SPIR-V images on a `sycl::queue`: torch's on an Intel GPU, our own on the CPU."""
 
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_size_t, c_void_p
-from typing import Literal
+from ctypes import byref, c_char_p, c_size_t, c_void_p, cast
+from functools import partial
+from typing import Literal, NoReturn
 
 import torch
 
 from ... import _compat
 from ..._build import catalog
+from ..._core.direct import QueueTarget, Target
 from ..._core.errors import Unsupported
 from . import launcher
 from .kernel_call import KernelCall
@@ -18,6 +20,10 @@ from .runtime import Loaded, Pack, Runtime, Submit
 def _check(message: bytes | None, doing: str) -> None:
     if message is not None:
         raise Unsupported(f"{doing} failed: {message.decode(errors='replace').strip()}")
+
+
+def _fail(call: KernelCall, message: bytes) -> NoReturn:
+    raise RuntimeError(f"xpunorm: launching {call} failed: {message.decode(errors='replace')}")
 
 
 class QueueRuntime(Runtime):
@@ -70,10 +76,15 @@ class QueueRuntime(Runtime):
             queue, args = current_queue(), pack(*values)
             kernel = kernels.get(queue) or kernel_for(queue)
             if message := enqueue(queue, kernel, args, len(args), groups, group_size, wait):
-                raise RuntimeError(f"xpunorm: launching {call} failed: {message.decode(errors='replace')}")
+                _fail(call, message)
 
         kernel_for(current_queue())
         return submit
+
+    def target(self, call: KernelCall) -> Target:
+        enqueue = cast(self._library.xpunorm_submit, c_void_p).value or 0
+        on = QueueTarget(enqueue, self._wait, partial(self.kernel, call))
+        return Target(on, call.group_size, self._current_queue, partial(_fail, call))
 
 
 def open_cpu() -> QueueRuntime:
@@ -90,5 +101,4 @@ def open_xpu(index: int) -> QueueRuntime:
     if not torch.xpu.is_available() or index >= torch.xpu.device_count():
         raise Unsupported("torch sees no such XPU; install torch's XPU build and Intel's GPU driver")
     torch.xpu.init()
-    raw_stream = _compat.raw_stream_getter("xpu")
-    return QueueRuntime(lambda: raw_stream(index), "intel", wait=False)
+    return QueueRuntime(partial(_compat.raw_stream_getter("xpu"), index), "intel", wait=False)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..._core.direct import Target
 from ..._core.errors import OverKernelLimit, Unsupported
 from .kernel_call import KernelCall, Variant
 from .limits import Limits
@@ -50,3 +51,7 @@ class Runtime(ABC):
     @abstractmethod
     def bind(self, call: KernelCall, pack: Pack) -> Submit:
         """Compiles the call's kernel, or raises Unsupported."""
+
+    @abstractmethod
+    def target(self, call: KernelCall) -> Target:
+        """The same, for the native executor."""

@@ -30,6 +30,7 @@ class Limits(DeviceLimits):
     shared_memory: int
     descriptors: bool = False  # whether tiles may be loaded through tensor descriptors
     intel: IntelCore | None = None
+    short_tiles: bool = False  # whether a product may have fewer than 16 rows
 
     @property
     def pipelined_bytes(self) -> int:

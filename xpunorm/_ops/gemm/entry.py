@@ -9,7 +9,7 @@ from ..._backends.torch import formulas
 from ..._backends.torch.backend import without_autocast
 from ..._core.layout import Tensors
 from ..._core.spec import GemmSpec, NormSpec
-from ..._runtime import cache, memory, selection
+from ..._runtime import cache, memory, selection, shortcuts
 from ..._schema.operands import GEMM_OPERANDS, PRODUCTS
 from .. import checks, nested, route, sharding
 from . import autograd, dequantise, programs, split, traced, validate
@@ -62,8 +62,12 @@ def run(
         if only_fused and not programs.is_fused(found[0].program):
             return []
         prepared.append((found, tensors, training))
+    if _compat.is_any_autocast_enabled():  # a shortcut would not know which, or to what dtype
+        shortcuts.forgo()
     return [
-        autograd.run_eagerly(found, tensors, backend) if training else found[0].run(tensors, found[1])
+        shortcuts.run(autograd.run_eagerly, found, tensors, backend)
+        if training
+        else shortcuts.run(shortcuts.plainly, found, tensors)
         for found, tensors, training in prepared
     ]
 

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from ... import _compat
+from ..._runtime import shortcuts
 
 _Torchao = Any  # its types cannot be named without importing it
 _WEIGHT_ONLY = ("Int8Tensor", "Float8Tensor", "Int4PlainInt32Tensor")
 
 
+@shortcuts.plain_tuple
 class QuantizedWeight(NamedTuple):
     """The weight `(data - zero_point) * scale`. It has no gradient.
 

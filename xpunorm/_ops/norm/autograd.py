@@ -1,6 +1,6 @@
 """The one autograd formula of every norm, on every backend and both routes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, cast
 
 import torch
@@ -10,7 +10,7 @@ from ... import _compat
 from ..._backends.torch import formulas
 from ..._core.layout import Tensors
 from ..._core.spec import NormSpec, row_split
-from ..._runtime import cache, memory, selection
+from ..._runtime import cache, memory, selection, shortcuts
 from ..._schema.operands import NORM_INPUTS, NORM_RESULTS, Gradient, Saved, gradient_name, joined, sides
 from .. import registry, route
 from . import programs, traced, validate
@@ -57,13 +57,19 @@ class _Kept(NamedTuple):
 
     backward: Backward
     backend: str | None
-    saved: tuple[str, ...]  # the names of those tensors
-    inputs: dict[str, bool]  # in order, with whether each needs a gradient
-    outputs: tuple[str, ...]  # the statistics, which are the last, need not have been returned
+    saved: dict[str, str]  # the names of those tensors, and the names that they had in the forward
+    inputs: dict[str, str | None]  # in order, each with the name of its gradient if it needs one
+    incoming: tuple[str, ...]  # the outputs' gradients. The statistics, the last, need not have been returned
+
+
+_Gradients = Sequence[Tensor | None]
+_Backward = Callable[[Sequence[Tensor], _Gradients], _Gradients]  # from the saved tensors and the outputs' gradients
 
 
 class _Context(registry.Context, Protocol):
     kept: _Kept
+    gradients: _Backward  # on the eager route
+    needs_input_grad: tuple[bool, ...]
 
 
 def _passes_through(spec: NormSpec, name: str, tensor: Tensor, tensors: Tensors) -> bool:
@@ -78,17 +84,15 @@ def _is_scaled(spec: NormSpec, tensors: Tensors) -> bool:
     return spec.input_factor != 1 or "input_scale" in tensors
 
 
-def _save(
-    ctx: _Context, spec: NormSpec, backend: str | None, tensors: Tensors, results: Tensors, from_output: bool
-) -> None:
+def _to_keep(spec: NormSpec, backend: str | None, tensors: Tensors, results: Tensors, from_output: bool) -> _Kept:
     """What is saved does not depend on the backend: checkpointing may recompute it on another."""
-    wanted, inputs = {}, {}
-    for name, tensor in tensors.items():
-        inputs[name] = needed = tensor.requires_grad
-        if name in _ALWAYS_WRITTEN or (
-            needed and name not in _IN_TORCH and not _passes_through(spec, name, tensor, tensors)
-        ):
-            wanted[_GRADIENT_NAMES[name]] = tensor.dtype
+    inputs = {name: _GRADIENT_NAMES[name] if tensor.requires_grad else None for name, tensor in tensors.items()}
+    wanted = {
+        _GRADIENT_NAMES[name]: tensor.dtype
+        for name, tensor in tensors.items()
+        if name in _ALWAYS_WRITTEN
+        or (inputs[name] and name not in _IN_TORCH and not _passes_through(spec, name, tensor, tensors))
+    }
     remade = from_output or "gate" in tensors or "grad_modulation_scale" in wanted
     to_save = _SAVED_WITH_OUTPUT if remade else _ALWAYS_SAVED
     if "grad_input_scale" in wanted:
@@ -98,19 +102,20 @@ def _save(
 
     saved = {}
     if spec.normalise or "gate" in tensors or inputs.get("cos") or inputs.get("sin"):
-        made = "out" if from_output else None if spec.sum_dtype is None else "residual_out"
-        saved["source"] = results[made] if made else tensors["input"]
+        saved["source"] = "out" if from_output else "input" if spec.sum_dtype is None else "residual_out"
         if "input_k" in tensors:
-            saved["source_k"] = tensors["input_k"]
-    for name, tensor in tensors.items():
-        if name in to_save:
-            saved[name] = tensor
-    for name in ("stats", "stats_k"):
-        if name in results:
-            saved[name] = results[name]
-    ctx.save_for_backward(*saved.values())
+            saved["source_k"] = "input_k"
+    saved |= {name: name for name in tensors if name in to_save}
+    saved |= {name: name for name in ("stats", "stats_k") if name in results}
+    incoming = tuple(_GRADIENT_NAMES[name] for name in results)
+    return _Kept(Backward(spec, tuple(wanted.items()), from_output), backend, saved, inputs, incoming)
+
+
+def _save(ctx: _Context, kept: _Kept, tensors: Tensors) -> None:
+    """`tensors` has the results too."""
+    ctx.save_for_backward(*map(tensors.__getitem__, kept.saved.values()))
     ctx.set_materialize_grads(False)
-    ctx.kept = _Kept(Backward(spec, tuple(wanted.items()), from_output), backend, tuple(saved), inputs, tuple(results))
+    ctx.kept = kept
 
 
 def run_backward(
@@ -160,13 +165,11 @@ def _of_a_rotation(kept: _Kept, tensors: Tensors) -> Tensors:
     return results
 
 
-def _gradients(ctx: _Context, grad_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _gradients(kept: _Kept, saved_tensors: Sequence[Tensor], grad_outputs: _Gradients) -> list[Tensor | None]:
     """For each input, from those of the outputs."""
-    backward, backend, saved_names, inputs, outputs = kept = ctx.kept
-    saved = dict(zip(saved_names, ctx.saved_tensors, strict=True))
-    incoming = {
-        _GRADIENT_NAMES[name]: grad for name, grad in zip(outputs, grad_outputs, strict=False) if grad is not None
-    }
+    backward, backend, saved_names, inputs, incoming_names = kept
+    saved = dict(zip(saved_names, saved_tensors, strict=True))
+    incoming = {name: grad for name, grad in zip(incoming_names, grad_outputs, strict=False) if grad is not None}
     if (grad_stats := incoming.pop("grad_stats", None)) is not None and "grad_out" not in incoming:
         incoming = {"grad_out": torch.zeros_like(saved["source"])} | incoming
     if not incoming:
@@ -179,7 +182,14 @@ def _gradients(ctx: _Context, grad_outputs: Sequence[Tensor | None]) -> list[Ten
         results.setdefault("grad_modulation_shift", incoming["grad_out"])
     else:
         results = _of_the_sum(kept, next(iter(incoming.values())), saved)
-    return [results.get(_GRADIENT_NAMES[name]) if needed else None for name, needed in inputs.items()]
+    return list(map(results.get, inputs.values()))  # type: ignore[arg-type]
+
+
+def _with_shortcuts(kept: _Kept) -> _Backward:
+    def gradients(saved: Sequence[Tensor], grads: _Gradients) -> _Gradients:
+        return None, *_gradients(kept, saved, grads)  # the first input is the plan
+
+    return shortcuts.quick(gradients)
 
 
 _Plan = tuple[cache.Found, Tensors, str | None, bool]  # the program, its tensors, the backend, and from_output
@@ -190,7 +200,13 @@ class EagerNorm(torch.autograd.Function):
     def forward(ctx: _Context, plan: _Plan, *_: Tensor) -> tuple[Tensor, ...]:
         (prepared, sizes), tensors, backend, from_output = plan
         results = prepared.run(tensors, sizes)
-        _save(ctx, cast(NormSpec, prepared.program.problem.spec), backend, tensors, results, from_output)
+        shift = tensors.get("modulation_shift")
+        alike = (from_output, ctx.needs_input_grad, shift is None or shift.shape == tensors["input"].shape)
+        if alike not in prepared.notes:
+            kept = _to_keep(cast(NormSpec, prepared.program.problem.spec), backend, tensors, results, from_output)
+            prepared.notes[alike] = kept, _with_shortcuts(kept)
+        kept, ctx.gradients = prepared.notes[alike]
+        _save(ctx, kept, tensors | results)
         # From the output, rstd cannot be taken again, so a double backward needs it to be a result.
         if not from_output:
             results.pop("stats", None)
@@ -198,8 +214,8 @@ class EagerNorm(torch.autograd.Function):
         return tuple(results.values())
 
     @staticmethod
-    def backward(ctx: _Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *_gradients(ctx, grads)
+    def backward(ctx: _Context, *grads: Tensor | None) -> _Gradients:
+        return ctx.gradients(ctx.saved_tensors, grads)
 
 
 _apply = _compat.bare_apply(EagerNorm)  # the eager route has ruled out torch.func
@@ -209,7 +225,7 @@ def run_eagerly(found: cache.Found, tensors: Tensors, backend: str | None, memor
     """A forward whose results have gradients."""
     problem = found[0].program.problem
     from_output = memory_efficient and can_rebuild_from_output(cast(NormSpec, problem.spec), tensors)
-    return dict(zip(problem.results, _apply((found, tensors, backend, from_output), *tensors.values()), strict=False))
+    return dict(zip(problem.results, _apply((found, tensors, backend, from_output), *tensors.values())))  # noqa: B905
 
 
 def _setup_context(
@@ -225,12 +241,12 @@ def _setup_context(
     ctx.mark_non_differentiable(*(t for name, t in results.items() if NORM_RESULTS[name].gradient is Gradient.NONE))
     ctx.trainable = forward.keep_stats
     if forward.keep_stats:
-        _save(ctx, forward.spec, backend, tensors, results, from_output=False)
+        _save(ctx, _to_keep(forward.spec, backend, tensors, results, from_output=False), tensors | results)
 
 
 def _traced_backward(ctx: _Context, grads: list[Tensor | None]) -> tuple[list[Tensor | None], None]:
     registry.require_trainable(ctx)
-    return _gradients(ctx, grads), None
+    return _gradients(ctx.kept, ctx.saved_tensors, grads), None
 
 
 torch.library.register_autograd(

@@ -7,7 +7,7 @@ from ..._backends.torch import formulas
 from ..._backends.torch.backend import without_autocast
 from ..._core.layout import Tensors
 from ..._core.spec import NormSpec
-from ..._runtime import cache, selection
+from ..._runtime import cache, selection, shortcuts
 from ..._schema.operands import DESTINATIONS, NORM_RESULTS, STAGES, joined, sides
 from ..._schema.ops import NORM_OPS
 from .. import checks, nested, route, sharding
@@ -45,10 +45,8 @@ def norm(call: NormCall, arguments: route.Arguments) -> Tensors:
             return _one_side_at_a_time(call, arguments)
         found = programs.add_forward(key, forward, tensors, backend)
     if training:
-        return autograd.run_eagerly(found, tensors, backend, call.memory_efficient)
-    if call.inplace or "out" in tensors:
-        return programs.run_into(found, tensors)
-    return found[0].run(tensors, found[1])
+        return shortcuts.run(autograd.run_eagerly, found, tensors, backend, call.memory_efficient)
+    return shortcuts.run(programs.run_into if call.inplace or "out" in tensors else shortcuts.plainly, found, tensors)
 
 
 def _overwritten(call: NormCall, tensors: Tensors) -> Tensors:

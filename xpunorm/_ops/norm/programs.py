@@ -7,7 +7,7 @@ from ..._core.problem import NormProblem, to_allocate
 from ..._core.program import Program
 from ..._core.spec import NormSpec
 from ..._core.trace import Trace
-from ..._runtime import cache, selection
+from ..._runtime import cache, selection, shortcuts
 from ..._schema.operands import DESTINATIONS, STAGES
 from . import overlap, validate
 from .shapes import Backward, Forward, backward_results, forward_results
@@ -59,16 +59,18 @@ def run_forward(forward: Forward, tensors: Tensors, backend: str | None) -> Tens
     )
 
 
-def run_backward(backward: Backward, tensors: Tensors, backend: str | None) -> Tensors:
-    """The wanted gradients, from BACKWARD_INPUTS."""
-
+def _add_backward(key: cache.Key, backward: Backward, tensors: Tensors, backend: str | None) -> cache.Found:
     def plan(trace: Trace) -> Program:
         given = trace.layouts(STAGES["backward"], _counted_dims(backward.spec, tensors["grad_out"]))
         results = to_allocate(given, backward_results(backward, given))
         return selection.program(NormProblem(given, results, backward.spec, "backward", backward.from_output), backend)
 
+    validate.backward(backward, tensors)
+    return cache.add(key, tensors, plan)
+
+
+def run_backward(backward: Backward, tensors: Tensors, backend: str | None) -> Tensors:
+    """The wanted gradients, from BACKWARD_INPUTS."""
     key = cache.key_of((backward, backend), tensors, "grad_out")
-    if (found := cache.find(key, tensors)) is None:
-        validate.backward(backward, tensors)
-        found = cache.add(key, tensors, plan)
-    return found[0].run(tensors, found[1])
+    found = cache.find(key, tensors) or _add_backward(key, backward, tensors, backend)
+    return shortcuts.run(shortcuts.plainly, found, tensors)

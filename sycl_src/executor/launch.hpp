@@ -1,0 +1,113 @@
+// Fills a kernel's argument block and submits it: to the CUDA driver, or to the SYCL launcher.
+#pragma once
+
+#include <cstring>
+
+#include "executor/python.hpp"
+
+namespace xpunorm {
+
+inline constexpr int kMaxBlock = 4096, kMaxParameters = 128;
+
+// A wait, or a full queue, must not hold up other threads.
+template <class Body>
+auto without_gil(Body body) {
+  PyThreadState* const state = PyEval_SaveThread();
+  const auto result = body();
+  PyEval_RestoreThread(state);
+  return result;
+}
+
+// As `CudaTarget` in _core/direct.py.
+struct CudaTarget {
+  int64_t launch, get_context, push_context, pop_context, context, function, shared_bytes;
+  std::vector<int64_t> parameters;
+
+  void read(Items items) {
+    items.into(launch, get_context, push_context, pop_context, context, function, shared_bytes, parameters);
+  }
+
+  int submit(char* block, unsigned groups, unsigned group_size, int64_t stream) const {
+    using Size = unsigned;
+    using Launch = int (*)(int64_t, Size, Size, Size, Size, Size, Size, Size, int64_t, void**, void**);
+    void* pointers[kMaxParameters];
+    for (size_t at = 0; at < parameters.size(); ++at) pointers[at] = block + parameters[at];
+    int64_t current = 0;
+    reinterpret_cast<int (*)(int64_t*)>(get_context)(&current);
+    const bool switches = current != context;  // on a new thread, or with another device current
+    if (const int status = switches ? reinterpret_cast<int (*)(int64_t)>(push_context)(context) : 0)
+      return status;
+    const int status = reinterpret_cast<Launch>(launch)(function, groups, 1, 1, group_size, 1, 1,
+                                                        shared_bytes, stream, pointers, nullptr);
+    if (switches) reinterpret_cast<int (*)(int64_t*)>(pop_context)(&current);
+    return status;
+  }
+};
+
+// As `QueueTarget` in _core/direct.py.
+struct QueueTarget {
+  int64_t enqueue, wait;
+  Object kernel_for;
+  mutable int64_t last_queue = 0, last_kernel = 0;  // under the GIL
+
+  void read(Items items) { items.into(enqueue, wait, kernel_for); }
+
+  const char* submit(const char* block, size_t size, size_t groups, size_t group_size,
+                     PyObject* queue) const {
+    const int64_t address = to_address(queue);
+    if (address != last_queue) last_kernel = to_address(call(kernel_for, queue)), last_queue = address;
+    using Enqueue = const char* (*)(int64_t, int64_t, const char*, size_t, size_t, size_t, int);
+    return without_gil([&, kernel = last_kernel] {
+      return reinterpret_cast<Enqueue>(enqueue)(address, kernel, block, size, groups, group_size, wait);
+    });
+  }
+};
+
+// A number of the argument block that differs from call to call.
+struct Field {
+  int64_t offset, bytes, least, most, source;  // the last is a register
+
+  void read(Items items) { items.into(offset, bytes, least, most, source); }
+
+  void write(char* block, int64_t value) const {
+    if (value < least || value > most)
+      raise(PyExc_OverflowError, "xpunorm: a size is too large for its kernel");
+    std::memcpy(block + offset, &value, bytes);  // little-endian
+  }
+};
+
+struct Launch {
+  Object constants, stream, fail;  // the block with all else zero, and two functions
+  std::vector<Field> fields;
+  int64_t groups, group_size;       // the first is a register
+  std::vector<CudaTarget> on_cuda;  // one of these two has one item
+  std::vector<QueueTarget> on_queue;
+
+  void read(Items items) {
+    items.into(constants, stream, fail, fields, groups, group_size, on_cuda, on_queue);
+  }
+
+  void run(const int64_t* registers) const {
+    alignas(16) char block[kMaxBlock];
+    const size_t size = PyBytes_Size(constants);
+    std::memcpy(block, PyBytes_AsString(constants), size);
+    for (const Field& field : fields) field.write(block, registers[field.source]);
+    const int64_t count = registers[groups];
+    if (count == 0) return;
+    if (count > INT32_MAX) raise(PyExc_OverflowError, "xpunorm: a launch has too many work-groups");
+    const Object current = call(stream);
+    for (const CudaTarget& target : on_cuda) {
+      const int64_t handle = to_address(current);
+      if (const int status = without_gil([&] { return target.submit(block, count, group_size, handle); })) {
+        call(fail, Object::own(PyLong_FromLong(status)));
+      }
+    }
+    for (const QueueTarget& target : on_queue) {
+      if (const char* message = target.submit(block, size, count, group_size, current)) {
+        call(fail, Object::own(PyBytes_FromString(message)));
+      }
+    }
+  }
+};
+
+}  // namespace xpunorm

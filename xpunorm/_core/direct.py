@@ -1,0 +1,42 @@
+"""A launch in the terms of C, so that the native executor can make it without Python."""
+
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+
+class CudaTarget(NamedTuple):
+    """All but the last two are addresses."""
+
+    launch: int  # cuLaunchKernel
+    get_context: int
+    push_context: int
+    pop_context: int
+    context: int
+    function: int
+    shared_bytes: int
+    parameters: tuple[int, ...]  # where each begins in the block
+
+
+class QueueTarget(NamedTuple):
+    enqueue: int  # the address of the launcher's xpunorm_submit
+    wait: bool
+    kernel_for: Callable[[int], int]  # from a queue's address to a kernel's
+
+
+class Target(NamedTuple):
+    on: CudaTarget | QueueTarget
+    group_size: int
+    stream: Callable[[], int]  # gives the current one
+    fail: Callable[..., NoReturn]  # takes the driver's status, or the launcher's message
+
+
+class Field(NamedTuple):
+    offset: int
+    code: str  # of `struct`
+    value: object  # an `Address`, a formula or a number
+
+
+class Direct(NamedTuple):
+    target: Target
+    size: int  # of the argument block, which is zero but for the fields
+    fields: tuple[Field, ...]
