@@ -4,7 +4,8 @@ import argparse
 import os
 import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 from xpunorm._build.toolchain import run, unsupported_host
 
@@ -19,6 +20,7 @@ _RUNTIME_TESTS = (
     "tests/test_sycl_runtime.py",
     "tests/test_sycl_graph.py",
 )
+_EXECUTOR_TESTS = ("tests/test_executor.py", "tests/test_programs.py")
 
 
 def _runtime(version: str) -> Outcome:
@@ -54,9 +56,23 @@ def _ipex() -> Outcome:
         "tests/test_errors.py",
         "tests/test_odd_memory.py",
         "tests/test_graph_rules.py",
+        "tests/test_graph_copies.py",
+        *_EXECUTOR_TESTS,
         "tests/test_patch_models.py::test_a_patched_model_compiles_with_no_graph_break",
     )
     return of_tests([python], *tests, "-k", "not triton", "--require-sycl=2025.1.1")
+
+
+@cache
+def _newest_python() -> Path:
+    """With vLLM, which brings the newest torch that is supported, and with xpunorm's entry points."""
+    packages = ("vllm==0.33.0", "torch==2.14.0", "comfy-kitchen==0.2.44", "hypothesis", "pytest")
+    runtime = ("intel-sycl-rt==2026.0.0", "intel-opencl-rt==2026.0.0")
+    return python_with("newest", *packages, *runtime, "--editable", str(ROOT), on_top=False)
+
+
+def _with_the_newest(*tests: str) -> Outcome:
+    return of_tests([_newest_python()], *tests, "-k", "not triton", "--require-sycl=2026.0.0")
 
 
 def _amx() -> Outcome:
@@ -88,6 +104,9 @@ _OF_INTELS_STACK: dict[str, Check] = {
     "nvidia-tiles": _nvidia_tiles,
     "dpctl": _dpctl,
     "ipex": _ipex,
+    "torch-2.14": partial(_with_the_newest, *_EXECUTOR_TESTS, "tests/test_odd_memory.py", "tests/test_graph_copies.py"),
+    "vllm": partial(_with_the_newest, "tests/matrix/check_vllm.py"),
+    "comfy": partial(_with_the_newest, "tests/matrix/check_comfy.py"),
     "triton-xpu": partial(_triton, tuple(GPUS), TRITON_XPU),
 }
 CHECKS: dict[str, Check] = {

@@ -75,7 +75,8 @@ def _measure(options: argparse.Namespace, failures: list[str]) -> ResultsFile:
     """It goes on past a failure of ours, so that a broken kernel does not cost the other figures."""
     device = shared.device(options)
     chosen = options.suite or ([] if options.shape or options.model else ["quick"])
-    chosen = [*suites.SUITES, *overheads.SUITES] if "all" in chosen else chosen
+    if "all" in chosen:  # of those that need no other package
+        chosen = [*chosen, *suites.SUITES, *(name for name in overheads.SUITES if name != "comfy")]
     works = [work for name in chosen for work in suites.SUITES.get(name, []) if not options.op or work.op in options.op]
     works = list(dict.fromkeys(works + shared.workloads(options.shape, options, ("rms_norm",))))
     backends = shared.backends(options, device)

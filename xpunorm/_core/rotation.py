@@ -22,6 +22,7 @@ class Rotation(NamedTuple):
     per_pair: bool
     dense: bool  # whether they can be read a vector at a time
     max_position: int
+    whole: bool = False  # whether each matrix can be read with one access
 
 
 def _in_matrices(cos: Layout, pitch: int) -> dict[str, Table]:
@@ -47,7 +48,12 @@ def rotation_of(spec: NormSpec, layouts: Layouts, head_dim: int, vector: int) ->
     cos, indexed = layouts["cos"], "positions" in layouts
     max_position = cos.shape[0] if indexed else 0
     if "sin" not in layouts:
-        return Rotation(head_dim, _in_matrices(cos, cos.strides[0] if indexed else 0), True, False, False, max_position)
+        steps = [step for size, step in zip(cos.shape[:-3], cos.strides, strict=False) if size != 1]
+        whole = (
+            cos.strides[-3:] == (4, 2, 1) and cos.address % ACCESS_BYTES == 0 and not any(step % 4 for step in steps)
+        )
+        tables = _in_matrices(cos, cos.strides[0] if indexed else 0)
+        return Rotation(head_dim, tables, True, False, False, max_position, whole)
     tables = {name: _table(spec, layouts[name], indexed) for name in ("cos", "sin")}
     per_pair = cos.shape[-1] != spec.rotary_dim
     dense = not (per_pair and spec.interleaved) and all(_is_in_vectors(layouts[name], vector) for name in tables)
