@@ -141,3 +141,24 @@ def test_too_many_work_groups_are_refused():
     task = replace(arrange(problem), rows=2**32)
     with pytest.raises(Unsupported, match="work-groups"):
         sycl.BACKEND.plan(task, GPUS["pvc"])
+
+
+@pytest.mark.parametrize(("reread", "dtype", "width"), [(1, torch.float32, 1000), (2, torch.bfloat16, 2048)])
+def test_a_backward_that_reads_its_rows_again(plan_for, monkeypatch, reread, dtype, width):
+    """Only NVIDIA's plans ask for it by themselves, and those cannot run here."""
+    plan_for(GPUS["bmg"])
+    settings, plan, asked = (
+        {"vectors": 4, "lanes": 64, "rows": 1, "prefetch": 1, "reread": reread},
+        sycl.BACKEND.plan,
+        [],
+    )
+
+    def with_settings(task, limits, _):
+        made = plan(task, limits, settings if task.stage == "backward" else {})
+        asked.append(made.calls[0].constants["reread"])
+        return made
+
+    monkeypatch.setattr(sycl.BACKEND, "plan", with_settings)
+    case = testing.Case("add_layer_norm", (9, width), dtype, dict.fromkeys(("weight", "bias", "residual")))
+    check_ways(case, "sycl", CPU, [Way("between guard pages", GuardPages(True))])
+    assert reread in asked

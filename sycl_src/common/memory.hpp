@@ -112,6 +112,10 @@ XPUNORM_INLINE void store_quantised(Type type, void* base, int64_t index, const 
   });
 }
 
+// A place in a row. With 64 bits, NVIDIA's assembler sees that a lane's vectors lie a constant apart, and
+// keeps one address for all. On Intel GPUs they would only take more registers.
+using Column = std::conditional_t<kSubGroup == 32, int64_t, int>;
+
 // Elements of one type, counted from `start`. An absent operand has a null base and is never read.
 template <class Real, int N>
 struct Operand {
@@ -120,13 +124,21 @@ struct Operand {
   int64_t start;
 
   XPUNORM_INLINE explicit operator bool() const { return type != Type::absent; }
-  XPUNORM_INLINE Pack<Real, N> operator[](int column) const {
-    return load<Real, N>(type, base, start + column);
+  XPUNORM_INLINE Pack<Real, N> operator[](Column column) const {
+    return load<Real, N>(type, from(), index(column));
   }
-  XPUNORM_INLINE void put(int column, const Pack<Real, N>& x) const { store(type, base, start + column, x); }
-  XPUNORM_INLINE void fetch_soon(int column) const {
-    if (*this) prefetch(global<char>(base) + (start + column) * size_of(type));
+  XPUNORM_INLINE void put(Column column, const Pack<Real, N>& x) const {
+    store(type, from(), index(column), x);
   }
+  XPUNORM_INLINE void fetch_soon(Column column) const {
+    if (*this) prefetch(global<char>(from()) + index(column) * size_of(type));
+  }
+
+  // On NVIDIA, `start` is added to the address first, for the reason given at `Column`.
+  XPUNORM_INLINE void* from() const {
+    return kSubGroup == 32 ? static_cast<char*>(base) + start * size_of(type) : base;
+  }
+  XPUNORM_INLINE int64_t index(Column column) const { return kSubGroup == 32 ? column : start + column; }
 };
 
 }  // namespace xpunorm

@@ -22,6 +22,16 @@ XPUNORM_INLINE void repeat(Body body) {
     body(i);
 }
 
+// As `repeat`, but never a loop. DPC++ unrolls no large body, and for SPIR-V leaves unrolling to the driver,
+// by when a variable index has sent the matrices to memory.
+template <int N, class Body>
+XPUNORM_INLINE void spell_out(Body body) {
+  if constexpr (N > 0) {
+    spell_out<N - 1>(body);
+    [[clang::always_inline]] body(N - 1);
+  }
+}
+
 template <int N, class Make>
 XPUNORM_INLINE auto generate(Make make) {
   Pack<decltype(make(0)), N> result;

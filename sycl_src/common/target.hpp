@@ -48,10 +48,17 @@ XPUNORM_INLINE int constant() {
 XPUNORM_INLINE sycl::nd_item<1> item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
 XPUNORM_INLINE sycl::sub_group sub_group() { return sycl::ext::oneapi::this_work_item::get_sub_group(); }
 XPUNORM_INLINE uint32_t group_id() { return item().get_group(0); }
+#ifdef __NVPTX__
+// DPC++ would read all three of a work-item's coordinates, and the first load waits for that.
+XPUNORM_INLINE int local_id() { return item().get_local_id(0); }
+XPUNORM_INLINE int sub_group_lane() { return uint32_t(local_id()) % kSubGroup; }
+XPUNORM_INLINE int sub_group_id() { return uint32_t(local_id()) / kSubGroup; }
+#else
 XPUNORM_INLINE int sub_group_lane() { return sub_group().get_local_linear_id(); }
 XPUNORM_INLINE int sub_group_id() { return sub_group().get_group_linear_id(); }
 // SYCL does not say how sub-groups map to local ids, so positions are derived from the sub-group.
 XPUNORM_INLINE int local_id() { return sub_group_id() * kSubGroup + sub_group_lane(); }
+#endif
 XPUNORM_INLINE void barrier() { sycl::group_barrier(item().get_group()); }
 
 // Pointers in an argument struct are generic; without this cast their loads stay generic too.

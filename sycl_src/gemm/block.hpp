@@ -14,16 +14,6 @@ XPUNORM_INLINE Quad narrow(Type element, const Chunk& x) {
   return words;
 }
 
-// As `repeat`, but never a loop. DPC++ unrolls no large body, and for SPIR-V leaves unrolling to the driver,
-// by when a variable index has sent the matrices to memory.
-template <int N, class Body>
-XPUNORM_INLINE void spell_out(Body body) {
-  if constexpr (N > 0) {
-    spell_out<N - 1>(body);
-    [[clang::always_inline]] body(N - 1);
-  }
-}
-
 // A work-group's sub-groups lie option::across() along the columns, option::down() along the rows and
 // option::splits() along K. Each has a tile of option::rows() x option::columns().
 //

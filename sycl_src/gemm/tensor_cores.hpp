@@ -79,13 +79,13 @@ class ManyRowsTile {
     return row * kRowQuads + (quad ^ row / 2 % kRowQuads);
   }
 
-  // The epilogue would otherwise wait for each of its rows in turn.
+  // The epilogue would otherwise wait for each of its rows in turn. Asking earlier, or for more of
+  // each row, holds up the main loop's own reads.
   static XPUNORM_INLINE void fetch_residual(const GemmArgs& args, const Block& block, int block_row) {
     const int row = smaller<int>(block_row + uint32_t(local_id()) / 2, args.m - 1);
     const int64_t start = block.batch * args.residual_batch + row * args.residual_pitch;
-    repeat<Columns / kChunk>([&](int i) {
-      const int column = block.first_column + uint32_t(local_id()) % 2 * Columns + i * kChunk;
-      if (i % 2 && type::residual() != Type::float32) return;
+    repeat<2>([&](int i) {
+      const int column = block.first_column + uint32_t(local_id()) % 2 * Columns + i * (Columns / 2);
       Operand<float, 1>{type::residual(), args.residual, start}.fetch_soon(
           smaller(column, block.product(0).n - 1));
     });
@@ -131,7 +131,6 @@ class ManyRowsTile {
           if (ahead + Part::lane_quad() * kChunk < args.k) prefetch((Global<char>*)(sources[i / 2] + ahead));
         });
       }
-      if (k == larger(args.k - 2 * kEngineDepth, 0)) fetch_residual(args, block, block_row);
       repeat<kEngineDepth / 16>([&](int step) {
         Local<Quad>* const inputs = stages + stage * kStageQuads + place(input_row, 2 * step + lane / 16);
         Local<Quad>* const weights =
@@ -147,6 +146,7 @@ class ManyRowsTile {
         });
       });
     }
+    fetch_residual(args, block, block_row);
   }
 
   XPUNORM_INLINE void unload(int pass, const Block& block, const Sums& sums) const {

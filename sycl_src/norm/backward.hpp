@@ -9,6 +9,16 @@
 
 namespace xpunorm {
 
+// For SPIR-V the driver unrolls this, which keeps the images small. For PTX, DPC++ unrolls no large body.
+template <int V, class Body>
+XPUNORM_INLINE void each_vector(Body body) {
+  if constexpr (kSubGroup == 32) {
+    spell_out<V>(body);
+  } else {
+    repeat<V>(body);
+  }
+}
+
 template <class Real, int E, int V, Family F>
 XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& tables = {},
                              uint32_t id = group_id()) {
@@ -31,6 +41,9 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
   const Tensor bias{only_if(has::kAll, type::bias()), args.bias, group * width};
   const Tensor input_bias{type::input_bias(), args.input_bias, group * width};
   const Real inverse_width = 1 / Real(width);
+  // A wide row and the summed gradients do not both fit in the registers.
+  const bool reread = has::kAll && V >= 4 && E > 1 && option::reread();
+  constexpr int kReadAhead = 3;  // vectors, since no load passes a store
   const bool gate_first = has::kAll && option::gate_first();
   Sum grad_weight(only_if(has::kWeight, type::grad_weight()), args.grad_weight);
   Sum grad_bias(only_if(has::kAll, type::grad_bias()), args.grad_bias);
@@ -77,54 +90,69 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
     // All loads come before any use, so that they are in flight together. `early` adds those whose use is far
     // off, and those that a store would hold back.
     const bool early = option::early(), early_scale = early && grad_scale.stores_each_row();
-    auto xhat = read_if(has::statistics() || in.gate, in.source), g = read_if(true, in.grad_out);
+    auto xhat = read_if(!reread && (has::statistics() || in.gate), in.source),
+         g = read_if(!reread, in.grad_out);
     const auto grad_sums = read_if(early, in.grad_residual_out), inputs = read_if(early, in.input);
     const auto scales = read_if(early_scale, in.scale);
-    if (option::prefetch()) {
+    const auto fetch_next = [&]() XPUNORM_LAMBDA {
       const Inputs next =
           inputs_at(steps.place(first + team.slot + steps.stride * option::prefetch(), group));
-      repeat<V>([&](int v) {
-        next.source.fetch_soon(columns[v]);
-        next.grad_out.fetch_soon(columns[v]);
-        next.gate.fetch_soon(columns[v]);
-        next.input.fetch_soon(columns[v]);
-        if (phase != Phase::measure) next.grad_residual_out.fetch_soon(columns[v]);
+      // With single elements, one for each lane reaches every line of the tile.
+      repeat<E == 1 ? 1 : V>([&](int v) {
+        if (reread && v >= V / 2) return;  // all of it would push this row out of the cache
+        const Column column = E == 1 ? smaller((tile * team.lanes + team.lane) * V, width - 1) : columns[v];
+        next.source.fetch_soon(column);
+        next.grad_out.fetch_soon(column);
+        next.gate.fetch_soon(column);
+        next.input.fetch_soon(column);
+        if (phase != Phase::measure) next.grad_residual_out.fetch_soon(column);
       });
-    }
+    };
+    if (option::prefetch() && !reread) fetch_next();
 
-    Pack<Real, 2> sums = {};
-    repeat<V>([&](int v) {
-      const int column = columns[v];
+    // Turns the source into xhat, and dy into g. The first time, it also gives the gradients on the way.
+    const auto prepare = [&](int v, Values& xhat, Values& g, bool first_time) XPUNORM_LAMBDA {
+      const Column column = columns[v];
+      const bool gives = first_time && place.live;
       const Values w = weight ? with_offset(weight[column], args.weight_offset) : filled<E>(Real(1));
       if (has::kAll && option::from_output()) {
-        if (bias) xhat[v] = xhat[v] - bias[column];
-        xhat[v] = xhat[v] * generate<E>([&](int e) { return reciprocal(w[e]); });
+        if (bias) xhat = xhat - bias[column];
+        xhat = xhat * generate<E>([&](int e) { return reciprocal(w[e]); });
       } else if (has::statistics()) {
-        if (in.gate && gate_first) xhat[v] = xhat[v] * Act(in.gate[column]).value();
-        xhat[v] = moments.normalise(xhat[v]);
+        if (in.gate && gate_first) xhat = xhat * Act(in.gate[column]).value();
+        xhat = moments.normalise(xhat);
       }
       const auto weighted = [&]() XPUNORM_LAMBDA {
-        return bias ? multiply_add(xhat[v], w, bias[column]) : xhat[v] * w;
+        return bias ? multiply_add(xhat, w, bias[column]) : xhat * w;
       };
-      if constexpr (has::kRotation) g[v] = Rotation<Real, E>(tables, place)[column].backward(g[v]);
-      if (grad_shift && place.live) grad_shift.add(place, columns, v, g[v]);
-      if (grad_scale && place.live) grad_scale.add(place, columns, v, g[v], weighted());
+      if constexpr (has::kRotation) g = Rotation<Real, E>(tables, place)[column].backward(g);
+      if (grad_shift && gives) grad_shift.add(place, columns, v, g);
+      if (grad_scale && gives) grad_scale.add(place, columns, v, g, weighted());
       if (in.scale)
-        g[v] = g[v] * ((early_scale ? scales[v] : in.scale[column]) + real_of<Real>(args.modulation_offset));
+        g = g * ((early_scale ? scales[v] : in.scale[column]) + real_of<Real>(args.modulation_offset));
       if (in.gate && !gate_first) {
         const Act activation(in.gate[column]);
-        if (phase != Phase::measure && place.live && columns.inside(v)) {
-          grad_gate.put(column, g[v] * weighted() * activation.slope());
+        if (phase != Phase::measure && gives && columns.inside(v)) {
+          grad_gate.put(column, g * weighted() * activation.slope());
         }
-        g[v] = g[v] * activation.value();
+        g = g * activation.value();
       }
-      if (place.live) {
-        grad_weight.add(place, columns, v, g[v], xhat[v]);
-        grad_bias.add(place, columns, v, g[v]);
+      if (gives) {
+        grad_weight.add(place, columns, v, g, xhat);
+        grad_bias.add(place, columns, v, g);
       }
-      g[v] = g[v] * w;
+      g = g * w;
+    };
+    const auto read = [&](int v)
+                          XPUNORM_LAMBDA { xhat[v] = in.source[columns[v]], g[v] = in.grad_out[columns[v]]; };
+    Pack<Real, 2> sums = {};
+    each_vector<V>([&](int v) {
+      if (reread) read(v);
+      prepare(v, xhat[v], g[v], true);
       if (columns.inside(v)) sums = sums + Pack<Real, 2>{dot(g[v], xhat[v]), sum(g[v])};
     });
+
+    if (option::prefetch() && reread) fetch_next();  // for while the row is read again, from the cache
 
     Global<Real>* row_sums = global<Real>(args.row_sums) + place.index * tiles * 2;
     if (phase == Phase::apply) {
@@ -142,8 +170,15 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
       continue;
     }
 
-    repeat<V>([&](int v) {
-      const int column = columns[v];
+    const auto held = g;
+    if (reread) repeat < V<kReadAhead ? V : kReadAhead>(read);
+    each_vector<V>([&](int v) {
+      const Column column = columns[v];
+      if (reread) {
+        if (v + kReadAhead < V) read(v + kReadAhead);
+        prepare(v, xhat[v], g[v], false);
+        if (Reread(option::reread()) == Reread::source) g[v] = held[v];
+      }
       Values dx = g[v];
       if (has::statistics()) {
         dx = multiply_add(xhat[v], filled<E>(-sums[0] * inverse_width), dx);

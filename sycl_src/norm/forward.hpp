@@ -40,7 +40,7 @@ XPUNORM_INLINE Moments<Real> moments_of(Team<Real>& team, const Values& row, con
   const bool overflowed = !(moments.rstd <= std::numeric_limits<Real>::max());
   moments.rstd = inverse_root(moments.rstd + eps);
   // Rare. A team wider than a sub-group has its work-group to itself, so all take the branch or none.
-  if (sycl::any_of_group(sub_group(), overflowed)) {
+  if (sycl::any_of_group(sub_group(), overflowed)) [[unlikely]] {
     constexpr Real kShrink = shrink_factor<Real>(), kGrow = 1 / kShrink;
     const Moments<Real> small = measure<kCanCenter>(team, again, width, kShrink);
     const Real rstd = small.rstd == 0 ? inverse_root(eps) : inverse_root(small.rstd) * kShrink;
@@ -64,9 +64,10 @@ XPUNORM_INLINE void forward(const ForwardArgs& args, const RotationArgs& tables 
   const int width = args.space.width;
   // With no statistics to share, several work-groups each take a tile of a wide row.
   const uint32_t tiles = F == Family::elementwise ? args.tiles : 1;
-  const uint32_t groups = option::grouped() ? args.space.groups : 1;
-  const Place place(args.space, int64_t(id / tiles / groups) * option::slots() + team.slot,
-                    id / tiles % groups);
+  // Spelled out, since NVIDIA's assembler would keep a division by 1, and the first load waits for it.
+  const uint32_t turn = option::grouped() ? id / tiles / args.space.groups : id / tiles;
+  const Place place(args.space, int64_t(turn) * option::slots() + team.slot,
+                    option::grouped() ? id / tiles - turn * args.space.groups : 0);
   const Columns<E> columns(id % tiles * team.lanes * E * V, team.lane, team.lanes, width);
 
   const Tensor input{type::input(), args.input, place.offset(args.input_strides)};
@@ -90,7 +91,7 @@ XPUNORM_INLINE void forward(const ForwardArgs& args, const RotationArgs& tables 
                                  option::flat_modulation_shift());
   const bool gate_first = has::kAll && option::gate_first();
 
-  const auto read_source = [&](int, int column) {
+  const auto read_source = [&](int, Column column) {
     Values x = input[column];
     if (input_bias) x = x + input_bias[column];
     if (input_scale) x = x * input_scale[column];
@@ -101,13 +102,23 @@ XPUNORM_INLINE void forward(const ForwardArgs& args, const RotationArgs& tables 
     return x;
   };
   const auto source = make_row<V>(columns, read_source);
-  const auto turn_at = [&](int, int column) XPUNORM_LAMBDA {
+  const auto turn_at = [&](int, Column column) XPUNORM_LAMBDA {
     if constexpr (has::kRotation)
       return Rotation<Real, E>(tables, place)[column];
     else
       return 0;
   };
   const auto early_turns = make_row<V>(columns, turn_at);
+  const bool early_weight = has::kAll && V > 0 && option::early();
+  const auto early_weights = make_row<V>(
+      columns, [&](int, Column column) { return early_weight && weight ? weight[column] : Values{}; });
+  // A later work-group's row, so that memory is kept busy while this one reduces.
+  if (has::kAll && E > 1 && option::prefetch()) {
+    const Place later(args.space, int64_t(turn) * option::slots() + team.slot + option::prefetch(),
+                      place.group);
+    const Tensor next{type::input(), args.input, later.offset(args.input_strides)};
+    repeat<V>([&](int v) { next.fetch_soon(columns[v]); });
+  }
 
   Moments<Real> moments{1};
   if (has::statistics()) {
@@ -116,12 +127,15 @@ XPUNORM_INLINE void forward(const ForwardArgs& args, const RotationArgs& tables 
     if (type::stats() != Type::absent && place.live && team.lane == 0) moments.store(args.stats, place.index);
   }
 
-  const auto result = make_row<V>(columns, [&](int v, int column) {
+  const auto result = make_row<V>(columns, [&](int v, Column column) {
     Values y = source.at(v, column);
     // Not earlier: a streamed row is read again, and in place this overwrites the residual.
     if (residual_out && place.live && (V == 0 || columns.inside(v))) residual_out.put(column, y);
     if (has::statistics()) y = round_to(type::normalised(), moments.normalise(y));
-    if (weight) y = round_to(type::product(), y * with_offset(weight[column], args.weight_offset));
+    if (weight)
+      y = round_to(
+          type::product(),
+          y * with_offset(early_weight ? early_weights.at(v, column) : weight[column], args.weight_offset));
     if (bias) y = y + bias[column];
     if (gate && !gate_first) y = y * Act(gate[column]).value();
     if (scale) y = y * (scale[column] + real_of<Real>(args.modulation_offset));
@@ -134,7 +148,7 @@ XPUNORM_INLINE void forward(const ForwardArgs& args, const RotationArgs& tables 
   if constexpr (kCanQuantise) {
     if (is_quantised(out.type)) return quantise<V>(team, result, columns, out, args, place);
   }
-  if (place.live) result.each([&](const Values& y, int column) { out.put(column, y); });
+  if (place.live) result.each([&](const Values& y, Column column) { out.put(column, y); });
 }
 
 template <class Real, int E, int V, Family F>

@@ -41,9 +41,19 @@ class Unit {
   }
 };
 
+XPUNORM_INLINE uint32_t larger_magnitude(uint32_t bits, float y) {
+#ifdef __NVPTX__
+  float most = float_of(bits);  // one instruction, and not two
+  asm("{.reg .f32 y; abs.f32 y, %1; max.NaN.f32 %0, %0, y;}" : "+f"(most) : "f"(y));
+  return bits_of(most);
+#else
+  return larger(bits, magnitude_bits(y));
+#endif
+}
+
 template <class Real, int E>
 XPUNORM_INLINE uint32_t largest_bits(const Pack<Real, E>& y, uint32_t bits = 0) {
-  repeat<E>([&](int i) { bits = larger(bits, magnitude_bits(y[i])); });
+  repeat<E>([&](int i) { bits = larger_magnitude(bits, y[i]); });
   return bits;
 }
 
@@ -115,7 +125,7 @@ XPUNORM_INLINE uint32_t quantise_streamed_blocks(const Team<Real>& team, const V
 template <int V, class Real, int E, class Values>
 XPUNORM_INLINE void quantise(Team<Real>& team, const Values& row, const Columns<E>& columns,
                              const Operand<Real, E>& out, const ForwardArgs& args, const Place& place) {
-  const auto put = [&](const Pack<Real, E>& y, int column, Real factor) XPUNORM_LAMBDA {
+  const auto put = [&](const Pack<Real, E>& y, Column column, Real factor) XPUNORM_LAMBDA {
     store_quantised(out.type, out.base, out.start + column, y * factor);
   };
   const bool in_blocks = V > 0 ? option::block_lanes() : option::in_blocks();
@@ -132,7 +142,7 @@ XPUNORM_INLINE void quantise(Team<Real>& team, const Values& row, const Columns<
   if (!in_blocks) {
     const Unit unit(largest, args);
     const float factor = unit.inverse();
-    row.each([&](const auto& y, int column) { put(y, column, factor); });
+    row.each([&](const auto& y, Column column) { put(y, column, factor); });
     if (team.lane == 0) unit.store(args, place.index);
   }
   if (team.lane == 0) raise_amax(args, magnitude_bits(largest));

@@ -99,6 +99,18 @@ class Rotation {
   int64_t cos_start_, sin_start_;
   bool known_ = true;  // false for a position that the tables do not have
 
+  // The number in its head of the vector's pair `j`.
+  static XPUNORM_INLINE int pair(int j, int first, int second) {
+    const int woven = kRun == 1 || j < kRun / 2 ? first / 2 + j : second / 2 + j - kRun / 2;
+    return option::interleaved() ? woven : first + j;
+  }
+
+  // From the values for the pairs' first members, and for their second.
+  static XPUNORM_INLINE Values paired(const Pack<Real, kRun>& a, const Pack<Real, kRun>& b) {
+    return option::interleaved() ? generate<N>([&](int i) { return i % 2 ? b[i / 2] : a[i / 2]; })
+                                 : joined(a, b);
+  }
+
   // A value for each element of the runs that start at `first` and `second`.
   static XPUNORM_INLINE Values read(const Operand<Real, kRun>& values, const Table& table, int first,
                                     int second) {
@@ -108,15 +120,11 @@ class Rotation {
     }
     const auto member = [&](int64_t start) XPUNORM_LAMBDA {
       return generate<kRun>([&](int j) {
-        const int woven = kRun == 1 || j < kRun / 2 ? first / 2 + j : second / 2 + j - kRun / 2;
-        const int pair = option::interleaved() ? woven : first + j;
-        return load<Real, 1>(values.type, values.base, start + pair * table.step)[0];
+        return load<Real, 1>(values.type, values.base, start + pair(j, first, second) * table.step)[0];
       });
     };
     const auto a = member(values.start + table.start);
-    const auto b = option::per_pair() ? a : member(values.start + table.start + table.apart);
-    return option::interleaved() ? generate<N>([&](int i) { return i % 2 ? b[i / 2] : a[i / 2]; })
-                                 : joined(a, b);
+    return paired(a, option::per_pair() ? a : member(values.start + table.start + table.apart));
   }
 
  public:
@@ -141,10 +149,19 @@ class Rotation {
     if (known_) {
       // A run that is not rotated reads the start of the table, which needs no branch.
       const int first = turn.rotated[0] ? runs.first : 0, second = turn.rotated[1] ? runs.second : 0;
-      turn.cos = read({type::cos(), args_.cos, cos_start_ + runs.head * args_.cos_strides.group},
-                      args_.cos_table, first, second);
-      turn.sin = read({type::sin(), args_.sin, sin_start_ + runs.head * args_.sin_strides.group},
-                      args_.sin_table, first, second);
+      const int64_t cos_start = cos_start_ + runs.head * args_.cos_strides.group;
+      if (option::whole_matrices()) {
+        const Operand<Real, 4> table{type::cos(), args_.cos, cos_start};
+        const auto matrices = generate<kRun>([&](int j) { return table[4 * pair(j, first, second)]; });
+        const auto entry = [&](int at) XPUNORM_LAMBDA {
+          return generate<kRun>([&](int j) { return matrices[j][at]; });
+        };
+        turn.cos = paired(entry(0), entry(3)), turn.sin = paired(entry(1), entry(2));
+      } else {
+        turn.cos = read({type::cos(), args_.cos, cos_start}, args_.cos_table, first, second);
+        turn.sin = read({type::sin(), args_.sin, sin_start_ + runs.head * args_.sin_strides.group},
+                        args_.sin_table, first, second);
+      }
     }
     if (option::matrices()) return turn;
     turn.sin = option::interleaved()

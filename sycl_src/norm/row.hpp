@@ -43,8 +43,8 @@ struct Columns {
 
   XPUNORM_INLINE Columns(int start, int lane, int lanes, int width)
       : first(start + lane * E), step(lanes * E), width(width) {}
-  XPUNORM_INLINE bool inside(int v) const { return option::exact() || first + v * step < width; }
-  XPUNORM_INLINE int operator[](int v) const { return inside(v) ? first + v * step : width - E; }
+  XPUNORM_INLINE bool inside(int v) const { return v < option::full() || first + v * step < width; }
+  XPUNORM_INLINE Column operator[](int v) const { return inside(v) ? first + v * Column(step) : width - E; }
 };
 
 // The values make(column), held in registers when V > 0, and made again on each pass when V is 0.
@@ -60,7 +60,7 @@ class Row {
     repeat<V>([&](int v) { [[clang::always_inline]] held_[v] = make_(v, columns_[v]); });
   }
 
-  XPUNORM_INLINE Value at(int v, int column) const {
+  XPUNORM_INLINE Value at(int v, Column column) const {
     if constexpr (V > 0) {
       return held_[v];
     } else {

@@ -31,7 +31,7 @@ struct Broadcast {
   XPUNORM_INLINE Broadcast(Type type, void* base, int64_t start, bool flat)
       : values{type, base, start}, flat(flat) {}
   XPUNORM_INLINE explicit operator bool() const { return bool(values); }
-  XPUNORM_INLINE Pack<Real, E> operator[](int column) const {
+  XPUNORM_INLINE Pack<Real, E> operator[](Column column) const {
     if constexpr (E == 1) return values[flat ? 0 : column];
     return flat ? filled<E>(load<Real, 1>(values.type, values.base, values.start)[0]) : values[column];
   }

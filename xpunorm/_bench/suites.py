@@ -79,7 +79,8 @@ SUITES = {
         for width in WIDTHS
     ],
     "awkward": [
-        *(large("rms_norm", stage, "bfloat16", width) for stage in _STAGES for width in (4097, 32768, 131072)),
+        *(large("rms_norm", stage, "bfloat16", width) for stage in _STAGES for width in (2560, 4097, 32768, 131072)),
+        large("layer_norm", "backward", "bfloat16", 2561),
         *(Workload("rms_norm", stage, "bfloat16", 524288, 128, heads=32) for stage in _STAGES),
     ],
     "few-rows": [Workload("rms_norm", "forward", "bfloat16", rows, 4096) for rows in (1, 16, 64, 256)],

@@ -30,6 +30,14 @@ class Phase(IntEnum):
     apply = 2
 
 
+class Reread(IntEnum):
+    """What a backward reads again after its reduction, where the registers cannot hold it until then."""
+
+    nothing = 0
+    source = 1
+    both = 2  # and grad_out
+
+
 class Activation(IntEnum):
     sigmoid = 0
     silu = 1
@@ -47,7 +55,7 @@ class Summing(IntEnum):
     whole_segment = 4  # a segment has one work-group, whose sums are the gradient
 
 
-_ENUMS = (Phase, Activation, Summing)
+_ENUMS = (Phase, Reread, Activation, Summing)
 
 # The name in C++, and the code in Python's `struct`.
 _SCALARS: dict[type, tuple[str, str]] = {
@@ -217,6 +225,7 @@ OPTIONS = (
     "rotary_dim",
     "interleaved",
     "matrices",  # the tables are one, of matrices, so the first sine has its sign already
+    "whole_matrices",  # each of those can be read with one access
     "per_pair",  # the tables have one value for both members of a pair
     "dense_tables",  # they can be read a vector at a time
     "bare",  # the rotation has no norm before it
@@ -224,7 +233,8 @@ OPTIONS = (
     "from_output",  # backward: `source` is the forward's output
     "strided",  # rows do not follow each other at one stride
     "grouped",  # a row holds more than one group
-    "exact",  # the lanes cover the width exactly, so nothing is masked
+    "full",  # this many of each lane's first vectors lie inside the row
+    "reread",  # backward: see `Reread`
     "lanes",  # work-items that share a row
     "slots",  # rows that share a work-group
     "phase",  # backward: see `Phase`
@@ -236,6 +246,7 @@ OPTIONS = (
     "weights",  # GEMM: how many there are
     "group",  # GEMM: elements of a quantised weight that share a scale; 0 for a whole row
     *("rows", "columns", "across", "down", "splits"),  # GEMM: see gemm/block.hpp
+    "exact",  # GEMM: the steps cover K exactly, so nothing is masked
     "accesses",  # GEMM: to each of its weight's rows, that a lane has in flight
     "vectors",  # GEMM: the epilogue can take a chunk at a time
 )

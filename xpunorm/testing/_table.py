@@ -100,6 +100,7 @@ def _widths() -> Iterator[Case]:
     yield Case("rms_norm", (2, 2**20), bfloat16, _W)
     yield Case("rms_norm", (3001, 40), float16, _W)  # many rows for each work-group of the backward
     yield Case("add_layer_norm", (2, 8192), bfloat16, _WB | {"residual": None, "input_bias": None})
+    yield Case("add_layer_norm", (3, 16000), float32, _WB | {"residual": None})
     yield Case("add_layer_norm", (3, 40000), bfloat16, _WB | {"residual": None, "input_bias": None})
     yield Case("add_rms_norm", (3, 40000), float16, _W | {"residual": None}, {"inplace": True})
     yield Case(

@@ -18,6 +18,8 @@ from ..plan import Plan
 from .kernel_call import KernelCall, real_bits, type_constants
 from .limits import Limits
 
+_MANY_COLUMNS = 8192  # which fill an H100 with fewer work-items on each
+
 
 def _within(prefix: str, numbers: Mapping[str, float]) -> dict[str, float]:
     return {f"{prefix}.{name}": number for name, number in numbers.items()}
@@ -40,13 +42,12 @@ def _constants(task: NormTask, grid: Grid, tile: int, layouts: Layouts) -> dict[
         "from_output": task.from_output,
         "strided": task.strided,
         "grouped": any(side.groups > 1 for side in task.sides),
-        "exact": tile > 0 and all(side.width % tile == 0 and side.width for side in task.sides),
         "segmented": grid.walk is not None,
     }
     if rotation := task.rotation:
         constants |= {"head_dim": rotation.head_dim, "rotary_dim": spec.rotary_dim, "interleaved": spec.interleaved}
         constants |= {"matrices": rotation.matrices, "per_pair": rotation.per_pair, "dense_tables": rotation.dense}
-        constants |= {"bare": not spec.normalise, "with_k": task.k is not None}
+        constants |= {"bare": not spec.normalise, "with_k": task.k is not None, "whole_matrices": rotation.whole}
     return constants
 
 
@@ -99,6 +100,8 @@ def forward(task: NormTask, template: KernelCall, tile: int) -> Plan[KernelCall]
 def _sum_call(task: NormTask, total: Sum, layouts: Layouts, limits: Limits) -> KernelCall:
     """The fewer partial sums a column has, the more columns a work-group takes."""
     lanes, group = (128, 128) if total.has_few_blocks else (16, 512) if total.segments is None else (32, 256)
+    if limits.kind == "nvidia" and total.segments is None and total.columns >= _MANY_COLUMNS:
+        lanes = 64
     slices = 1 if limits.kind == "cpu" else min(limits.max_group, group) // lanes
     return KernelCall(
         catalog.sum_partials(task.real == torch.float64),

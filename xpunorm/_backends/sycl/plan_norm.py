@@ -11,7 +11,7 @@ from ..._core.errors import require
 from ..._core.layout import ACCESS_BYTES
 from ..._core.rows import NormTask
 from ..._core.sizes import divide_up
-from ..._schema.abi import MAX_GROUP, MAX_SHARED_GROUP
+from ..._schema.abi import MAX_GROUP, MAX_SHARED_GROUP, Reread
 from ..plan import Config, Plan, Planner, is_power_of_two, next_power_of_two
 from . import norm_calls
 from .kernel_call import KernelCall
@@ -22,6 +22,10 @@ _ELEMENTWISE_GROUP = 256  # at most, where no statistics tie a row to one work-g
 _INTEL_THREADS_PER_ENGINE = 8
 _NVIDIA_REGISTERS = 65536
 _NVIDIA_SPARE_REGISTERS = 32  # per work-item, beside the arrays that the backward holds
+_FEWEST_REREAD = 4  # vectors; smaller images leave that code out
+_MOST_REREADING = 512  # work-items; more have too few registers each
+_WIDE_BYTES = 16384  # of a row
+_BYTES_AHEAD = 32768  # for each compute unit. On an H100, half of that gains little, and twice that can lose
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,9 @@ class NormConfig(Config):
     lanes: int  # work-items per row
     rows: int  # rows per work-group
     resident: int = 0  # work-groups per compute unit (per 8 vector engines on Intel GPUs); 0 sets no number
-    prefetch: int = 0  # rows ahead in the backward; in the forward, 1 reads RoPE's tables before the reduction
+    prefetch: int = 0  # rows ahead in the backward; in the forward, 1 reads the weight or RoPE's tables early
+    ahead: int = 0  # forward: 1 has each work-group fetch a later one's row into the cache
+    reread: int = 0  # backward: a `Reread`, which saves registers
 
 
 def _family(task: NormTask) -> str:
@@ -71,6 +77,12 @@ def _live_words(task: NormTask, limits: Limits) -> int:
     return 2 + len(task.summed_grads) + _read_early(task, limits) + 2 * (("gate" in task.layouts) + task.from_output)
 
 
+def _is_ragged_backward(task: NormTask, limits: Limits) -> bool:
+    """Of a plain norm on an NVIDIA GPU, over rows that it must read an element at a time."""
+    is_plain = _family(task) == NORM and not task.steps and task.real == torch.float32
+    return limits.kind == "nvidia" and task.stage == "backward" and task.vector == 1 and is_plain
+
+
 def _holds_blocks(task: NormTask, limits: Limits, elements: int, lanes: int) -> bool:
     """Whether each block that has a scale would lie in one vector of a few lanes of one sub-group."""
     sharing, rest = divmod(task.block_size, elements)
@@ -106,6 +118,7 @@ def _rows_for(task: NormTask, lanes: int, limits: Limits) -> int:
 def _resident(task: NormTask, limits: Limits, held: int, group: int) -> int:
     if limits.kind == "nvidia":
         registers = held * _live_words(task, limits) + _NVIDIA_SPARE_REGISTERS
+        registers += _NVIDIA_SPARE_REGISTERS // 2 if _is_ragged_backward(task, limits) else 0
         return max(1, min(_NVIDIA_REGISTERS // (registers * group), 1024 // group))
     return 2 if limits.kind == "cpu" else max(1, 8 * _INTEL_THREADS_PER_ENGINE * limits.sub_group // group)
 
@@ -121,10 +134,15 @@ def _config(task: NormTask, limits: Limits, vectors: int, lanes: int) -> NormCon
     if _family(task) != NORM and not task.summed_grads:  # nothing is gained by keeping a work-group for more rows
         return NormConfig(vectors, lanes, rows)
     if task.stage == "forward":  # a cap on registers pays only where it lets a second large group in
-        return NormConfig(vectors, lanes, rows, resident if limits.kind == "nvidia" and lanes > 256 else 0)
+        config = NormConfig(vectors, lanes, rows, resident if on_nvidia and lanes > 256 else 0)
+        if not on_nvidia or not vectors or task.vector == 1 or task.bytes_read > task.dtype.itemsize or task.steps:
+            return config
+        if task.spec.center:  # which has two reductions to wait through, and a third if it is quantised
+            return replace(config, ahead=int(task.width * task.dtype.itemsize >= _WIDE_BYTES // (1 + task.quantised)))
+        return replace(config, prefetch=int(vectors <= 2 and lanes >= 256 and not task.quantised))  # for few rows
     # With several groups in flight, a third tensor or a wide row, prefetching cost more than it hid on an H100.
     lone = limits.kind == "nvidia" and resident == 1 and "grad_residual_out" not in task.layouts and task.width <= 8192
-    return NormConfig(vectors, lanes, rows, resident, int(lone))
+    return NormConfig(vectors, lanes, rows, resident, int(lone or _is_ragged_backward(task, limits)))
 
 
 def _whole_row_configs(task: NormTask, limits: Limits) -> list[NormConfig]:
@@ -145,6 +163,21 @@ def _whole_row_configs(task: NormTask, limits: Limits) -> list[NormConfig]:
     ]
 
 
+def _rereading_configs(task: NormTask, limits: Limits) -> list[NormConfig]:
+    """For a backward that one work-group can take only if it holds less of the row. The best comes first."""
+    elements, plain = _elements(task, limits), not (task.steps or task.from_output or "gate" in task.layouts)
+    if limits.kind != "nvidia" or _family(task) != NORM or task.stage != "backward" or elements == 1 or not plain:
+        return []
+    found = []
+    for reread, vectors in itertools.product((Reread.source, Reread.both), _built_vectors(task, limits, elements)):
+        lanes = _lanes_for(divide_up(task.width, elements * vectors), limits)
+        words = elements * vectors * (len(task.summed_grads) + (reread is Reread.source)) + _NVIDIA_SPARE_REGISTERS
+        if vectors >= _FEWEST_REREAD and lanes <= _MOST_REREADING and words * lanes <= _NVIDIA_REGISTERS:
+            is_light = task.width * task.bytes_read <= 4 * _WIDE_BYTES
+            found.append(NormConfig(vectors, lanes, 1, 1, int(is_light), reread=int(reread)))
+    return found
+
+
 def _elementwise_config(task: NormTask, limits: Limits, vectors: int, most_lanes: int) -> NormConfig:
     """Cuts a row into tiles that leave few lanes idle."""
     count = divide_up(task.width, vectors * _elements(task, limits))
@@ -161,7 +194,9 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
         return _config(task, limits, STREAMED, limits.sub_group)
     if whole := _whole_row_configs(task, limits):
         wanted = 2 if elements >= 8 and (not forward or (task.width <= 4096 and not task.spec.center)) else 4
-        if task.rotation:  # with two vectors, more heads share each read of their token's tables
+        if _is_ragged_backward(task, limits):
+            wanted = 8
+        elif task.rotation:  # with two vectors, more heads share each read of their token's tables
             wanted = 2 if task.spec.normalise and 64 < task.widest <= 256 else 1
         elif task.steps == {"modulation"} and limits.kind == "nvidia":
             wanted = 3 if forward else min(divide_up(task.width, 128 * elements), 3)  # two teams to a work-group
@@ -179,6 +214,8 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
             STREAMED,
             min(_lanes_for(divide_up(task.widest, elements), limits), limits.max_group, MAX_GROUP),
         )
+    if rereading := _rereading_configs(task, limits):
+        return rereading[0]
     lanes = min(256, limits.max_group)
     built = _built_vectors(task, limits, elements)
     fitting = [v for v in built if v * elements <= 16 and _fits_registers(task, limits, elements, v, lanes)]
@@ -186,7 +223,7 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
 
 
 def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
-    found = [default_config(task, limits), *_whole_row_configs(task, limits)]
+    found = [default_config(task, limits), *_whole_row_configs(task, limits), *_rereading_configs(task, limits)]
     if task.elementwise:
         shapes = itertools.product(_built_vectors(task, limits, _elements(task, limits)), (128, 256, 512))
         return [_elementwise_config(task, limits, *shape) for shape in shapes]
@@ -198,9 +235,10 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
             if config.lanes == limits.sub_group:
                 found += [replace(config, rows=rows, resident=0) for rows in (1, 2)]
         found += [replace(config, prefetch=1) for config in found if task.rotation and config.vectors]
+        found += [replace(config, ahead=1 - config.ahead) for config in held[:1] if _family(task) == NORM]
         return list(dict.fromkeys(found))
     varied = [
-        NormConfig(c.vectors, c.lanes, c.rows, max(1, c.resident + more), prefetch)
+        replace(c, resident=max(1, c.resident + more), prefetch=prefetch)
         for c, more, prefetch in itertools.product(found, (0, -1, -2, 1) if task.steps else (0, -1, -2), (0, 1))
     ]
     return list(dict.fromkeys(found + varied))
@@ -226,6 +264,8 @@ def _check(task: NormTask, config: NormConfig, limits: Limits, elements: int) ->
         f"resident * lanes * rows must be at most 2048, got {config.resident * group}",
     )
     require(config.prefetch <= 8, f"prefetch must be at most 8, got {config.prefetch}")
+    require(config.ahead <= 4, f"ahead must be at most 4, got {config.ahead}")
+    require(config.reread <= Reread.both, f"reread must be at most {Reread.both:d}, got {config.reread}")
     if task.stage == "forward":
         covered = config.vectors * config.lanes * elements
         require(
@@ -246,20 +286,37 @@ def _check(task: NormTask, config: NormConfig, limits: Limits, elements: int) ->
         require(least <= config.resident <= 64, f"resident must be from {least} to 64, got {config.resident}")
 
 
+def _rows_ahead(task: NormTask, limits: Limits) -> int:
+    return max(1, limits.compute_units * _BYTES_AHEAD // (task.width * task.dtype.itemsize))
+
+
+def _full_vectors(width: int, config: NormConfig, elements: int) -> int:
+    """How many of each lane's vectors lie inside the row, even in its last tile."""
+    step = config.lanes * elements
+    return ((width - 1) % (config.vectors * step) + 1) // step if config.vectors and width else 0
+
+
 def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]:
     elements = _elements(task, limits)
     _check(task, config, limits, elements)
     units = max(1, limits.compute_units // 8) if limits.kind == "intel" else limits.compute_units
     forward, early_scale = task.stage == "forward", limits.kind == "nvidia" and "grad_modulation_scale" in task.layouts
+    reads_early = _read_early(task, limits) > 0 or early_scale
+    tile = config.vectors * config.lanes * elements
+    # An entry that is older than this setting gets the default's, whatever its own tile.
+    can_reread = not forward and config.vectors >= _FEWEST_REREAD and elements > 1 and tile >= task.width
+    reread = config.reread if can_reread else 0
     template = KernelCall(
         catalog.norm(_family(task), task.stage, task.real == torch.float64, elements, config.vectors),
         limits.target,
         {
             "native_fp8": task.quantised and limits.native_fp8,
-            "early": config.prefetch > 0 if forward else _read_early(task, limits) > 0 or early_scale,
+            "early": config.prefetch > 0 if forward else not reread and reads_early,
             "lanes": config.lanes,
             "slots": config.rows,
-            "prefetch": 0 if forward else config.prefetch,
+            "prefetch": config.ahead * _rows_ahead(task, limits) if forward else config.prefetch,
+            "reread": reread,
+            "full": min(_full_vectors(side.width, config, elements) for side in task.sides),
             "block_lanes": task.block_size // elements if config.vectors else 0,
             "in_blocks": task.block_size > 0 and not config.vectors,
         },
@@ -269,7 +326,6 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
         resident=config.resident,
         access_bytes=ACCESS_BYTES if elements > catalog.accesses(_family(task)) else 0,
     )
-    tile = config.vectors * config.lanes * elements
     if forward:
         return norm_calls.forward(task, template, tile)
     return norm_calls.backward(task, template, tile, units * config.resident, limits)

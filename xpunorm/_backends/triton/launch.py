@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ..._core.errors import Unsupported
 from ..._core.layout import ACCESS_BYTES, Layout, Layouts
 from ..._core.program import Address, CurrentStream, Kernel, Launch, Ref
 from ..._core.sizes import Size, concrete, replace_all
+from .direct import direct_launch
 from .form import Form, Quantisation
 from .kernel_call import INTEL_LANES, Descriptor, KernelCall, Limits, intel_limits
 from .kernels.steps import INTERPRETED
@@ -60,7 +62,12 @@ def device_limits(device: torch.device) -> Limits:
     arch = target.arch if target.backend == "cuda" else 0
     sizes = (properties.multi_processor_count, 1024 // target.warp_size, shared)
     # Later GPUs have descriptors too, but some of their drivers encode those of small strided tensors wrongly.
-    return Limits(properties.name, target.backend, *sizes, native_fp8=arch >= 90, descriptors=arch == 90)
+    abilities = {
+        "native_fp8": arch >= 90,
+        "descriptors": arch == 90,
+        "short_tiles": arch > 0 and _compat.triton_pads_rows(),
+    }
+    return Limits(properties.name, target.backend, *sizes, **abilities)  # type: ignore[arg-type]
 
 
 def _function(call: KernelCall) -> _JitFunction:
@@ -87,6 +94,10 @@ def _arguments(call: KernelCall, layouts: Layouts, pointer: Callable[[str], obje
         return pointer(name) if name in layouts else None
 
     return {parameter: argument(parameter) for parameter in _function(call).arg_names}
+
+
+def launch_arguments(call: KernelCall, layouts: Layouts) -> dict[str, object]:
+    return _arguments(call, layouts, lambda name: Address(Ref(name)))
 
 
 def _with_descriptors(arguments: tuple[object, ...]) -> list[object]:
@@ -151,7 +162,7 @@ def compiled(call: KernelCall, layouts: Layouts, device: torch.device) -> Launch
     module, number = getattr(torch, device.type), device.index
     try:
         with module.device(device):
-            run, head = _compat.triton_launcher(compile_call(call, layouts))
+            run, head = _compat.triton_launcher(kernel := compile_call(call, layouts))
     except Exception as error:
         raise Unsupported(f"building {call} failed: {type(error).__name__}: {error}") from error
     current_device = _compat.device_index_getter(device.type)
@@ -171,4 +182,6 @@ def compiled(call: KernelCall, layouts: Layouts, device: torch.device) -> Launch
 
     launch = with_descriptors if call.descriptors else run if module.device_count() == 1 else on_own_device
     grid = {"grid_y": 1, "grid_z": 1, "stream": CurrentStream()}
-    return _launch(call, {**grid, **head, **_arguments(call, layouts, lambda name: Address(Ref(name)))}, launch)
+    arguments = launch_arguments(call, layouts)
+    direct = None if call.descriptors else direct_launch(str(call), kernel, list(arguments.values()), number)
+    return replace(_launch(call, {**grid, **head, **arguments}, launch), direct=direct)

@@ -11,6 +11,7 @@ from .gemm_calls import GemmConfig
 from .kernel_call import INTEL_LANES, IntelCore, KernelCall, Limits, check_config
 
 _SMALLEST_TILE = 16  # what tl.dot needs in each dimension
+_SHORT_TILE = 4  # rows, where it pads them itself
 _EPILOGUE_BYTES = 8192  # of shared memory, kept free of the stages
 _WIDEST_ROW = 1024  # that a program normalises itself, unless a configuration says otherwise
 
@@ -115,6 +116,8 @@ def _preferred(task: GemmTask, limits: Limits) -> GemmConfig:
         return _one_row(task, 8, 1 + few if task.quantised else 4)
     if task.dtype.itemsize == 4:  # without the matrix engine, large tiles only spill
         return GemmConfig(16 if task.m <= 16 else 64, 64, 32, 4, 3, sweep)
+    if task.m <= _SHORT_TILE and task.spec.glu and limits.short_tiles and not task.quantised:
+        return GemmConfig(_SHORT_TILE, 16, 128, 2, 3)  # the input's stages are smaller, so more programs fit
     if task.m <= 16:
         columns = 128 if sweep else 64 if sum(task.ns) >= 32 * limits.compute_units else 32
         stages = 3 if task.spec.glu or sum(task.ns) > 128 * limits.compute_units else 4
@@ -177,7 +180,8 @@ def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[KernelCall]
         least = task.format.per_access
         require(config.depth >= least, f"depth must be at least {least}, got {config.depth}")
     else:
-        smallest = min(config.rows, config.columns, config.depth)
+        is_short = config.rows >= _SHORT_TILE and task.norm_first and limits.short_tiles
+        smallest = min(_SMALLEST_TILE if is_short else config.rows, config.columns, config.depth)
         require(
             smallest >= _SMALLEST_TILE, f"rows, columns and depth must be at least {_SMALLEST_TILE}, got {smallest}"
         )

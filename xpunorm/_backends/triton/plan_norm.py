@@ -135,7 +135,11 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
         columns = padded if padded <= (32768 if slim and task.vector > 1 else 8192) else 16384 if slim else 4096
         if task.quantised or task.vector == 1:  # more arithmetic for each byte, so fewer threads to share a reduction
             rows = _rows(2048, columns)
-            return NormConfig(rows, columns, _warps(rows * columns, 32 if task.quantised and rows == 1 else 64, limits))
+            return NormConfig(
+                rows,
+                columns,
+                _warps(rows * columns, 32 if task.quantised and rows == 1 and not task.spec.center else 64, limits),
+            )
         rows = _rows(1024, columns)
         if task.spec.center and columns <= 1024 and slim:  # fewer warps share the sums: 94 us against 135 at width 576
             return NormConfig(rows, columns, 1 if rows == 1 else 2)
@@ -146,9 +150,12 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
     rows, reload = _rows(4096, columns), int(columns > 8192)
     warps = _warps(rows * columns, 32 if slim and columns != 4096 else 16, limits)
     resident = 1 if limits.kind == "cuda" and columns >= padded and task.vector > 1 else 2
-    stages = _stages(
-        task, limits, rows * columns, resident, reload, 4 if columns <= 4096 and "gate" not in task.layouts else 3
-    )
+    wanted = 4 if columns <= 4096 and "gate" not in task.layouts else 3
+    if slim and light and columns == 16384 and task.bytes_read == 4:  # few warps have room for the weight too
+        warps, reload, wanted = 8, 0, 3 + (task.width == columns)
+    if slim and light and columns == 4096 and task.width * task.dtype.itemsize <= 5120:
+        resident, wanted = 2, 3  # one such row leaves too few bytes in flight: 1.06x the floor against 1.17x
+    stages = _stages(task, limits, rows * columns, resident, reload, wanted)
     return NormConfig(rows, columns, warps, stages, resident, reload)
 
 
@@ -186,7 +193,8 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
     )
     if task.stage == "forward":
         form = Form(config.rows, config.columns, RELOAD=bool(config.reload), NATIVE_FP8=limits.native_fp8)
-        one_turn = task.spec.normalise and not config.reload and _is_one_turn(task, config.rows)
+        has_much = task.spec.normalise or (task.rotation is not None and task.rotation.matrices)
+        one_turn = has_much and not config.reload and _is_one_turn(task, config.rows)
         return norm_calls.forward(task, form._replace(ONE_TURN=one_turn), config.warps)
     direct = config.stages > 1 and _has_direct_tables(task)
     form = Form(config.rows, config.columns, config.stages, bool(config.reload), DIRECT_TABLES=direct)

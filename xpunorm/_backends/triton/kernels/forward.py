@@ -9,7 +9,7 @@ from collections import namedtuple
 import triton
 import triton.language as tl
 
-from .quantise import magnitude_bits, quantise, raise_amax, store_blocks, unit_of
+from .quantise import largest_bits, quantise, raise_amax, store_blocks, unit_of
 from .rotation import Tables, own_side, rotate, table_rows, turn_of
 from .rows import Span, load, load_broadcast, locate, span_of, starts, store
 from .steps import activation, all_finite, inverse_root, is_finite, product, round_to, shrink_factor, sum_both
@@ -151,7 +151,7 @@ def _store_with_one_scale(
             source = held if held is not None else _source(before, span, live, F)
             result = y if held is not None else _result(source, moments, early, after, span, live, F)
             if not storing:
-                largest = tl.maximum(largest, tl.max(magnitude_bits(result, inside), 1)[:, None])
+                largest = tl.maximum(largest, largest_bits(result, inside, F)[:, None])
             else:
                 if results.residual_out is not None:
                     store(results.residual_out, span, source, live, F)
@@ -216,7 +216,7 @@ def _run(before, after, results, tile, live, F):
     if F.NORMALISE:
         whole = span_of(0, F, F.BLOCK)
         # Asked for now, so that it arrives during the reduction; a wide row has no registers for that.
-        EARLY: tl.constexpr = F.WIDTH <= F.BLOCK and F.BLOCK <= 8192
+        EARLY: tl.constexpr = F.WIDTH <= F.BLOCK and F.BLOCK <= (4096 if F.CENTER and F.LIMIT > 0 else 8192)
         ROOMY: tl.constexpr = EARLY and not F.RELOAD
         _normalise(
             _source(before, whole, live, F) if F.WIDTH <= F.BLOCK else None,

@@ -10,6 +10,20 @@ def magnitude_bits(x, inside):
 
 
 @triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def largest_bits(x, inside, F):
+    """Of each row. A GPU that converts to float8 also takes a magnitude and a maximum that keeps NaN as one step."""
+    if F.NATIVE_FP8:
+        return magnitude_bits(tl.reduce(tl.where(inside, tl.abs(x.to(tl.float32)), 0.0), 1, _larger), True)
+    else:
+        return tl.max(magnitude_bits(x, inside), 1)
+
+
+@triton.jit
 def unit_of(largest, given, F):
     """What one unit of the result is worth, as it is stored, and its inverse.
 
