@@ -14,7 +14,7 @@ from .._version import __version__
 _PACKAGES = (
     "triton", "triton-xpu", "pytorch-triton-xpu", "pytorch-triton-rocm", "triton-rocm", "intel-sycl-rt",
     "intel-opencl-rt", "dpctl", "transformers", "diffusers", "liger-kernel", "intel-extension-for-pytorch",
-    "vllm-xpu-kernels",
+    "vllm-xpu-kernels", "comfy-kitchen",
 )  # fmt: skip
 
 
