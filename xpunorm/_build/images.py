@@ -127,6 +127,7 @@ def build(prefix: Path, out: Path) -> None:
 
     for stale in (*out.glob("*.spv"), *out.glob("*.ptx")):
         stale.unlink()
+    slowest_first = sorted(units, key=lambda unit: (unit[1].format != "ptx", -len(units[unit])))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for done, line in enumerate(pool.map(build_unit, units), 1):
+        for done, line in enumerate(pool.map(build_unit, slowest_first), 1):
             print(f"[{done}/{len(units)}] {line}", flush=True)
