@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 
-import xpunorm.comfy
+import xpunorm
 
 if find_spec("comfy_kitchen"):  # an older ComfyUI has none
     xpunorm.comfy.register()

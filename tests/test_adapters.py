@@ -5,7 +5,7 @@ from types import ModuleType
 
 import pytest
 
-import xpunorm.comfy
+import xpunorm
 from xpunorm._integrations import vllm
 
 

@@ -1,6 +1,6 @@
 """RMSNorm and LayerNorm kernels for PyTorch on Intel GPUs: standalone, residual-fused and GEMM-fused."""
 
-from . import _public_ops, _released, nn  # noqa: F401  (the first two define torch.ops.xpunorm)
+from . import _public_ops, _released, comfy, nn  # noqa: F401  (the first two define torch.ops.xpunorm)
 from ._core.program import Explanation
 from ._integrations.graph.backends import fusions
 from ._integrations.graph.report import FusionReport
@@ -39,6 +39,7 @@ __all__ = [
     "add_rms_norm",
     "add_rms_norm_linear",
     "available_backends",
+    "comfy",
     "explain",
     "fusions",
     "gated_rms_norm",

@@ -8,7 +8,7 @@ import comfy_kitchen as kitchen
 import pytest
 import torch
 
-import xpunorm.comfy
+import xpunorm
 from xpunorm._integrations.kitchen import functions
 from xpunorm._runtime import observe
 
