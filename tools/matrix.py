@@ -71,8 +71,8 @@ def _newest_python() -> Path:
     return python_with("newest", *packages, *runtime, "--editable", str(ROOT), on_top=False)
 
 
-def _with_the_newest(*tests: str) -> Outcome:
-    return of_tests([_newest_python()], *tests, "-k", "not triton", "--require-sycl=2026.0.0")
+def _with_the_newest(*tests: str, **environment: str) -> Outcome:
+    return of_tests([_newest_python()], *tests, "-k", "not triton", "--require-sycl=2026.0.0", **environment)
 
 
 def _amx() -> Outcome:
@@ -105,7 +105,7 @@ _OF_INTELS_STACK: dict[str, Check] = {
     "dpctl": _dpctl,
     "ipex": _ipex,
     "torch-2.14": partial(_with_the_newest, *_EXECUTOR_TESTS, "tests/test_odd_memory.py", "tests/test_graph_copies.py"),
-    "vllm": partial(_with_the_newest, "tests/matrix/check_vllm.py"),
+    "vllm": partial(_with_the_newest, "tests/matrix/check_vllm.py", VLLM_TARGET_DEVICE="cpu"),
     "comfy": partial(_with_the_newest, "tests/matrix/check_comfy.py"),
     "triton-xpu": partial(_triton, tuple(GPUS), TRITON_XPU),
 }
