@@ -49,10 +49,10 @@ def unwatched(monkeypatch):
 
 def python_calls(function):
     """Its result, and the names of our functions in Python that it entered."""
-    names = []
+    names, ours = [], X.__path__[0] + "/"
     sys.setprofile(
         lambda frame, event, _: (
-            event == "call" and "/xpunorm/" in frame.f_code.co_filename and names.append(frame.f_code.co_name)
+            event == "call" and frame.f_code.co_filename.startswith(ours) and names.append(frame.f_code.co_name)
         )
     )
     try:
