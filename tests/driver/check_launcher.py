@@ -18,6 +18,7 @@ from xpunorm._backends.sycl import launcher
 from xpunorm._backends.tuned import arrange
 from xpunorm._build import launchers
 from xpunorm._core.errors import OverKernelLimit
+from xpunorm._runtime import native, observe
 
 PROFILE = GPUS[absent_gpu.name()]
 CASES = [case for case in absent_gpu.cases() if 0 not in case.shape]
@@ -37,7 +38,7 @@ def test_the_runtime_and_the_adapter_are_those_that_were_asked_for(runtime):
 
 @pytest.fixture
 def planned(runtime, monkeypatch, fresh_plans):
-    """Grows with each launch that the backend asks for."""
+    """Grows with each launch that the Python executor asks for."""
     bind, launches = runtime.bind, []
 
     def noting(call, pack):
@@ -60,8 +61,12 @@ def test_the_driver_takes_each_launch_as_it_was_planned(planned, log, case):
             problems.call(case, "sycl", absent_gpu.CPU)
         assert not log.launches()
         return
+    with observe.watching(lambda call: torch.empty):  # only the Python executor takes an allocator
+        problems.call(case, "sycl", absent_gpu.CPU)
+    assert planned and log.launches() == (from_python := list(planned))
     problems.call(case, "sycl", absent_gpu.CPU)
-    assert planned and log.launches() == planned
+    assert planned == from_python, native.why_not() or "the native executor left a program to Python"
+    assert log.launches() == planned
 
 
 @pytest.fixture
