@@ -11,10 +11,15 @@ from . import model_summary
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "performance.md"
+_ABSENT = "Not recorded; [`benchmarks/record.sh`](benchmarking.md#the-published-figures) measures this."
+
+
+def _path(name: str) -> Path:
+    return ROOT / "benchmarks" / "results" / f"{name}.json"
 
 
 def _read(name: str) -> ResultsFile:
-    return results.read(ROOT / "benchmarks" / "results" / f"{name}.json")
+    return results.read(_path(name))
 
 
 def _source(name: str) -> str:
@@ -29,7 +34,14 @@ def _source(name: str) -> str:
 
 def _suite(*names: str, file: str = "h100") -> list[KernelResult]:
     found = {results.workload_of(record): record for record in _read(file)["kernels"]}
-    return [found[work] for name in names for work in SUITES[name]]
+    return [found[work] for name in names for work in SUITES[name] if work in found]
+
+
+def _kernels(*names: str, file: str = "h100") -> str:
+    """It names any workload of those suites that the file lacks."""
+    found = set(map(results.workload_of, records := _suite(*names, file=file)))
+    absent = [str(work) for name in names for work in SUITES[name] if work not in found]
+    return results.kernel_table(records) + (f"\n\nNot recorded: {'; '.join(absent)}." if absent else "")
 
 
 def _span(ratios: Iterable[float]) -> str:
@@ -50,9 +62,9 @@ def _decoding_summary() -> str:
 
 
 def _summary() -> str:
+    models = model_summary.table(_read("h100-model")["overheads"]) if _path("h100-model").exists() else _ABSENT
     return (
-        "**Whole models** under `torch.compile`, as speed-ups on the stock model.\n\n"
-        f"{model_summary.table(_read('h100-model')['overheads'])}\n\n"
+        f"**Whole models** under `torch.compile`, as speed-ups on the stock model.\n\n{models}\n\n"
         "**Decoding M tokens.** Our time for a layer's add, norm, GEMMs and gate, over that of its bare bfloat16\n"
         f"GEMMs alone, by the type of the weights.\n\n{_decoding_summary()}\n\n"
         "**The norms alone**, as geometric means over widths from 64 to 16384, in bfloat16 and float32.\n\n"
@@ -61,47 +73,47 @@ def _summary() -> str:
 
 
 def _overheads(name: str) -> str:
-    return f"{_source(name)}\n\n{results.overhead_table(_read(name)['overheads'])}"
+    return f"{_source(name)}\n\n{results.overhead_table(_read(name)['overheads'])}" if _path(name).exists() else _ABSENT
 
 
 def render() -> str:
     sections = {
         "Summary": _summary(),
-        "Whole models": "[Benchmarking](benchmarking.md#whole-models) explains each figure. Several processes made\n"
-        "their first calls at once, which lengthens all of those.\n\n" + _overheads("h100-model"),
+        "Whole models": "[Benchmarking](benchmarking.md#whole-models) explains each figure. Recording starts\n"
+        "several processes at once, which lengthens every first call.\n\n" + _overheads("h100-model"),
         "RMSNorm": "From here on, a kernel's time is in microseconds. Ours are followed by their ratio to the floor,\n"
         f"and by * where a peer is more than 3% faster. Shapes are rows x width.\n\n{_source('h100')}\n\n"
-        + results.kernel_table(_suite("rms")),
+        + _kernels("rms"),
         "The other norms": results.kernel_table([record for record in _suite("family") if record["op"] != "rms_norm"]),
-        "Odd and very wide rows, views, few rows, and many": results.kernel_table(
-            _suite("awkward", "few-rows", "scaling")
-        ),
+        "Odd and very wide rows, views, few rows, and many": _kernels("awkward", "few-rows", "scaling"),
         "Modulation, RoPE, gates and block scales": f"{_source('h100-steps')}\n\n"
         + results.kernel_table(_read("h100-steps")["kernels"]),
         "Decoding": f"{_source('h100-gemm')}\n\n"
         "Shapes are M x K x N: tokens, inputs and outputs, where N counts all of a layer's weights. The floor is one\n"
         "bare `F.linear` for each weight, as a model calls them, and ours also does the add, the norm and any gate. A\n"
         "backend's own column is `fuse=None`, `fused` is `fuse=True`, and `split` is `fuse=False`.\n\n"
-        + results.kernel_table(_suite("decoding", file="h100-gemm")),
+        + _kernels("decoding", file="h100-gemm"),
         "Decoding with quantised weights": "The floor is still that of bfloat16 weights, so 0.40x is 2.5 times as\n"
         "fast. 8-bit weights have a scale for each row, and 4-bit ones a scale and a zero point for each 128\n"
-        "elements. torch's int4 kernel does only the products.\n\n"
-        + results.kernel_table(_suite("quantised", file="h100-gemm")),
+        "elements. torch's int4 kernel does only the products.\n\n" + _kernels("quantised", file="h100-gemm"),
         "Fused GEMMs with one weight": "`linear_rms_norm` takes and returns a residual.\n\n"
-        + results.kernel_table(_suite("gemm", file="h100-gemm")),
+        + _kernels("gemm", file="h100-gemm"),
         "comfy-kitchen": "Its public functions, served by our two backends and by its own, at the shapes of Flux: two\n"
         "images of 4,608 tokens, with 24 heads of 128, in bfloat16.\n\n" + _overheads("h100-comfy"),
         "Host time and memory": _overheads("h100-host"),
         "The CPU device": f"{_overheads('cpu')}\n\n{results.kernel_table(_read('cpu')['kernels'])}",
         "Every width": "Each has 128 MiB of input, and is from the same run as [RMSNorm](#rmsnorm).\n\n"
-        f"![Bandwidth against width](bandwidth.svg)\n\n{results.kernel_table(_suite('widths'))}",
+        f"![Bandwidth against width](bandwidth.svg)\n\n{_kernels('widths')}",
     }
     introduction = (
         "# Performance\n\n"
         "**No figure here comes from an Intel GPU.** They are from an NVIDIA H100, where `sycl` is the same source\n"
         "compiled to PTX. A norm's *floor* is the time of a plain copy or add of as many bytes, and our *peers* are\n"
         "torch, `torch.compile` and Liger. [Benchmarking](benchmarking.md) gives the method and the commands, and\n"
-        "`make performance` writes this page.\n"
+        "`make performance` writes this page.\n\n"
+        "**These figures are older than today's code**, and each table names its commit. They lack the native\n"
+        "executor, and today's kernels for wide and odd rows in the backward, for LayerNorm's forward, for norms of\n"
+        "few rows, and on `triton` for one row of quantised weights and four rows with a gate.\n"
     )
     return introduction + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
 
@@ -109,4 +121,6 @@ def render() -> str:
 if __name__ == "__main__":
     PAGE.write_text(render())
     plot.draw(_suite("widths"), _read("h100")["device"], PAGE.with_name("bandwidth.svg"))
-    model_summary.draw(_read("h100-model")["overheads"], _read("h100-model")["device"], PAGE.with_name("models.svg"))
+    if _path("h100-model").exists():
+        models = _read("h100-model")
+        model_summary.draw(models["overheads"], models["device"], PAGE.with_name("models.svg"))
