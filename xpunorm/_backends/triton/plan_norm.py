@@ -193,8 +193,7 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
     )
     if task.stage == "forward":
         form = Form(config.rows, config.columns, RELOAD=bool(config.reload), NATIVE_FP8=limits.native_fp8)
-        has_much = task.spec.normalise or (task.rotation is not None and task.rotation.matrices)
-        one_turn = has_much and not config.reload and _is_one_turn(task, config.rows)
+        one_turn = task.spec.normalise and not config.reload and _is_one_turn(task, config.rows)
         return norm_calls.forward(task, form._replace(ONE_TURN=one_turn), config.warps)
     direct = config.stages > 1 and _has_direct_tables(task)
     form = Form(config.rows, config.columns, config.stages, bool(config.reload), DIRECT_TABLES=direct)
