@@ -11,15 +11,10 @@ from . import model_summary
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "performance.md"
-_ABSENT = "Not recorded; [`benchmarks/record.sh`](benchmarking.md#the-published-figures) measures this."
-
-
-def _path(name: str) -> Path:
-    return ROOT / "benchmarks" / "results" / f"{name}.json"
 
 
 def _read(name: str) -> ResultsFile:
-    return results.read(_path(name))
+    return results.read(ROOT / "benchmarks" / "results" / f"{name}.json")
 
 
 def _source(name: str) -> str:
@@ -62,7 +57,7 @@ def _decoding_summary() -> str:
 
 
 def _summary() -> str:
-    models = model_summary.table(_read("h100-model")["overheads"]) if _path("h100-model").exists() else _ABSENT
+    models = model_summary.table(_read("h100-model")["overheads"])
     return (
         f"**Whole models** under `torch.compile`, as speed-ups on the stock model.\n\n{models}\n\n"
         "**Decoding M tokens.** Our time for a layer's add, norm, GEMMs and gate, over that of its bare bfloat16\n"
@@ -73,7 +68,7 @@ def _summary() -> str:
 
 
 def _overheads(name: str) -> str:
-    return f"{_source(name)}\n\n{results.overhead_table(_read(name)['overheads'])}" if _path(name).exists() else _ABSENT
+    return f"{_source(name)}\n\n{results.overhead_table(_read(name)['overheads'])}"
 
 
 def render() -> str:
@@ -99,8 +94,10 @@ def render() -> str:
         "Fused GEMMs with one weight": "`linear_rms_norm` takes and returns a residual.\n\n"
         + _kernels("gemm", file="h100-gemm"),
         "comfy-kitchen": "Its public functions, served by our two backends and by its own, at the shapes of Flux: two\n"
-        "images of 4,608 tokens, with 24 heads of 128, in bfloat16.\n\n" + _overheads("h100-comfy"),
-        "Host time and memory": _overheads("h100-host"),
+        "images of 4,608 tokens, with 24 heads of 128, in bfloat16. Our `triton` figures for `apply_rope` and its\n"
+        "forms are of a tile setting that was slower, and is no longer used.\n\n" + _overheads("h100-comfy"),
+        "Host time and memory": "The compile caches were not empty here, so for a cold first call see\n"
+        "[Whole models](#whole-models).\n\n" + _overheads("h100-host"),
         "The CPU device": f"{_overheads('cpu')}\n\n{results.kernel_table(_read('cpu')['kernels'])}",
         "Every width": "Each has 128 MiB of input, and is from the same run as [RMSNorm](#rmsnorm).\n\n"
         f"![Bandwidth against width](bandwidth.svg)\n\n{_kernels('widths')}",
@@ -111,9 +108,8 @@ def render() -> str:
         "compiled to PTX. A norm's *floor* is the time of a plain copy or add of as many bytes, and our *peers* are\n"
         "torch, `torch.compile` and Liger. [Benchmarking](benchmarking.md) gives the method and the commands, and\n"
         "`make performance` writes this page.\n\n"
-        "**These figures are older than today's code**, and each table names its commit. They lack the native\n"
-        "executor, and today's kernels for wide and odd rows in the backward, for LayerNorm's forward, for norms of\n"
-        "few rows, and on `triton` for one row of quantised weights and four rows with a gate.\n"
+        "Each table names its commit. **Those of the norms alone are older than today's kernels**, which differ most\n"
+        "for wide and odd rows in the backward, for LayerNorm's forward, and for few rows.\n"
     )
     return introduction + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
 
@@ -121,6 +117,5 @@ def render() -> str:
 if __name__ == "__main__":
     PAGE.write_text(render())
     plot.draw(_suite("widths"), _read("h100")["device"], PAGE.with_name("bandwidth.svg"))
-    if _path("h100-model").exists():
-        models = _read("h100-model")
-        model_summary.draw(models["overheads"], models["device"], PAGE.with_name("models.svg"))
+    models = _read("h100-model")
+    model_summary.draw(models["overheads"], models["device"], PAGE.with_name("models.svg"))
