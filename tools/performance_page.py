@@ -5,6 +5,7 @@ from pathlib import Path
 
 from xpunorm._bench import plot, results
 from xpunorm._bench.suites import SUITES
+from xpunorm._bench.workload import Workload
 from xpunorm._tables.formats import KernelResult, ResultsFile
 
 from . import model_summary
@@ -27,16 +28,22 @@ def _source(name: str) -> str:
     return f"{document['device']}; {versions}; commit {document['commit']}; {document['date']}; {link}."
 
 
+def _recorded(file: str) -> dict[Workload, KernelResult]:
+    return {results.workload_of(record): record for record in _read(file)["kernels"]}
+
+
 def _suite(*names: str, file: str = "h100") -> list[KernelResult]:
-    found = {results.workload_of(record): record for record in _read(file)["kernels"]}
-    return [found[work] for name in names for work in SUITES[name] if work in found]
+    """Fails if the file lacks one of their workloads."""
+    found = _recorded(file)
+    return [found[work] for name in names for work in SUITES[name]]
 
 
-def _kernels(*names: str, file: str = "h100") -> str:
-    """It names any workload of those suites that the file lacks."""
-    found = set(map(results.workload_of, records := _suite(*names, file=file)))
-    absent = [str(work) for name in names for work in SUITES[name] if work not in found]
-    return results.kernel_table(records) + (f"\n\nNot recorded: {'; '.join(absent)}." if absent else "")
+def _table_with_gaps(*names: str) -> str:
+    """It names the workloads that the file lacks."""
+    found, works = _recorded("h100"), [work for name in names for work in SUITES[name]]
+    table = results.kernel_table([found[work] for work in works if work in found])
+    absent = "; ".join(str(work) for work in works if work not in found)
+    return f"{table}\n\nNot recorded: {absent}." if absent else table
 
 
 def _span(ratios: Iterable[float]) -> str:
@@ -78,21 +85,22 @@ def render() -> str:
         "several processes at once, which lengthens every first call.\n\n" + _overheads("h100-model"),
         "RMSNorm": "From here on, a kernel's time is in microseconds. Ours are followed by their ratio to the floor,\n"
         f"and by * where a peer is more than 3% faster. Shapes are rows x width.\n\n{_source('h100')}\n\n"
-        + _kernels("rms"),
+        + results.kernel_table(_suite("rms")),
         "The other norms": results.kernel_table([record for record in _suite("family") if record["op"] != "rms_norm"]),
-        "Odd and very wide rows, views, few rows, and many": _kernels("awkward", "few-rows", "scaling"),
+        "Odd and very wide rows, views, few rows, and many": _table_with_gaps("awkward", "few-rows", "scaling"),
         "Modulation, RoPE, gates and block scales": f"{_source('h100-steps')}\n\n"
         + results.kernel_table(_read("h100-steps")["kernels"]),
         "Decoding": f"{_source('h100-gemm')}\n\n"
         "Shapes are M x K x N: tokens, inputs and outputs, where N counts all of a layer's weights. The floor is one\n"
         "bare `F.linear` for each weight, as a model calls them, and ours also does the add, the norm and any gate. A\n"
         "backend's own column is `fuse=None`, `fused` is `fuse=True`, and `split` is `fuse=False`.\n\n"
-        + _kernels("decoding", file="h100-gemm"),
+        + results.kernel_table(_suite("decoding", file="h100-gemm")),
         "Decoding with quantised weights": "The floor is still that of bfloat16 weights, so 0.40x is 2.5 times as\n"
         "fast. 8-bit weights have a scale for each row, and 4-bit ones a scale and a zero point for each 128\n"
-        "elements. torch's int4 kernel does only the products.\n\n" + _kernels("quantised", file="h100-gemm"),
+        "elements. torch's int4 kernel does only the products.\n\n"
+        + results.kernel_table(_suite("quantised", file="h100-gemm")),
         "Fused GEMMs with one weight": "`linear_rms_norm` takes and returns a residual.\n\n"
-        + _kernels("gemm", file="h100-gemm"),
+        + results.kernel_table(_suite("gemm", file="h100-gemm")),
         "comfy-kitchen": "Its public functions, served by our two backends and by its own, at the shapes of Flux: two\n"
         "images of 4,608 tokens, with 24 heads of 128, in bfloat16. Our `triton` figures for `apply_rope` and its\n"
         "forms are of a tile setting that was slower, and is no longer used.\n\n" + _overheads("h100-comfy"),
@@ -100,7 +108,7 @@ def render() -> str:
         "[Whole models](#whole-models).\n\n" + _overheads("h100-host"),
         "The CPU device": f"{_overheads('cpu')}\n\n{results.kernel_table(_read('cpu')['kernels'])}",
         "Every width": "Each has 128 MiB of input, and is from the same run as [RMSNorm](#rmsnorm).\n\n"
-        f"![Bandwidth against width](bandwidth.svg)\n\n{_kernels('widths')}",
+        f"![Bandwidth against width](bandwidth.svg)\n\n{results.kernel_table(_suite('widths'))}",
     }
     introduction = (
         "# Performance\n\n"
@@ -108,8 +116,9 @@ def render() -> str:
         "compiled to PTX. A norm's *floor* is the time of a plain copy or add of as many bytes, and our *peers* are\n"
         "torch, `torch.compile` and Liger. [Benchmarking](benchmarking.md) gives the method and the commands, and\n"
         "`make performance` writes this page.\n\n"
-        "Each table names its commit. **Those of the norms alone are older than today's kernels**, which differ most\n"
-        "for wide and odd rows in the backward, for LayerNorm's forward, and for few rows.\n"
+        "Each table names its commit. **Those of the norms alone, and of modulation, RoPE, gates and block scales,\n"
+        "are older than today's kernels.** These differ most for wide and odd rows in the backward, for LayerNorm's\n"
+        "forward, and for few rows.\n"
     )
     return introduction + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
 
