@@ -98,6 +98,7 @@ def _widths() -> Iterator[Case]:
         yield Case("rms_norm", (rows, width), bfloat16, _W)
         yield Case("layer_norm", (rows, width), float32, _WB)
     yield Case("rms_norm", (2, 2**20), bfloat16, _W)
+    yield Case("rms_norm", (5, 4097), bfloat16, _W)  # NVIDIA's backward holds ten elements in each work-item
     yield Case("rms_norm", (3001, 40), float16, _W)  # many rows for each work-group of the backward
     yield Case("add_layer_norm", (2, 8192), bfloat16, _WB | {"residual": None, "input_bias": None})
     yield Case("add_layer_norm", (3, 16000), float32, _WB | {"residual": None})

@@ -185,6 +185,12 @@ def _elementwise_config(task: NormTask, limits: Limits, vectors: int, most_lanes
     return _config(task, limits, vectors, _lanes_for(divide_up(count, tiles), limits))
 
 
+def _ragged_vectors(task: NormTask, limits: Limits, whole: list[NormConfig]) -> int:
+    """Ten only where its smaller team lets more rows be in flight, and a second sum does not make it spill."""
+    in_flight = {config.vectors: config.resident * config.rows for config in whole}
+    return 10 if in_flight.get(10, 0) > in_flight.get(8, 0) and _live_words(task, limits) <= 3 else 8
+
+
 def default_config(task: NormTask, limits: Limits) -> NormConfig:
     """Never depends on the row count, so neither do the bits of a row's result."""
     elements, forward = _elements(task, limits), task.stage == "forward"
@@ -195,16 +201,18 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
     if whole := _whole_row_configs(task, limits):
         wanted = 2 if elements >= 8 and (not forward or (task.width <= 4096 and not task.spec.center)) else 4
         if _is_ragged_backward(task, limits):
-            wanted = 8
+            wanted = _ragged_vectors(task, limits, whole)
         elif task.rotation:  # with two vectors, more heads share each read of their token's tables
-            wanted = 2 if task.spec.normalise and 64 < task.widest <= 256 else 1
+            has_much = task.spec.normalise or (task.rotation.matrices and not task.spec.interleaved)
+            wanted = 2 if has_much and 64 < task.widest <= 256 else 1
         elif task.steps == {"modulation"} and limits.kind == "nvidia":
             wanted = 3 if forward else min(divide_up(task.width, 128 * elements), 3)  # two teams to a work-group
 
         def cost(config: NormConfig) -> tuple[bool, bool, bool, int]:
             idle = config.vectors * config.lanes * elements > 1.15 * task.widest
             partial_lines = config.lanes * ACCESS_BYTES < 128 and config.vectors > 1 and not task.rotation
-            return partial_lines, idle, config.lanes > 512, abs(config.vectors - wanted)
+            crowded = config.lanes > 512 and not _is_ragged_backward(task, limits)
+            return partial_lines, idle, crowded, abs(config.vectors - wanted)
 
         return min(whole, key=cost)
     if forward:
