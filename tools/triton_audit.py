@@ -44,7 +44,10 @@ _OTHER_GPUS = {
         ),
     ),
 }
-_WAYS = ("CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT", "NARROW", "NORMALISE", "HALVES", "DENSE_TABLES", "GLU")
+_WAYS = (
+    "CENTER", "LIMIT", "MEASURE", "FROM_OUTPUT", "NARROW", "NORMALISE", "HALVES", "DENSE_TABLES", "WHOLE_MATRICES",
+    "GLU",
+)  # fmt: skip
 _GEMMS = ("rms_norm_linear", "linear_rms_norm")
 Variant = tuple[KernelCall, Layouts]
 

@@ -112,6 +112,11 @@ def _rotary() -> Iterator[Case]:
     yield case((70, 6, 128), bfloat16, _QK, k_heads=4)  # several turns of q's work-groups and k's
     yield case((3, 2, 96), bfloat16, _QK, {"interleaved": True, "weight_offset": 1.0, "out_dtype": float32})
     yield case((3, 1, 256), float16, _QK | {"positions": int32}, {"eps": 0.1}, grads="tables")
+    matrices: _Operands = {"k": None, "cos": float32}
+    yield case((3, 8, 128), bfloat16, matrices, {"norm": None})  # a tile is the heads of one token
+    yield case(
+        (3, 4, 96), float16, matrices | {"positions": int32}, {"norm": None, "rotary_dim": 64, "interleaved": True}
+    )
     yield case((3, 2, 2), float32, _QK, grads="out_k")
     yield case((2, 420, 96), bfloat16, _QK, wide, k_heads=1)
     yield case((2, 420, 96), bfloat16, _QK, wide | Options(inplace=True))

@@ -46,6 +46,7 @@ class Form(NamedTuple):
     ROTARY_DIM: int = 0
     HALVES: bool = False
     MATRICES: bool = False
+    WHOLE_MATRICES: bool = False  # each is read with one access; only where a row is one head
     PER_PAIR: bool = False
     DENSE_TABLES: bool = False
     ONE_TURN: bool = False  # all rows of a tile are rotated alike

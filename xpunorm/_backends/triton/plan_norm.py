@@ -45,6 +45,25 @@ def _is_one_turn(task: NormTask, rows: int) -> bool:
     return _has_direct_tables(task) and all(side.shape[-2] % rows == 0 for side in task.sides)
 
 
+def _shares_turn(task: NormTask) -> bool:
+    """Whether the forward gains by reading its tables once for several rows. Dense ones cost RoPE alone nothing."""
+    return task.rotation is not None and (task.spec.normalise or not task.rotation.dense)
+
+
+def _one_warp_config(task: NormTask) -> NormConfig | None:
+    """For heads of one token. With a norm, that takes 1.005x the floor, and a tile of two warps 1.05x."""
+    columns = next_power_of_two(task.widest)
+    if task.stage == "forward" and _shares_turn(task) and columns <= 512:
+        for tile in (512,) if task.spec.normalise else (1024, 512):
+            if _is_one_turn(task, tile // columns):
+                return NormConfig(tile // columns, columns, 1)
+    return None
+
+
+def _reads_whole_matrices(task: NormTask, limits: Limits) -> bool:
+    return task.rotation is not None and task.rotation.whole and _has_direct_tables(task) and not limits.intel
+
+
 def _stages(task: NormTask, limits: Limits, tile: int, resident: int, reload: int, wanted: int) -> int:
     if limits.kind != "cuda":
         return 1
@@ -97,8 +116,6 @@ def _rotary_config(task: NormTask, limits: Limits, columns: int) -> NormConfig:
     """Of a norm; RoPE alone is elementwise."""
     per_head = _has_direct_tables(task)
     rows = _rows(1024 if per_head or task.stage == "forward" else 2048, columns)
-    if task.stage == "forward" and per_head and columns <= 512 and _is_one_turn(task, 512 // columns):
-        return NormConfig(512 // columns, columns, 1)  # 1.005x the floor, against 1.05x for a tile of two warps
     if task.stage == "forward":  # few warps, so that a thread's loads of the tables overlap
         return NormConfig(rows, columns, _warps(rows * columns, 16 if per_head else 64, limits))
     warps = _warps(rows * columns, 16, limits)
@@ -122,6 +139,8 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
     """Never depends on the row count, so neither do the bits of a row's result."""
     if limits.intel:
         return _intel_config(task, limits, limits.intel, _per_intel_lane(task, limits.intel))
+    if one_warp := _one_warp_config(task):
+        return one_warp
     if not task.spec.normalise:
         return _elementwise_config(task, limits, 1024, 8)
     padded = next_power_of_two(task.widest)
@@ -164,9 +183,10 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
         most = _per_intel_lane(task, core)  # a call with few steps may have room for twice that
         shapes = itertools.product((most, max(1, most // 2), most * 2), (2, 4, 8))
         return [_intel_config(task, limits, core, *shape) for shape in shapes]
-    if not task.spec.normalise:
-        return [_elementwise_config(task, limits, *shape) for shape in itertools.product((1024, 2048, 4096), (8, 16))]
     found, padded = [default_config(task, limits)], next_power_of_two(task.widest)
+    if not task.spec.normalise:
+        found += [_elementwise_config(task, limits, *shape) for shape in itertools.product((1024, 2048, 4096), (8, 16))]
+        return list(dict.fromkeys(found))
     if task.stage == "forward":
         for tile, per_thread in itertools.product((1024, 2048, 4096), (16, 32, 64)):
             columns = padded if padded <= 32768 else tile * 4
@@ -193,8 +213,9 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
     )
     if task.stage == "forward":
         form = Form(config.rows, config.columns, RELOAD=bool(config.reload), NATIVE_FP8=limits.native_fp8)
-        one_turn = task.spec.normalise and not config.reload and _is_one_turn(task, config.rows)
-        return norm_calls.forward(task, form._replace(ONE_TURN=one_turn), config.warps)
+        one_turn = _shares_turn(task) and not config.reload and _is_one_turn(task, config.rows)
+        form = form._replace(ONE_TURN=one_turn, WHOLE_MATRICES=_reads_whole_matrices(task, limits))
+        return norm_calls.forward(task, form, config.warps)
     direct = config.stages > 1 and _has_direct_tables(task)
     form = Form(config.rows, config.columns, config.stages, bool(config.reload), DIRECT_TABLES=direct)
     return norm_calls.backward(task, form, config.warps, limits.compute_units * config.resident, limits)

@@ -15,13 +15,18 @@ Tables = namedtuple(
 
 
 @triton.jit
+def _table_starts(base, strides, table, position, place, ALIGN: tl.constexpr):
+    if position is None:
+        return starts(base, strides, place, ALIGN)
+    else:
+        return base + position * (table[3] // ALIGN) * ALIGN
+
+
+@triton.jit
 def _coefficients(base, strides, table, position, place, usable, start, F, BLOCK: tl.constexpr):
     """One table's values for the first members and for the second."""
     ALIGN: tl.constexpr = F.ALIGN if F.DENSE_TABLES else 1
-    if position is None:
-        row_starts = starts(base, strides, place, ALIGN)
-    else:
-        row_starts = base + position * (table[3] // ALIGN) * ALIGN
+    row_starts = _table_starts(base, strides, table, position, place, ALIGN)
     if F.DENSE_TABLES and not F.HALVES:
         columns = start + tl.arange(0, BLOCK)[None, :]
         within = columns if F.WIDTH == F.HEAD_DIM else columns % F.HEAD_DIM
@@ -45,12 +50,19 @@ def _coefficients(base, strides, table, position, place, usable, start, F, BLOCK
 
 @triton.jit
 def _turn_at(tables, position, place, usable, start, F, BLOCK: tl.constexpr):
-    cos_a, cos_b = _coefficients(
-        tables.cos, tables.cos_strides, tables.cos_table, position, place, usable, start, F, BLOCK
-    )
-    sin_a, sin_b = _coefficients(
-        tables.sin, tables.sin_strides, tables.sin_table, position, place, usable, start, F, BLOCK
-    )
+    if F.WHOLE_MATRICES:
+        entries = 2 * start + tl.arange(0, 2 * BLOCK)[None, :]
+        pointers = _table_starts(tables.cos, tables.cos_strides, tables.cos_table, position, place, 4) + entries
+        left, right = members(read(pointers, usable & (entries < 2 * F.ROTARY_DIM), F.REAL))
+        cos_a, sin_b = members(left)
+        sin_a, cos_b = members(right)
+    else:
+        cos_a, cos_b = _coefficients(
+            tables.cos, tables.cos_strides, tables.cos_table, position, place, usable, start, F, BLOCK
+        )
+        sin_a, sin_b = _coefficients(
+            tables.sin, tables.sin_strides, tables.sin_table, position, place, usable, start, F, BLOCK
+        )
     return cos_a, cos_b, sin_a, sin_b
 
 
