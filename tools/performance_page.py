@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+import matplotlib
+
 from xpunorm._bench import plot, results
 from xpunorm._bench.suites import SUITES
 from xpunorm._bench.workload import Workload
@@ -124,6 +126,7 @@ def render() -> str:
 
 
 if __name__ == "__main__":
+    matplotlib.rcParams["svg.hashsalt"] = "xpunorm"  # or each drawing of the same figures would have new ids
     PAGE.write_text(render())
     plot.draw(_suite("widths"), _read("h100")["device"], PAGE.with_name("bandwidth.svg"))
     models = _read("h100-model")
