@@ -203,8 +203,7 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
         if _is_ragged_backward(task, limits):
             wanted = _ragged_vectors(task, limits, whole)
         elif task.rotation:  # with two vectors, more heads share each read of their token's tables
-            has_much = task.spec.normalise or (task.rotation.matrices and not task.spec.interleaved)
-            wanted = 2 if has_much and 64 < task.widest <= 256 else 1
+            wanted = 2 if task.spec.normalise and 64 < task.widest <= 256 else 1
         elif task.steps == {"modulation"} and limits.kind == "nvidia":
             wanted = 3 if forward else min(divide_up(task.width, 128 * elements), 3)  # two teams to a work-group
 

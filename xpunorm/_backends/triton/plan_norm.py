@@ -53,11 +53,8 @@ def _shares_turn(task: NormTask) -> bool:
 def _one_warp_config(task: NormTask) -> NormConfig | None:
     """For heads of one token. With a norm, that takes 1.005x the floor, and a tile of two warps 1.05x."""
     columns = next_power_of_two(task.widest)
-    if task.stage == "forward" and _shares_turn(task) and columns <= 512:
-        for tile in (512,) if task.spec.normalise else (1024, 512):
-            if _is_one_turn(task, tile // columns):
-                return NormConfig(tile // columns, columns, 1)
-    return None
+    fits = task.stage == "forward" and _shares_turn(task) and columns <= 512 and _is_one_turn(task, 512 // columns)
+    return NormConfig(512 // columns, columns, 1) if fits else None
 
 
 def _reads_whole_matrices(task: NormTask, limits: Limits) -> bool:
