@@ -202,6 +202,25 @@ def test_the_shipped_tables_read():
     assert checked and checked == [(each.key, each.config, each.fuse) for each in tuning.shipped_entries()]
 
 
+@pytest.mark.parametrize("name", ["sycl", "triton"])
+def test_no_shipped_entry_adds_a_pass_over_the_rows(name):
+    """An entry outlives the kernels that it was measured on, and would hide a later one that holds a wider row."""
+    backend = selection.BACKENDS[name]
+    limits = H100 if name == "sycl" else pytest.importorskip("tools.triton_audit").limits_of("sm_90")
+    entries = [each for each in tuning.shipped_entries() if (each.key.backend, each.key.stage) == (name, "backward")]
+    assert entries
+    slower = []
+    for entry in (each for each in entries if not each.key.steps):
+        key = entry.key
+        operands = dict.fromkeys(["weight"] + ["bias"] * ("layer" in key.op) + ["residual"] * ("add" in key.op))
+        operands |= {"gate": None} if "gated" in key.op else {}
+        case = testing.Case(key.op, (2, key.width), getattr(torch, key.dtype), operands)
+        task = arrange(problems.problems_of([case])[-1])
+        if len(backend.plan(task, limits, entry.config).calls) > len(backend.plan(task, limits).calls):
+            slower.append(entry.key)
+    assert not slower
+
+
 def fastest(monkeypatch, *words):
     """Every variant still runs, and those whose names hold one of these words are given the best time."""
     measure = timing.device_rounds
