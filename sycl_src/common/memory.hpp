@@ -117,8 +117,11 @@ XPUNORM_INLINE void store_quantised(Type type, void* base, int64_t index, const 
 using Column = std::conditional_t<kSubGroup == 32, int64_t, int>;
 
 // Elements of one type, counted from `start`. An absent operand has a null base and is never read.
-template <class Real, int N>
+// Columns that are not a constant apart gain nothing by one address, and would each keep a pointer in
+// registers.
+template <class Real, int N, bool kEvenlySpaced = true>
 struct Operand {
+  static constexpr bool kOneAddress = kSubGroup == 32 && kEvenlySpaced;
   Type type;
   void* base;
   int64_t start;
@@ -134,11 +137,11 @@ struct Operand {
     if (*this) prefetch(global<char>(from()) + index(column) * size_of(type));
   }
 
-  // On NVIDIA, `start` is added to the address first, for the reason given at `Column`.
+  // For that one address, `start` is added first.
   XPUNORM_INLINE void* from() const {
-    return kSubGroup == 32 ? static_cast<char*>(base) + start * size_of(type) : base;
+    return kOneAddress ? static_cast<char*>(base) + start * size_of(type) : base;
   }
-  XPUNORM_INLINE int64_t index(Column column) const { return kSubGroup == 32 ? column : start + column; }
+  XPUNORM_INLINE int64_t index(Column column) const { return kOneAddress ? column : start + column; }
 };
 
 }  // namespace xpunorm
