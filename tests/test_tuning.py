@@ -1,6 +1,8 @@
 """Tuning files, and `xpunorm tune`."""
 
+import itertools
 import json
+import math
 import multiprocessing
 import random
 from dataclasses import replace
@@ -17,10 +19,12 @@ from xpunorm._backends.sycl import backend as sycl
 from xpunorm._backends.sycl import plan_gemm, plan_norm
 from xpunorm._backends.tuned import arrange
 from xpunorm._bench import timing
+from xpunorm._bench.workload import Workload
 from xpunorm._cli.main import main
 from xpunorm._core.errors import OverKernelLimit, Unsupported
 from xpunorm._runtime import selection
 from xpunorm._tables import files, tuning
+from xpunorm._tuner import tuner
 
 SAMPLE = Path(__file__).parent / "data" / "tuning_v1.json"
 NORM = {"backend": "sycl", "op": "rms_norm", "stage": "forward", "dtype": "float32", "width": 64}
@@ -224,6 +228,7 @@ def test_no_shipped_entry_adds_a_pass_over_the_rows(name):
 def fastest(monkeypatch, *words):
     """Every variant still runs, and those whose names hold one of these words are given the best time."""
     measure = timing.device_rounds
+    monkeypatch.setattr(tuner, "_LONG_SECONDS", math.inf)
     monkeypatch.setattr(
         timing,
         "device_rounds",
@@ -242,6 +247,25 @@ def test_tune_takes_no_noise_for_a_gain(sycl_cpu, fresh_plans, tmp_path, monkeyp
     for _ in range(10):
         assert main([*command, "--output", str(tmp_path / "t.json")]) == 0
     assert not tuning.read(tmp_path / "t.json")
+
+
+@pytest.mark.parametrize("seconds", [1e-5, 1.0])
+def test_tune_gives_rounds_to_few_configurations_of_a_long_call(sycl_cpu, fresh_plans, tmp_path, monkeypatch, seconds):
+    calls, in_rounds = itertools.count(), []
+
+    def rounds(variants, _):
+        in_rounds.append(list(variants))
+        return {name: [2.0 - at / 100] * 7 for at, name in enumerate(variants)}
+
+    monkeypatch.setattr(timing, "timed", lambda *_: (None, seconds * (2 - next(calls) / 1000)))  # the last is fastest
+    monkeypatch.setattr(timing, "device_rounds", rounds)
+    work = Workload("rms_norm", "backward", "bfloat16", 8, 64)
+    tuning.merge(path := tmp_path / "t.json", [])
+    job = tuner.Job(work, torch.device("cpu"), "sycl", (), path)
+    every, outcome = list(tuner._field(job).settings), tuner.tune(job)
+    assert len(every) > 4 and sorted(outcome.times) == sorted(every) and next(iter(outcome.times)) == every[0]
+    assert in_rounds[0] == (every if seconds < 1 else [every[0], *every[-3:]])
+    assert tuner._name(outcome.config) == every[-1]
 
 
 def test_tune_keeps_what_is_there_and_tries_the_users_candidates(sycl_cpu, fresh_plans, tmp_path, capsys, monkeypatch):

@@ -22,6 +22,8 @@ from .._tables.files import FileError
 
 # Of the workload's results.
 _ORDER = ("out", "out0", "out1", "out2", "out_k", "row_scale", "amax", "residual_out")
+# Rounds of a call this long take minutes over all configurations, and a single call already ranks them well.
+_LONG_SECONDS, _FINALISTS = 0.002, 3
 
 
 class Candidate(NamedTuple):
@@ -139,6 +141,13 @@ def warm(job: Job) -> None:
     _field(job)
 
 
+def _outclassed(field: _Field, device: torch.device) -> dict[str, float]:
+    """The microseconds of each configuration that is not worth timing in rounds."""
+    seconds = {name: min(timing.timed(field.variants[name][0], device)[1] for _ in range(2)) for name in field.settings}
+    kept = {*sorted(seconds, key=seconds.__getitem__)[:_FINALISTS], field.standing, next(iter(seconds))}
+    return {name: round(time * 1e6, 2) for name, time in seconds.items() if time > _LONG_SECONDS and name not in kept}
+
+
 def tune(job: Job) -> Outcome:
     def winner(standing: str, names: Iterable[str]) -> str:
         best = min(names, key=times.__getitem__)
@@ -149,8 +158,11 @@ def tune(job: Job) -> Outcome:
         return best if timing.beats(again[best], again[standing]) else standing
 
     with timing.side_stream(job.device):
-        key, variants, settings, standing, fused = _field(job)
-        times = timing.medians(rounds := timing.device_rounds(variants, job.device))
-        best = winner(standing if standing in settings else next(iter(settings)), settings)
+        key, variants, settings, standing, fused = field = _field(job)
+        outclassed = _outclassed(field, job.device)
+        rounds = timing.device_rounds({name: variants[name] for name in variants if name not in outclassed}, job.device)
+        times = timing.medians(rounds) | outclassed
+        contenders = [name for name in settings if name in rounds]
+        best = winner(standing if standing in settings else contenders[0], contenders)
         fuse = winner(best if fused else "split", (best, "split")) == best if job.work.is_gemm else None
     return Outcome(key, settings[best], fuse, times, changes=(best, bool(fuse)) != (standing, fused))
