@@ -7,7 +7,6 @@ import matplotlib
 
 from xpunorm._bench import plot, results
 from xpunorm._bench.suites import SUITES
-from xpunorm._bench.workload import Workload
 from xpunorm._tables.formats import KernelResult, ResultsFile
 
 from . import model_summary
@@ -30,22 +29,10 @@ def _source(name: str) -> str:
     return f"{document['device']}; {versions}; commit {document['commit']}; {document['date']}; {link}."
 
 
-def _recorded(file: str) -> dict[Workload, KernelResult]:
-    return {results.workload_of(record): record for record in _read(file)["kernels"]}
-
-
 def _suite(*names: str, file: str = "h100") -> list[KernelResult]:
     """Fails if the file lacks one of their workloads."""
-    found = _recorded(file)
+    found = {results.workload_of(record): record for record in _read(file)["kernels"]}
     return [found[work] for name in names for work in SUITES[name]]
-
-
-def _table_with_gaps(*names: str) -> str:
-    """It names the workloads that the file lacks."""
-    found, works = _recorded("h100"), [work for name in names for work in SUITES[name]]
-    table = results.kernel_table([found[work] for work in works if work in found])
-    absent = "; ".join(str(work) for work in works if work not in found)
-    return f"{table}\n\nNot recorded: {absent}." if absent else table
 
 
 def _span(ratios: Iterable[float]) -> str:
@@ -89,7 +76,9 @@ def render() -> str:
         f"and by * where a peer is more than 3% faster. Shapes are rows x width.\n\n{_source('h100')}\n\n"
         + results.kernel_table(_suite("rms")),
         "The other norms": results.kernel_table([record for record in _suite("family") if record["op"] != "rms_norm"]),
-        "Odd and very wide rows, views, few rows, and many": _table_with_gaps("awkward", "few-rows", "scaling"),
+        "Odd and very wide rows, views, few rows, and many": results.kernel_table(
+            _suite("awkward", "few-rows", "scaling")
+        ),
         "Modulation, RoPE, gates and block scales": f"{_source('h100-steps')}\n\n"
         + results.kernel_table(_read("h100-steps")["kernels"]),
         "Decoding": f"{_source('h100-gemm')}\n\n"
@@ -104,10 +93,8 @@ def render() -> str:
         "Fused GEMMs with one weight": "`linear_rms_norm` takes and returns a residual.\n\n"
         + results.kernel_table(_suite("gemm", file="h100-gemm")),
         "comfy-kitchen": "Its public functions, served by our two backends and by its own, at the shapes of Flux: two\n"
-        "images of 4,608 tokens, with 24 heads of 128, in bfloat16. Our `triton` figures for `apply_rope` and its\n"
-        "forms are of a tile setting that was slower, and is no longer used.\n\n" + _overheads("h100-comfy"),
-        "Host time and memory": "The compile caches were not empty here, so for a cold first call see\n"
-        "[Whole models](#whole-models).\n\n" + _overheads("h100-host"),
+        "images of 4,608 tokens, with 24 heads of 128, in bfloat16.\n\n" + _overheads("h100-comfy"),
+        "Host time and memory": _overheads("h100-host"),
         "The CPU device": f"{_overheads('cpu')}\n\n{results.kernel_table(_read('cpu')['kernels'])}",
         "Every width": "Each has 128 MiB of input, and is from the same run as [RMSNorm](#rmsnorm).\n\n"
         f"![Bandwidth against width](bandwidth.svg)\n\n{results.kernel_table(_suite('widths'))}",
@@ -118,9 +105,8 @@ def render() -> str:
         "compiled to PTX. A norm's *floor* is the time of a plain copy or add of as many bytes, and our *peers* are\n"
         "torch, `torch.compile` and Liger. [Benchmarking](benchmarking.md) gives the method and the commands, and\n"
         "`make performance` writes this page.\n\n"
-        "Each table names its commit. **Those of the norms alone, and of modulation, RoPE, gates and block scales,\n"
-        "are older than today's kernels.** These differ most for wide and odd rows in the backward, for LayerNorm's\n"
-        "forward, and for few rows.\n"
+        "Each table names its commit. On `sycl`, the backward at width 32768 and `qk_norm_rope` were changed after\n"
+        "it, and have not been recorded again.\n"
     )
     return introduction + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
 
