@@ -53,6 +53,5 @@ def test_the_steps_of_real_models_spill_no_registers(assemble):
         incoming = workload.incoming_gradients(work, data) if work.stage == "backward" else []
         with observe.recording() as recorded:
             workload.timed_part(work, workload.ours(work, backend="torch"), data, incoming)()
-        assert ", 0 bytes spill stores" in assemble(sycl.BACKEND.plan(arrange(recorded[-1].problem), H100).calls[0]), (
-            work
-        )
+        call = sycl.BACKEND.plan(arrange(recorded[-1].problem), H100).calls[0]
+        assert ", 0 bytes spill stores" in assemble(call), work

@@ -22,7 +22,7 @@ from .._tables.files import FileError
 
 # Of the workload's results.
 _ORDER = ("out", "out0", "out1", "out2", "out_k", "row_scale", "amax", "residual_out")
-# Rounds of a call this long take minutes over all configurations, and a single call already ranks them well.
+# Rounds of a call this long take minutes over all configurations, and two calls of each already rank them.
 _LONG_SECONDS, _FINALISTS = 0.002, 3
 
 

@@ -186,7 +186,10 @@ def _elementwise_config(task: NormTask, limits: Limits, vectors: int, most_lanes
 
 
 def _ragged_vectors(task: NormTask, limits: Limits, whole: list[NormConfig]) -> int:
-    """Ten only where its smaller team lets more rows be in flight, and a second sum does not make it spill."""
+    """Ten where its smaller team lets more rows be in flight, unless a second sum would make it spill.
+
+    Just over width 8192 nothing else holds a row, so ten is taken whatever this says, and does spill.
+    """
     in_flight = {config.vectors: config.resident * config.rows for config in whole}
     return 10 if in_flight.get(10, 0) > in_flight.get(8, 0) and _live_words(task, limits) <= 3 else 8
 
