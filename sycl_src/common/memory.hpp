@@ -117,11 +117,9 @@ XPUNORM_INLINE void store_quantised(Type type, void* base, int64_t index, const 
 using Column = std::conditional_t<kSubGroup == 32, int64_t, int>;
 
 // Elements of one type, counted from `start`. An absent operand has a null base and is never read.
-// Columns that are not a constant apart gain nothing by one address, and would each keep a pointer in
-// registers.
-template <class Real, int N, bool kEvenlySpaced = true>
+template <class Real, int N, bool kWantsOneAddress = true>
 struct Operand {
-  static constexpr bool kOneAddress = kSubGroup == 32 && kEvenlySpaced;
+  static constexpr bool kOneAddress = kSubGroup == 32 && kWantsOneAddress;
   Type type;
   void* base;
   int64_t start;
@@ -137,7 +135,7 @@ struct Operand {
     if (*this) prefetch(global<char>(from()) + index(column) * size_of(type));
   }
 
-  // For that one address, `start` is added first.
+  // For the one address that `Column` speaks of, `start` is added first.
   XPUNORM_INLINE void* from() const {
     return kOneAddress ? static_cast<char*>(base) + start * size_of(type) : base;
   }

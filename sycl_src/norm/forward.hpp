@@ -54,7 +54,9 @@ template <class Real, int E, int V, Family F>
 XPUNORM_INLINE void forward(const ForwardArgs& args, const RotationArgs& tables = {},
                             uint32_t id = group_id()) {
   using Values = Pack<Real, E>;
-  using Tensor = OperandOf<F, Real, E>;
+  // On an H100, this makes RoPE 8% faster with two vectors, and 4% slower with one.
+  constexpr bool kOneRotaryAddress = V > 1;
+  using Tensor = OperandOf<F, Real, E, kOneRotaryAddress>;
   using has = Has<F>;
   using Act = Gate<Real, E, has::kGelu>;
   // The planner picks these for quantised outputs, and leaving it out keeps the other images small.
@@ -104,7 +106,7 @@ XPUNORM_INLINE void forward(const ForwardArgs& args, const RotationArgs& tables 
   const auto source = make_row<V>(columns, read_source);
   const auto turn_at = [&](int, Column column) XPUNORM_LAMBDA {
     if constexpr (has::kRotation)
-      return Rotation<Real, E>(tables, place)[column];
+      return Rotation<Real, E, kOneRotaryAddress>(tables, place)[column];
     else
       return 0;
   };

@@ -40,11 +40,8 @@ XPUNORM_INLINE Pack<Real, 2 * Run> joined(const Pack<Real, Run>& first, const Pa
   return generate<2 * Run>([&](int i) { return i < Run ? first[i % Run] : second[i % Run]; });
 }
 
-template <class Real, int N>
-using RunOperand = Operand<Real, N, false>;
-
-// As `Operand`.
-template <class Real, int N>
+// As `Operand`. Runs are not a constant apart, so with `kOneAddress` each keeps a pointer in registers.
+template <class Real, int N, bool kOneAddress>
 struct PairedOperand {
   static constexpr int kRun = N / 2;
   Type type;
@@ -52,7 +49,7 @@ struct PairedOperand {
   int64_t start;
 
   XPUNORM_INLINE explicit operator bool() const { return type != Type::absent; }
-  XPUNORM_INLINE RunOperand<Real, kRun> plain() const { return {type, base, start}; }
+  XPUNORM_INLINE Operand<Real, kRun, kOneAddress> plain() const { return {type, base, start}; }
   XPUNORM_INLINE Pack<Real, N> operator[](int column) const {
     const Runs<N> runs(column);
     return joined(plain()[runs.in_row(runs.first)], plain()[runs.in_row(runs.second)]);
@@ -94,7 +91,7 @@ struct Turn {
 };
 
 // The tables of one row.
-template <class Real, int N>
+template <class Real, int N, bool kOneAddress = false>
 class Rotation {
   using Values = Pack<Real, N>;
   static constexpr int kRun = N / 2;
@@ -115,8 +112,8 @@ class Rotation {
   }
 
   // A value for each element of the runs that start at `first` and `second`.
-  static XPUNORM_INLINE Values read(const RunOperand<Real, kRun>& values, const Table& table, int first,
-                                    int second) {
+  static XPUNORM_INLINE Values read(const Operand<Real, kRun, kOneAddress>& values, const Table& table,
+                                    int first, int second) {
     if (option::dense_tables()) {
       const auto one = values[first];
       return joined(one, option::per_pair() ? one : values[second]);
@@ -154,7 +151,7 @@ class Rotation {
       const int first = turn.rotated[0] ? runs.first : 0, second = turn.rotated[1] ? runs.second : 0;
       const int64_t cos_start = cos_start_ + runs.head * args_.cos_strides.group;
       if (option::whole_matrices()) {
-        const RunOperand<Real, 4> table{type::cos(), args_.cos, cos_start};
+        const Operand<Real, 4, kOneAddress> table{type::cos(), args_.cos, cos_start};
         const auto matrices = generate<kRun>([&](int j) { return table[4 * pair(j, first, second)]; });
         const auto entry = [&](int at) XPUNORM_LAMBDA {
           return generate<kRun>([&](int j) { return matrices[j][at]; });

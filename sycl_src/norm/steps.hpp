@@ -17,8 +17,9 @@ struct Has {
   static XPUNORM_INLINE bool statistics() { return kAll || (kRotation && !option::bare()); }
 };
 
-template <Family F, class Real, int E>
-using OperandOf = std::conditional_t<F == Family::rotary, PairedOperand<Real, E>, Operand<Real, E>>;
+template <Family F, class Real, int E, bool kOneRotaryAddress = false>
+using OperandOf =
+    std::conditional_t<F == Family::rotary, PairedOperand<Real, E, kOneRotaryAddress>, Operand<Real, E>>;
 
 XPUNORM_INLINE Type only_if(bool has, Type type) { return has ? type : Type::absent; }
 
