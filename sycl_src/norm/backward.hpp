@@ -34,7 +34,9 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
   const uint32_t tiles = has::statistics() && phase == Phase::whole ? 1 : args.tiles;
   const uint32_t groups = option::grouped() ? args.space.groups : 1;
   // Tiles vary fastest, then groups, so that neighbouring work-groups read neighbouring memory.
-  const int tile = id % tiles, group = id / tiles % groups, block = id / tiles / groups;
+  // NVIDIA's assembler keeps a register for a remainder by 1, which a 64-bit column needs.
+  const int tile = id % tiles, group = Columns<E>::kWide && !option::grouped() ? 0 : id / tiles % groups;
+  const int block = id / tiles / groups;
   const Columns<E> columns(tile * team.lanes * E * V, team.lane, team.lanes, width);
 
   const Tensor weight{only_if(has::kWeight, type::weight()), args.weight, group * width};

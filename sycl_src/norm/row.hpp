@@ -39,7 +39,11 @@ struct Place {
 // neighbouring memory. Past the end a lane rereads the last vector, which needs no branch.
 template <int E>
 struct Columns {
-  int first, step, width;
+  // With a 32-bit `first`, NVIDIA's assembler issues some loads of a modulated backward late, which costs a
+  // tenth of its time. Smaller vectors lose by a wide one.
+  static constexpr bool kWide = E >= 8 && sizeof(Column) > sizeof(int);
+  std::conditional_t<kWide, Column, int> first;
+  int step, width;
 
   XPUNORM_INLINE Columns(int start, int lane, int lanes, int width)
       : first(start + lane * E), step(lanes * E), width(width) {}
