@@ -110,12 +110,14 @@ def test_a_result_owns_storage_that_can_be_resized(sycl_cpu, unwatched):
         assert X.rms_norm(torch.ones(2, D), (D,)).is_inference()
 
 
-def test_the_guards_hold_on_a_shortcut(sycl_cpu, unwatched):
-    x, w = torch.randn(4, D), torch.randn(D)
+@pytest.mark.parametrize("kind", [torch.as_tensor, partial(torch.nn.Parameter, requires_grad=False)])
+def test_the_guards_hold_on_a_shortcut(sycl_cpu, unwatched, kind):
+    """The executor keeps each type's methods apart."""
+    x, w = kind(torch.randn(4, D)), kind(torch.randn(D))
     call, wanted = partial(X.rms_norm, x, (D,), w), F.rms_norm(x, (D,), w)
     unwatched()
     assert torch.equal(call(), call())
-    torch.testing.assert_close(X.rms_norm(x, (D,), w._neg_view()), -wanted)
+    torch.testing.assert_close(X.rms_norm(x, (D,), kind(w._neg_view())), -wanted)
     torch.testing.assert_close(X.rms_norm(torch._efficientzerotensor(4, D), (D,), w), torch.zeros(4, D))
     assert X.rms_norm(x.to("meta"), (D,), w.to("meta")).is_meta
     with pytest.raises((RuntimeError, NotImplementedError), match=r"sparse|strided"):

@@ -50,13 +50,40 @@ Object call(PyObject* function, const Arguments&... arguments) {
   return Object::own(PyObject_CallFunctionObjArgs(function, static_cast<PyObject*>(arguments)..., nullptr));
 }
 
-inline Object call_method(PyObject* object, PyObject* name) {
-  return Object::own(PyObject_CallMethodObjArgs(object, name, nullptr));
-}
-
 inline Object attribute(PyObject* object, PyObject* name) {
   return Object::own(PyObject_GetAttr(object, name));
 }
+
+// A method without arguments. Looking it up and calling it through Python takes as long as its work, so
+// where it is written in C, its function is kept for the first few types that it is called on.
+class Method {
+  struct Known {
+    PyObject* type;  // never released, so that no other type gets its address
+    PyCFunction function;
+  };
+  static constexpr int kMaxTypes = 4;
+  Known known_[kMaxTypes] = {};
+  int count_ = 0;  // under the GIL
+  PyObject* name_;
+
+ public:
+  Method(PyObject* name = nullptr) : name_(name) {}
+
+  Object operator()(PyObject* object) {
+    PyObject* const type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+    for (int at = 0; at < count_; ++at) {
+      if (known_[at].type == type) return Object::own(known_[at].function(object, nullptr));
+    }
+    // The type's own, since what one object holds under that name says nothing of the others.
+    const Object method = attribute(type, name_);
+    if (!Py_IS_TYPE(method, &PyMethodDescr_Type)) return call(method, object);
+    const Object bound = Object::own(PyObject_CallMethod(method, "__get__", "O", object));
+    if (count_ < kMaxTypes && PyCFunction_GetFlags(bound) == METH_NOARGS) {
+      known_[count_++] = {Py_NewRef(type), PyCFunction_GetFunction(bound)};
+    }
+    return call(bound);
+  }
+};
 
 inline int checked(int status) { return status < 0 ? throw Raised{} : status; }
 inline bool is_true(PyObject* object) { return checked(PyObject_IsTrue(object)); }

@@ -22,20 +22,20 @@ struct DlExchange {
 };
 
 struct Names {
-  PyObject *shape, *stride, *device, *dtype, *data_ptr, *storage_offset, *untyped_storage, *nbytes, *is_neg,
-      *requires_grad;
+  PyObject *shape, *device, *dtype, *requires_grad;
+  Method stride, data_ptr, storage_offset, untyped_storage, nbytes, is_neg;
 };
 
 inline Names intern_names() {
   const auto name = [](const char* text) { return Object::own(PyUnicode_InternFromString(text)).release(); };
-  return {name("shape"),    name("stride"),         name("device"),          name("dtype"),
-          name("data_ptr"), name("storage_offset"), name("untyped_storage"), name("nbytes"),
-          name("is_neg"),   name("requires_grad")};
+  return {name("shape"),  name("device"),   name("dtype"),          name("requires_grad"),
+          name("stride"), name("data_ptr"), name("storage_offset"), name("untyped_storage"),
+          name("nbytes"), name("is_neg")};
 }
 
 inline Names names;
 
-inline int64_t address_of(PyObject* tensor) { return to_address(call_method(tensor, names.data_ptr)); }
+inline int64_t address_of(PyObject* tensor) { return to_address(names.data_ptr(tensor)); }
 
 struct Device {
   Object object;
@@ -78,7 +78,7 @@ struct Operand {
     if (length(shape) != rank) return false;
     if (!checked(PyObject_RichCompareBool(attribute(tensor, names.device), device.object, Py_EQ)))
       return false;
-    const Object steps = call_method(tensor, names.stride);
+    const Object steps = names.stride(tensor);
     for (int dim = 0; dim < rank; ++dim) {
       sizes[dim] = to_integer(item(shape, dim)), strides[dim] = to_integer(item(steps, dim));
     }
@@ -90,12 +90,12 @@ struct Operand {
   bool has_memory(PyObject* tensor, const int64_t* registers) const {
     const int64_t *const address = registers + first_register, *const sizes = address + 1,
                          *const strides = sizes + rank;
-    if (is_true(call_method(tensor, names.is_neg))) return false;
+    if (is_true(names.is_neg(tensor))) return false;
     if (std::count(sizes, strides, 0)) return true;
-    const int64_t offset = to_integer(call_method(tensor, names.storage_offset));
+    const int64_t offset = to_integer(names.storage_offset(tensor));
     __int128 end = offset + 1;
     for (int dim = 0; dim < rank; ++dim) end += __int128(sizes[dim] - 1) * strides[dim];
-    const int64_t held = to_integer(call_method(call_method(tensor, names.untyped_storage), names.nbytes));
+    const int64_t held = to_integer(names.nbytes(names.untyped_storage(tensor)));
     return *address != offset * element_bytes && end * element_bytes <= held;
   }
 };
