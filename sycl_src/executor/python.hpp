@@ -66,22 +66,32 @@ class Method {
   int count_ = 0;  // under the GIL
   PyObject* name_;
 
+  // Null where the method must be called through Python.
+  PyCFunction function_for(PyObject* object) {
+    PyObject* const type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+    for (int at = 0; at < count_; ++at) {
+      if (known_[at].type == type) return known_[at].function;
+    }
+    if (count_ == kMaxTypes) return nullptr;
+    // The type's own, since what one object holds under that name says nothing of the others.
+    const Object method = attribute(type, name_);
+    PyCFunction function = nullptr;
+    if (Py_IS_TYPE(method, &PyMethodDescr_Type)) {
+      const Object bound = Object::own(PyObject_CallMethod(method, "__get__", "O", object));
+      if (PyCFunction_GetFlags(bound) == METH_NOARGS) function = PyCFunction_GetFunction(bound);
+    }
+    // Another thread may have taken the last place during those calls.
+    if (count_ < kMaxTypes) known_[count_++] = {Py_NewRef(type), function};
+    return function;
+  }
+
  public:
   Method(PyObject* name = nullptr) : name_(name) {}
 
   Object operator()(PyObject* object) {
-    PyObject* const type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-    for (int at = 0; at < count_; ++at) {
-      if (known_[at].type == type) return Object::own(known_[at].function(object, nullptr));
-    }
-    // The type's own, since what one object holds under that name says nothing of the others.
-    const Object method = attribute(type, name_);
-    if (!Py_IS_TYPE(method, &PyMethodDescr_Type)) return call(method, object);
-    const Object bound = Object::own(PyObject_CallMethod(method, "__get__", "O", object));
-    if (count_ < kMaxTypes && PyCFunction_GetFlags(bound) == METH_NOARGS) {
-      known_[count_++] = {Py_NewRef(type), PyCFunction_GetFunction(bound)};
-    }
-    return call(bound);
+    const PyCFunction function = function_for(object);
+    return Object::own(function ? function(object, nullptr)
+                                : PyObject_CallMethodObjArgs(object, name_, nullptr));
   }
 };
 
