@@ -1,10 +1,14 @@
-"""The scripts behind `make setup`, `make matrix` and `make driver`."""
+"""The scripts behind `make setup`, `make matrix`, `make driver` and `make sanitize`."""
 
+import re
 import sys
+from dataclasses import replace
 
 import pytest
+import torch
 
-from tools import debian, driver, outcomes, setup_env
+from tools import debian, driver, outcomes, problems, sanitize, setup_env
+from xpunorm import testing
 from xpunorm._build.toolchain import BuildError
 
 ARC_B580, METEOR_LAKE, UHD_770, RADEON, GEFORCE = "8086:E20B", "8086:7D55", "8086:A780", "1002:164E", "10DE:2684"
@@ -93,3 +97,12 @@ def test_the_driver_check_is_skipped_where_there_is_no_driver(monkeypatch, capsy
     monkeypatch.setattr(driver, "unsupported_host", lambda: None)
     monkeypatch.setattr(sys, "argv", ["driver", *arguments])
     assert driver.main() == status and capsys.readouterr().out == "driver skipped: this is not Debian\n"
+
+
+def test_the_sanitizer_keeps_every_product_away_from_cublas():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for case in testing.cases():
+            if case.outputs and case.layout != "far":
+                problems.call(replace(case, options=case.options | {"fuse": False}), "torch", torch.device("cpu"))
+    products = {event.name for event in profile.events() if re.fullmatch(r"aten::\w*(mm|mv|dot)_?", event.name)}
+    assert products == {f"aten::{name}" for name in sanitize.PRODUCTS}

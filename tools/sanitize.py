@@ -25,6 +25,7 @@ _OUR_KERNELS = (
     "scale_weight",
     "dequantise",
 )
+PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm")  # every op through which a case reaches cuBLAS
 
 
 def _multiply_on_the_host() -> torch.library.Library:
@@ -32,12 +33,12 @@ def _multiply_on_the_host() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
 
     def on_host(name: str, *tensors: torch.Tensor, **scalars: float) -> torch.Tensor:
-        product: torch.Tensor = getattr(torch, name)(*(tensor.cpu().double() for tensor in tensors), **scalars)
-        return product.to(tensors[-1].device, tensors[-1].dtype)
+        product: torch.Tensor = getattr(torch.Tensor, name)(*(each.cpu().double() for each in tensors), **scalars)
+        return tensors[0].copy_(product) if name.endswith("_") else product.to(tensors[-1].device, tensors[-1].dtype)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that torch's kernels are being replaced
-        for name in ("mm", "addmm", "bmm", "baddbmm"):
+        for name in PRODUCTS:
             library.impl(name, partial(on_host, name), "CUDA")
     return library
 
@@ -82,7 +83,8 @@ def main() -> int:
     if options.shard is not None:
         launch(options.shard, options.shards, options.backend)
         return 0
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    # A fault that is reported late aborts the process when a tensor is freed, before the case can be named.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "CUDA_LAUNCH_BLOCKING": "1"}
     runs = [
         subprocess.Popen([*command(tool), "-m", "tools.sanitize", *sys.argv[1:], f"--shard={shard}"], env=environment)
         for tool in options.tool
