@@ -105,8 +105,7 @@ def render() -> str:
         "compiled to PTX. A norm's *floor* is the time of a plain copy or add of as many bytes, and our *peers* are\n"
         "torch, `torch.compile` and Liger. [Benchmarking](benchmarking.md) gives the method and the commands, and\n"
         "`make performance` writes this page.\n\n"
-        "Each table names its commit. **The whole-model figures are older than today's `sycl` norm kernels. They and\n"
-        "the host times are also older than today's native executor.**\n"
+        "Each table names the commit at which it was measured.\n"
     )
     return introduction + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
 
