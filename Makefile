@@ -14,7 +14,7 @@ test: setup
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-full:
-	$(MAKE) test ARGS="--every-size --every-plan --every-model $(ARGS)"
+	$(MAKE) test ARGS="--every-size --every-plan --every-model --programs 5000 $(ARGS)"
 
 lint: setup
 	$(BIN)/ruff check .

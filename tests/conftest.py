@@ -37,6 +37,7 @@ def pytest_addoption(parser):
     parser.addoption("--every-plan", action="store_true", help="run each Intel GPU's plans on all cases, not a 20th")
     parser.addoption("--every-size", action="store_true", help="run the cases that are slow on a CPU, not a third")
     parser.addoption("--every-model", action="store_true", help="compile each family of models in each dtype")
+    parser.addoption("--programs", type=int, default=60, help="how many random programs to compile")
     parser.addoption("--require-sycl", help="fail unless sycl runs on the CPU device: 'any', or a runtime's version")
 
 

@@ -1,4 +1,4 @@
-"""The copies and masks that the rewriter spares attention and linears, and those that it must keep."""
+"""The copies and masks that the rewriter spares a model, and those that it must keep."""
 
 import pytest
 import torch
@@ -11,7 +11,10 @@ B, H, T, D = 2, 6, 5, 8
 attend = F.scaled_dot_product_attention
 
 
-def rewritten(function, shapes, trains=True, dtype=torch.float32, tolerance=1e-5):
+def rewritten(
+    function,
+    shapes,
+):
     """The graph's calls by name, once its results, gradients and inputs have been compared with the function's."""
     graphs, outcomes = [], []
 
@@ -21,10 +24,10 @@ def rewritten(function, shapes, trains=True, dtype=torch.float32, tolerance=1e-5
 
     for call in (torch.compile(function, backend=keeping, fullgraph=True), function):
         torch.manual_seed(0)
-        leaves = [torch.randn(shape, dtype=dtype, requires_grad=trains) for shape in shapes]
+        leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
         results = tensors_in(call(*(inputs := [each.clone() for each in leaves])))
         outcomes.append((results, inputs, backpropagate(results, leaves)))
-    torch.testing.assert_close(*outcomes, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(*outcomes, atol=1e-5, rtol=1e-5)
     return {getattr(node.target, "__name__", node.target): node for node in graphs[0].nodes if "call" in node.op}
 
 
@@ -85,6 +88,12 @@ def tiled(q, k):
     return attend(q, k, k)
 
 
+def strided(q, k):
+    """Attention would take its slowest kernel for the original."""
+    k = repeated(k.mT.contiguous().mT)
+    return attend(q, k, k)
+
+
 def written_after_the_copy(q, k):
     copy = repeated(k)
     k.mul_(2)
@@ -97,9 +106,14 @@ def written_before_the_backward(q, k):
     return out
 
 
-@pytest.mark.parametrize("function", [tiled, written_after_the_copy, written_before_the_backward])
+@pytest.mark.parametrize("function", [tiled, written_after_the_copy, strided])
 def test_heads_stay_repeated_where_sharing_them_would_differ(function):
     assert "expand" in rewritten(function, [(B, H, T, D), (B, 2, T, D)])
+
+
+def test_heads_that_change_before_the_backward_are_copied_but_not_repeated():
+    calls = rewritten(written_before_the_backward, [(B, H, T, D), (B, 2, T, D)])
+    assert "clone" in calls and "expand" not in calls
 
 
 def rejoined_and_written(x):
@@ -121,31 +135,4 @@ def rejoined_and_written(x):
     ],
 )
 def test_a_tensor_that_is_cut_and_joined_again_is_itself(function, goes):
-    assert ("cat" not in rewritten(function, [(3, 4, D)])) == goes
-
-
-def joined(a, b, weight, bias):
-    return F.linear(torch.cat([a, b], -1), weight, bias)
-
-
-def joined_and_written(a, b, weight, bias):
-    both = torch.cat([a, b], -1)
-    a.mul_(2)
-    return F.linear(both, weight, bias)
-
-
-@pytest.mark.parametrize(
-    ("function", "rows", "options", "splits"),
-    [
-        (joined, 128, {}, True),
-        (joined, 128, {"dtype": torch.bfloat16, "tolerance": 0.125}, True),  # the last bit of a sum of 16 to 32
-        (joined, 128, {"dtype": torch.float16}, False),
-        (joined, 128, {"trains": True}, False),
-        (joined, 4, {}, False),
-        (joined_and_written, 128, {}, False),
-    ],
-)
-def test_a_linear_reads_the_parts_of_a_joined_input(function, rows, options, splits):
-    shapes = [(2, rows, 64), (2, rows, 128), (24, 192), (24,)]
-    calls = rewritten(function, shapes, **{"trains": False, "tolerance": 1e-4} | options)
-    assert ("linear_of_parts" in calls, "cat" not in calls) == (splits, splits)
+    assert ("cat" not in rewritten(lambda x: function(x.cos()), [(3, 4, D)])) == goes

@@ -1,83 +1,116 @@
-"""Random programs that mix what the rewriter fuses with views, writes, dropout and modes."""
+"""Random programs must behave as they do under `backend="eager"`, in all that a caller can see."""
 
 import random
 
+import pytest
+import random_programs
 import torch
-import torch.nn.functional as F
-from compiled import backpropagate, compiled, fresh_dynamo  # noqa: F401
-from torch.utils.checkpoint import checkpoint
+from compiled import fresh_dynamo  # noqa: F401
+from random_programs import SHAPES, N
 
 import xpunorm
+from xpunorm._integrations.graph import backends, nodes
 
-N = 8  # along every dimension, so that any view fits anywhere
-SHAPES = {"x": (N, N, N), "y": (N, N, N), "w": (N,), "s": (N, 1, N), "t": (N, 1, N), "W": (N, N), "V": (N, N)}
-# `a` and `b` are earlier tensors, and `p` and `q` new ones, of which later lines may read `q`.
-FUSABLE = [
-    ["{p} = torch.rsqrt({a}.pow(2).mean(-1, keepdim=True) + 1e-2)", "{q} = {a} * {p}"],
-    ["{q} = F.layer_norm({a}, (8,))"],
-    ["{q} = {a} + {b}"],
-    ["{q} = {a} * w"],
-    ["{q} = {a} * s", "{q} = {b} + {q}"],
-    ["{q} = {a} * (1 + s)", "{q} = {q} + t"],
-    ["{q} = F.silu({a})", "{q} = {q} * {b}"],
-    ["{p} = torch.cat((-{a}[..., 4:], {a}[..., :4]), -1)", "{q} = {a} * s + {p} * t"],
-    ["{p} = F.rms_norm({a} + {b}, (8,), w, 1e-2)", "{q} = F.linear({p}, W)", "{q} = F.silu({q}) * F.linear({p}, V)"],
-    ["{q} = checkpoint(lambda a: F.dropout(F.layer_norm(a, (8,)), 0.3).sin(), {a}, use_reentrant=False)"],
-]
-IN_THE_WAY = [
-    *(f"{{q}} = {{a}}{each}" for each in (".transpose(0, 1)", ".mT", "[:]", ".float()", ".contiguous()", ".clone()")),
-    *(f"{{q}} = {{a}}{each}" for each in (" * 1.0", ".detach()", ".sin()", ".view(-1).view(8, 8, 8)")),
-    *(f"{{q}} = F.dropout({{a}}, 0.3, {training})" for training in (False, True)),
-    "with torch.no_grad(): {q} = {a} + {b}",
-    "{a} += {b}; {q} = {a}",
-    "{q} = {a}.mul_(w)",
-    "{a}[0] = 0.5; {q} = {b}",
-    "{q} = F.relu({a}, True)",
-]
+BATCH = 60  # programs in one test
+# The second call makes Dynamo's numbers symbolic, and the later ones reuse its graph.
+CALLS = [("tame", 2, 0.5), ("tame", 1, 0.25), ("large", 3, 0.0), ("not finite", 1, 0.75)]
+# Autograd raises these where it has kept a tensor. A fused call keeps fewer, so it may run where the model cannot.
+KEPT_TOO_MUCH = ("modified by an inplace operation", "a second time", "has been modified inplace")
 
 
-def program(choose):
-    names, lines = ["x", "y"], []
-
-    def recent():
-        return names[-1 - min(int(choose.expovariate(0.6)), len(names) - 1)]
-
-    def add(templates):
-        used = {"a": recent(), "b": recent(), "p": f"p{len(lines)}", "q": f"q{len(lines)}"}
-        for template in templates:
-            lines.append(template.format(**used))
-            names.extend([used["q"]] if "{q} =" in template else [])
-            if choose.random() < 0.25:
-                add([choose.choice(IN_THE_WAY)])
-
-    for _ in range(choose.randint(3, 8)):
-        add(choose.choice(FUSABLE))
-    return "\n    ".join([f"def function({', '.join(SHAPES)}):", *lines, f"return {names[-1]}, {recent()}"])
+def pytest_generate_tests(metafunc):
+    count = metafunc.config.getoption("--programs")
+    metafunc.parametrize("seeds", [range(at, min(at + BATCH, count)) for at in range(0, count, BATCH)], ids=str)
 
 
-def behaviour(function, trains):
-    """All the values that a caller can see, and then the results' layouts and which memory they share."""
-    torch.manual_seed(1)
-    leaves = [(torch.randn(shape) / 2).requires_grad_(trains) for shape in SHAPES.values()]
-    results = function(*(inputs := [each.clone() for each in leaves]))
-    memory = [each.untyped_storage().data_ptr() for each in (*results, *inputs)]
-    layouts = [(each.stride(), each.requires_grad) for each in results], list(map(memory.index, memory))
-    return [*results, *inputs, *backpropagate(results, leaves), torch.rand(1)], layouts
+def leaves_for(seed, numbers):
+    """Half of the programs train, some of those with frozen inputs. Only float64 can compare the large results."""
+    choose, dtype = random.Random(seed), torch.float64 if seed % 4 < 2 else torch.float32
+    leaves = [torch.randn(shape, dtype=dtype) / 2 for shape in SHAPES.values()]
+    if numbers == "large" and dtype == torch.float64:
+        leaves[0][1] *= 1e5
+    elif numbers == "not finite":
+        leaves[0][1, 2, 3], leaves[0][4, 5, 6], leaves[1][7, 0, 1] = torch.inf, torch.nan, -torch.inf
+    return [each.requires_grad_(bool(seed % 2) and choose.random() < 0.8) for each in leaves]
 
 
-def test_random_programs_behave_as_they_did(request):
-    fused = set()
-    for seed in range(1500 if request.config.getoption("--every-model") else 40):
-        exec(source := program(random.Random(seed)), names := {"torch": torch, "F": F, "checkpoint": checkpoint})
-        try:
-            expected, layouts = behaviour(names["function"], trains := bool(seed % 2))
-        except RuntimeError:  # a view or a write that torch itself refuses
-            continue
+def gradients(seed, results, leaves, inputs):
+    """Of the inputs and of the returned tensors: from one backward, or from one for each result."""
+    results = [each for each in results if each.requires_grad]
+    wanted = [each for each in (*leaves, *results) if each.requires_grad]
+    weights = [torch.randn_like(each.contiguous()) for each in results]
+    if seed % 3 == 1:  # as a second call would, before the backward of the first
+        with torch.no_grad():
+            random.Random(seed).choice(inputs).mul_(2)
+    groups = [slice(at, at + 1) for at in range(len(results))] if seed % 3 == 2 else [slice(None)] * bool(results)
+    options = {"allow_unused": True, "materialize_grads": True}
+    return [torch.autograd.grad(results[group], wanted, weights[group], **options) for group in groups]
+
+
+def behaviour(function, seed, numbers, n, f):
+    """What a call and its backward show, by name. An error ends it."""
+    torch.manual_seed(seed)
+    seen, leaves = {}, leaves_for(seed, numbers)
+    inputs = [*(each.clone() for each in leaves), torch.randn(N, N, N, dtype=leaves[0].dtype)]
+    try:
+        results = function(*inputs, n, f)
+        memory = [each.untyped_storage().data_ptr() for each in (*results, *inputs)]
+        seen["layouts"] = [(each.stride(), each.requires_grad) for each in results], list(map(memory.index, memory))
+        seen["bases"] = [not each._is_view() for each in results]
+        seen["values"] = [each.detach().clone() for each in (*results, *inputs, torch.rand(1))]
+        seen["gradients"] = [each for group in gradients(seed, results, leaves, inputs) for each in group]
+    except RuntimeError as error:
+        seen["error"] = str(error)
+    return seen
+
+
+def are_close(ours, theirs, are_gradients):
+    """A gradient that is not finite may be so in more or fewer places, since its sums are taken in another order."""
+    finite = theirs.isfinite() & ours.isfinite()
+    if not are_gradients and not torch.equal(ours.isfinite(), theirs.isfinite()):
+        return False
+    error, size = (each.where(finite, 0).abs().max() for each in (ours - theirs, theirs))
+    return error <= (1e-6 * size + 1e-7 if theirs.dtype == torch.float64 else 2e-3 * size + 1e-4)
+
+
+def difference(ours, theirs, numbers):
+    if ("error" in ours) != ("error" in theirs) and not any(each in theirs.get("error", "") for each in KEPT_TOO_MUCH):
+        return f"errors: {ours.get('error')} and {theirs.get('error')}"
+    if "layouts" not in ours or "layouts" not in theirs:
+        return None
+    if ours["layouts"] != theirs["layouts"] or any(a < b for a, b in zip(ours["bases"], theirs["bases"], strict=True)):
+        return "layouts"
+    for name in {"values", "gradients"} & ours.keys() & theirs.keys():
+        loosely = name == "gradients" and numbers == "not finite"
+        if not all(are_close(a, b, loosely) for a, b in zip(ours[name], theirs[name], strict=True)):
+            return name
+    return None
+
+
+def first_difference(fast, reference, seed):
+    for call in CALLS:
+        if found := difference(behaviour(fast, seed, *call), behaviour(reference, seed, *call), call[0]):
+            return f"{found}, in the call {call}"
+    return None
+
+
+def test_random_programs_behave_as_they_did(seeds):
+    fused, failures = set(), []
+
+    def noting(module, inputs):
+        run = backends.xpunorm(module, inputs)
+        fused.update(node.target.__name__ for node in module.graph.nodes if nodes.is_ours(node))
+        return run
+
+    for seed in seeds:
         torch._dynamo.reset()
+        text = random_programs.source(random.Random(seed))
+        function, fast = random_programs.defined(text), torch.compile(random_programs.defined(text), backend=noting)
         with xpunorm.use_backend("torch"):
-            values, our_layouts = behaviour(fast := compiled(names["function"]), trains)
-            behaviour(lambda *inputs, fast=fast: fused.update(xpunorm.fusions(fast, *inputs).fused) or (), trains)
-        assert our_layouts == layouts, source
-        for ours, own in zip(values, expected, strict=True):
-            assert ours is own is None or (ours - own).abs().max() <= 2e-3 * own.abs().max() + 1e-4, source
-    assert fused >= {"rms_norm", "add_layer_norm", "qk_norm_rope", "scaled_add", "glu", "add_rms_norm_linear"}
+            # Tracing again takes as long as all the rest, so Dynamo is asked only where plain Python disagrees.
+            if first_difference(fast, function, seed):
+                found = first_difference(fast, torch.compile(function, backend="eager"), seed)
+                failures += [f"seed {seed}: {found}\n{text}"] if found else []
+    if failures:
+        pytest.fail("\n\n".join(failures), pytrace=False)
+    assert len(seeds) < BATCH or fused >= {"rms_norm", "add_layer_norm", "qk_norm_rope", "scaled_add", "glu"}

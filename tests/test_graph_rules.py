@@ -1,6 +1,8 @@
 """Each spelling that the rewriter knows, and each reason for which it leaves one alone."""
 
-from functools import partial
+import inspect
+from collections import Counter
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -35,7 +37,7 @@ def _on_the_formulas():
 
 
 def arguments(function, trains=True, dtype=torch.float32):
-    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    names = inspect.signature(function).parameters
     generator = torch.Generator().manual_seed(1)
     return [torch.randn(SHAPES[name], generator=generator).to(dtype).requires_grad_(trains) for name in names]
 
@@ -171,6 +173,20 @@ FUSED = {
 }
 
 
+# When training, a returned tensor keeps its own place in autograd, and so these fuse less.
+RETURN_THEIR_PARTS = ("scaled sum", "in place", "linears", "gated linears", "halves", "matrices")
+
+
+def joined_up(function):
+    """With one result, which is made from all of the function's."""
+
+    @wraps(function)
+    def whole(*inputs):
+        return sum(each.sin().sum() for each in function(*inputs))
+
+    return whole
+
+
 def graph_of(function, inputs, **options):
     graphs = []
     torch.compile(function, backend=lambda graph, example: graphs.append(graph) or backend(graph, example), **options)(
@@ -183,8 +199,14 @@ def graph_of(function, inputs, **options):
 def test_a_spelling_becomes_our_call(name):
     function, calls = FUSED[name]
     report = check(function)
-    assert report.skipped == {} and report.fused == {each: calls.split().count(each) for each in calls.split()}
-    left = {getattr(node.target, "__name__", node.target) for node in graph_of(function, arguments(function))}
+    if name in RETURN_THEIR_PARTS:
+        assert report.fused != Counter(calls.split())
+        assert check(joined_up(function)).fused == Counter(calls.split())
+        report = check(function, trains=False)
+    assert report.skipped == {} and report.fused == Counter(calls.split())
+    left = {
+        getattr(node.target, "__name__", node.target) for node in graph_of(function, arguments(function, trains=False))
+    }
     assert not left & {"add", "sub", "rsqrt", "linear"} and ("mul" not in left or name == "in place")
 
 
@@ -226,14 +248,14 @@ def statistic_has_no_gradient(x):
 
 LEFT_ALONE = {
     "eps outside": (lambda x: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-12), "does not simply scale"),
-    "unbiased": (lambda x: (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-3).sqrt(), "values differ"),
-    "another dimension": (lambda x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-3), "values differ"),
-    "another tensor": (lambda x, y: y * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3), "reads more"),
-    "detached": (lambda x: x * torch.rsqrt(x.detach().pow(2).mean(-1, keepdim=True) + 1e-3), "reads more"),
+    "unbiased": (lambda x: (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-3).sqrt(), "biased"),
+    "another dimension": (lambda x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-3), "of each row"),
+    "another tensor": (lambda x, y: y * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3), "rows that it measures"),
+    "detached": (lambda x: x * torch.rsqrt(x.detach().pow(2).mean(-1, keepdim=True) + 1e-3), "rows that it measures"),
     "rounded on purpose": (lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3).bfloat16(), "narrower"),
     "read elsewhere": (statistic_is_returned, "something else reads"),
     "no gradient": (statistic_has_no_gradient, "mode is switched"),
-    "written": (statistic_is_written, "one of its inner values"),
+    "written": (statistic_is_written, "inner values"),
     "unit length": (lambda x: x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + 1e-3), "a row's length"),
     "std": (lambda x: (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-3), "torch's std"),
     "group_norm": (lambda x: F.group_norm(x, 1), "no group_norm"),
@@ -305,7 +327,7 @@ def test_rotations_that_join_both_keep_their_gradients():
     def function(q, k, cos, sin):
         cos, sin = cos[None, :1], sin[None, :1]
         parts = torch.cat((rms(q[:, :2]), rms(q[:, 2:])), 1)
-        return halves(parts, cos, sin), halves(rms(k[:, 2:]), cos, sin)
+        return halves(parts, cos, sin)[:, 2:] * halves(rms(k[:, 2:]), cos, sin)
 
     assert check(function).fused == {"qk_norm_rope": 2}
 
@@ -397,23 +419,21 @@ def test_strides_that_something_relies_on_are_kept(function):
 
 
 def test_a_result_that_needs_no_gradient_gets_none():
-    def function(x, y, w):
-        total = x.detach() + y.detach()
-        return rms(total) * w, total
+    def function(q, k, cos, sin):
+        cos, sin = cos.detach(), sin.detach()
+        return halves(q, cos, sin), halves(k.detach(), cos, sin)
 
-    assert check(function).fused == {"add_rms_norm": 1}
+    assert check(function).fused == {"qk_norm_rope": 1}
 
 
-def test_idle_and_repeated_nodes_go():
+def test_idle_nodes_and_repeated_views_go():
     def function(x, y):
-        unused = x.exp()  # noqa: F841
-        return (x.float()[:, :].sin() * 1.0).cos() - F.dropout(x, 0.0).to("cpu").sin().view(B, T, D)
+        unused = x * y  # noqa: F841
+        inner = (x.float()[:, :].sin() * 1.0).cos()
+        return inner[0] - F.dropout(inner, 0.0).to("cpu").view(B, T, D)[0].exp()
 
-    assert [getattr(n.target, "__name__", n.target) for n in graph_of(function, arguments(function))] == [
-        "sin",
-        "cos",
-        "sub",
-    ]
+    calls = [getattr(node.target, "__name__", node.target) for node in graph_of(function, arguments(function))]
+    assert calls == ["sin", "cos", "getitem", "exp", "sub"]
 
 
 def repeated_across_a_write(x):

@@ -88,6 +88,8 @@ def test_a_freed_weight_is_not_cast_under_autocast():
     given = operands("cpu")
     with torch.autocast("cpu", torch.bfloat16):
         assert_refused(lambda: X.rms_norm_linear(given["x"], None, freed(given["m"])), "storage holds 0")
+        parameter = freed(torch.nn.Parameter(operands("cpu")["m"]))  # whose cast is left to autocast
+        assert_refused(lambda: X.rms_norm_linear(given["x"], None, parameter), "storage holds 0")
 
 
 CHANGES = {

@@ -1,5 +1,7 @@
 """torchao's tensors and other subclasses as weights, and what a gate keeps."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -114,6 +116,28 @@ def test_a_call_with_torchaos_weights_compiles_whole(kernels, device, fuse):
 
     torch._dynamo.reset()
     torch.testing.assert_close(torch.compile(run, backend="aot_eager", fullgraph=True)(x), run(x))
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "xpunorm_inductor"])
+def test_a_traced_call_takes_torchaos_weight_apart_only_where_it_will_fuse(
+    sycl_cpu, fresh_plans, monkeypatch, compiler
+):
+    """The CPU stands in for Intel's Triton, whose rule fuses one row. With more, our op would dequantise it all."""
+    monkeypatch.setattr(type(X._runtime.selection.SYCL), "fuses_by_rule", lambda self, task, device: task.m == 1)
+    layer = quantised(CONFIGS["int8"](), "cpu")
+
+    def run(x):
+        if compiler == "aot_eager":
+            return X.rms_norm_linear(x, None, layer.weight, layer.bias)
+        return layer(F.rms_norm(x, (128,)))
+
+    torch._dynamo.reset()
+    fast = torch.compile(run, backend=compiler, fullgraph=True)
+    for rows in (1, 2, 4):
+        fast(x := torch.randn(rows, 128))
+        out, (call,) = launched(partial(fast, x))
+        torch.testing.assert_close(out, layer(F.rms_norm(x, (128,))), atol=1e-4, rtol=1e-4)
+        assert ("weight0" in call.tensors) == (rows == 1) and "vendor" not in call.explanation.kernel
 
 
 def test_torchao_is_not_imported(python):

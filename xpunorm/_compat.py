@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -19,6 +19,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
+_Function = TypeVar("_Function", bound=Callable[..., object])
 _is_compiling = torch.compiler.is_dynamo_compiling  # export without Dynamo uses modes
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
@@ -155,6 +156,26 @@ def autocast_dtype(tensor: torch.Tensor) -> tuple[str, torch.dtype] | None:
     return (kind, torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
+def is_cached_by_autocast(weight: object) -> bool:
+    """Whether autocast casts it only once, however many of torch's ops take it. Our own casts cannot use that copy."""
+    if _is_compiling() or type(weight) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    tensor = cast(torch.Tensor, weight)
+    is_parameter = tensor.requires_grad and tensor.is_leaf and not tensor._is_view()
+    return is_parameter and tensor.dtype == torch.float32 and torch.is_autocast_cache_enabled()
+
+
+def constant_while_tracing(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_per_sample_weight(tensor: object) -> bool:
+    """Whether it is what `call_for_per_sample_grads` makes of a parameter, which few of torch's functions take."""
+    return type(tensor).__name__ == "ExpandedWeight"
+
+
 def raw_stream_getter(kind: str) -> Callable[[int], int]:
     """From a device's index to its current stream: a `CUstream`, or the address of a `sycl::queue`."""
     return getattr(torch._C, f"_{kind}_getCurrentRawStream")
@@ -199,7 +220,10 @@ def always_holds(condition: bool | torch.SymBool) -> bool:
 
 def traced_size(size: int | torch.SymInt) -> int | None:
     """What it was in the call that was traced, with no guard added. None if it depends on a tensor's values."""
-    return size if isinstance(size, int) else size.node.hint
+    if isinstance(size, int):
+        return size
+    # Its own formula, since an assertion in the graph may have put a constant in the place of such a size.
+    return None if _symbolic_shapes().free_unbacked_symbols(size.node._expr) else size.node.hint
 
 
 def size_formula(size: torch.SymInt) -> object:
@@ -218,11 +242,15 @@ def without_guards(fake: torch.Tensor) -> AbstractContextManager[object]:
     return nullcontext() if shapes is None else shapes.suppress_guards()
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    """Which its views share. A tensor with no storage, such as a wrapping subclass, gives its base's id."""
+def fake_storage(tensor: torch.Tensor) -> object:
+    """The storage that a fake shares with its views. One with none, such as a subclass, gives its base's id."""
     if is_plain_fake(tensor) and tensor.layout == torch.strided:
-        return tensor.untyped_storage()._cdata
+        return tensor.untyped_storage()
     return id(tensor if tensor._base is None else tensor._base)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
 
 
 def written_arguments(op: object) -> list[tuple[int, str]] | None:
@@ -237,11 +265,6 @@ def written_arguments(op: object) -> list[tuple[int, str]] | None:
 def may_be_written(tensor: torch.Tensor) -> bool:
     """Since it was made. A tensor of inference mode keeps no count."""
     return tensor.is_inference() or tensor._version > 0
-
-
-def writes_unseen(target: object) -> bool:
-    """Whether it is Dynamo's call of a user's Triton kernel, whose writes no tensor counts."""
-    return isinstance(target, torch._ops.HigherOrderOperator) and "mutation" in target.name()
 
 
 def is_checkpoint(target: object) -> bool:

@@ -4,65 +4,87 @@ A traced model cannot look at its mask, so it builds one even where that is plai
 takes slower kernels, and these need a copy of the keys and values for each query head.
 """
 
+from collections.abc import Iterator
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import GraphModule, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx import Node
 
 from ... import _compat
-from .builder import Builder
-from .effects import Effects, is_pure, own_storages
-from .nodes import ATTENTION, Argument, argument, call, first, kind, name
-from .values import STOCK, VALUE, constant, dtype, is_tensor, same, shape, value
+from .backward import kept_memory
+from .builder import Builder, like
+from .effects import is_repeatable
+from .hazards import Hazards
+from .nodes import Argument, Arguments, Function, argument, call, filled, first, kind, reached, read_as
+from .rewriter import Rewriter
+from .values import STOCK, constant, dtype, fakes, memory, needs_gradient, same, shape, static_bytes, value
 
-_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_HEADS = ("query", "key", "value")
+_PARAMETERS = (*_HEADS, "attn_mask", "dropout_p", "is_causal")
 _MOST_BYTES = 2**30  # of any tensor on the way to a mask
-_Arguments = dict[str, Argument]
+_WIDEST_HEAD = 256  # that the fast kernels can share between query heads
 
 
-def _is_fixed(node: Node, effects: Effects) -> bool:
-    if not node.op.startswith("call") or not is_pure(node) or "empty" in name(node) or not is_tensor(node):
-        return False
-    is_static = all(constant(size) is not None for size in shape(node))
-    return is_static and value(node).numel() * dtype(node).itemsize <= _MOST_BYTES and not effects.is_written(node)
+def _calls(rewriter: Rewriter) -> Iterator[tuple[Node, Arguments]]:
+    """Each attention whose (batch, heads, tokens, width) tensors need no broadcasting, and its arguments by name."""
+    for node in rewriter.each("attention"):
+        given: Arguments = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
+        is_plain = all(_compat.is_plain_fake(each) and not each.is_nested for each in fakes(*node.all_input_nodes))
+        roles = _HEADS[:1] if given.get("enable_gqa") else _HEADS
+        if is_plain and len(shape(node)) == 4 and all(same(shape(given[r])[:-2], shape(node)[:2]) for r in roles):
+            yield node, given
 
 
-def _fixed_value(mask: Node, effects: Effects) -> Tensor | None:
-    """Worked out on the CPU, if it depends on none of the graph's inputs."""
-    nodes, waiting = set[Node](), [mask]
-    while waiting:
-        if (node := waiting.pop()) not in nodes:
-            if not _is_fixed(node, effects):
-                return None
-            nodes.add(node)
-            waiting += node.all_input_nodes
+def _makers(mask: Node, hazards: Hazards) -> list[Node]:
+    """The nodes that make the mask, in order. There are none if it could differ from one call to the next."""
+    nodes = sorted(reached([mask], lambda node: node.all_input_nodes if is_repeatable(node) else ()))
+    is_fixed = all(is_repeatable(n) and hazards.is_private(n) and static_bytes(n) <= _MOST_BYTES for n in nodes)
+    return nodes if is_fixed else []
+
+
+def _instead_of(makers: list[Node]) -> Arguments:
+    """The arguments that say the same as the mask, if any do. It is worked out on the CPU."""
     results: dict[Node, Argument] = {}
-    for node in sorted(nodes):
-        args, kwargs = map_aggregate(
-            map_arg((node.args, node.kwargs), results.__getitem__),
-            lambda each: torch.device("cpu") if isinstance(each, torch.device) else each,
-        )
-        results[node] = call(node.target, args, dict(kwargs) | ({"device": "cpu"} if "device" in kwargs else {}))
-    return results[mask]
-
-
-def _instead_of(mask: Node, effects: Effects) -> _Arguments:
-    """The arguments that say the same as the mask, if any do."""
-    if dtype(mask) != torch.bool or len(shape(mask)) < 2 or (fixed := _fixed_value(mask, effects)) is None:
-        return {}
-    if fixed.all():
+    for node in makers:
+        args, kwargs = filled(node, results, torch.device, torch.device("cpu"))
+        results[node] = call(node.target, args, kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+    if (mask := results[makers[-1]]).all():
         return {"attn_mask": None}
-    rows, columns = fixed.shape[-2:]
-    is_causal = 1 < rows == columns and bool((fixed == fixed.new_ones(rows, rows).tril_()).all())
+    rows, columns = mask.shape[-2:]
+    is_causal = 1 < rows == columns and bool((mask == mask.new_ones(rows, rows).tril_()).all())
     return {"attn_mask": None, "is_causal": True} if is_causal else {}
+
+
+def drop_masks(rewriter: Rewriter) -> None:
+    """Drops each mask that hides nothing, and has `is_causal` stand for one that is causal."""
+    known, spare = dict[Node, Arguments](), set[Node]()
+    for node, given in _calls(rewriter):
+        mask, scale = given.get("attn_mask"), given.get("scale")
+        if mask is None or given.get("is_causal") or dtype(mask) != torch.bool or len(shape(mask)) < 2:
+            continue
+        # The causal kernels multiply a hidden score, which is minus infinity, by the scale.
+        if scale is not None and (isinstance(scale, Node) or not scale >= torch.finfo(torch.float32).tiny):
+            continue
+        shared = [given[role] for role in _HEADS if not rewriter.hazards.is_private(given[role])]
+        if needs_gradient(node) and not memory(*shared) <= kept_memory(node):  # another kernel may keep those
+            continue
+        if mask not in known:
+            makers = _makers(mask, rewriter.hazards)
+            known[mask] = _instead_of(makers) if makers else {}
+            spare.update(makers)
+        if known[mask]:
+            node.args, node.kwargs, node.meta[STOCK] = (), given | known[mask], value(node)
+    for node in sorted(spare, reverse=True):
+        if not node.users:
+            rewriter.hazards.erase(node)
 
 
 def _before_repeating(heads: Node) -> Node | None:
     """The (batch, heads, tokens, width) tensor of which this has each head several times in a row."""
-    if name(heads) == "repeat_interleave":
-        is_plain = type(argument(heads, 1, "repeats")) is int and argument(heads, 2, "dim") in (1, -3)
-        return first(heads) if is_plain else None
+    if kind(heads) == "repeat_interleave":
+        return first(heads) if argument(heads, 2, "dim") in (1, -3) else None
     if kind(heads) != "reshape" or kind(wide := first(heads)) != "expand" or kind(first(wide)) != "reshape":
         return None
     if len(shape(source := first(first(wide)))) != 4 or len(shape(wide)) != 5:
@@ -73,56 +95,47 @@ def _before_repeating(heads: Node) -> Node | None:
     return source if all(same(shape(node), (batch, *middle, *rest)) for node, middle in wanted) else None
 
 
-def _shared_heads(node: Node, given: _Arguments, effects: Effects) -> _Arguments:
-    """The key and the value as they were before they were repeated, if attention can read those in their place."""
-    sources = {}
-    for role in ("key", "value"):
-        if (source := _before_repeating(given[role])) is None or not same(shape(given[role])[:2], shape(node)[:2]):
-            return {}
-        writers = effects.writers(effects.storages(source, given[role]))
-        if any(given[role] < each < node for each in writers):
-            return {}
-        if value(node).requires_grad and any(each > node for each in effects.writers(own_storages(source))):
-            return {}
-        sources[role] = source
-    return sources if same(*(shape(each)[:2] for each in sources.values())) else {}
+def attention_on_cuda(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool, **options: Argument) -> Tensor:
+    """Repeats the heads after all if flash attention cannot run now, since the next fastest kernel needs that."""
+    call = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, options.get("is_causal", False), enable_gqa)
+    if not torch.backends.cuda.can_use_flash_attention(call):
+        key, value = (each.repeat_interleave(query.size(1) // key.size(1), 1) for each in (key, value))
+        enable_gqa = False
+    return F.scaled_dot_product_attention(query, key, value, enable_gqa=enable_gqa, **options)
 
 
-def _as_tokens(node: Node, given: _Arguments, new: Builder) -> Node:
+def _with_gqa(new: Builder, node: Node, given: Arguments) -> list[Node]:
+    function = attention_on_cuda if value(node).is_cuda else F.scaled_dot_product_attention
+    casts = {role: new.torch("to", given[role], dtype(node)) for role in _HEADS if dtype(given[role]) != dtype(node)}
+    made = new.call(function, given | casts | {"enable_gqa": True}, {(): like(node)})  # the casts are autocast's
+    read_as(made[0], "scaled_dot_product_attention")
+    return made
+
+
+def _as_tokens(new: Builder, node: Node, given: Arguments) -> list[Node]:
     """With one token, the query heads that share a key can stand where its tokens would."""
     query = new.torch("unflatten", new.torch("squeeze", given["query"], 2), 1, (constant(shape(given["key"])[1]), -1))
-    out = new.add(F.scaled_dot_product_attention, (), given | {"query": query}, None)
-    with _compat.without_guards(value(query)):
-        out.meta[VALUE] = value(query).new_empty((*shape(query)[:3], shape(node)[3]), dtype=dtype(node))
-    return new.torch("unsqueeze", new.torch("flatten", out, 1, 2), 2)
+    result = (*shape(query)[:3], shape(node)[3]), dtype(node)
+    (out,) = new.call(F.scaled_dot_product_attention, given | {"query": query}, {(): result})
+    return [new.torch("unsqueeze", new.torch("flatten", out, 1, 2), 2)]
 
 
-def _can_fold(node: Node, given: _Arguments) -> bool:
-    is_alike = same(((1, 1, 1, *shape(given["attn_mask"]))[-3],), (1,)) and constant(shape(given["key"])[1]) is not None
-    return is_alike and same(shape(given["query"])[1:3], (shape(node)[1], 1)) and not given.get("is_causal")
+def _way_to_share(given: Arguments) -> Function | None:
+    """The function that builds an attention of those arguments on a fast kernel, if there is one."""
+    heads, _, width = map(constant, shape(given["key"])[1:])
+    if not all(same(value(given[role]).stride()[-1:], [1]) for role in ("key", "value")):
+        return None
+    if (mask := given.get("attn_mask")) is None:
+        return _with_gqa if width and width <= _WIDEST_HEAD and same(shape(given["value"])[3:], [width]) else None
+    is_alike = heads and same((1, 1, 1, *shape(mask))[-3:-2], [1])  # for all heads
+    return _as_tokens if is_alike and same(shape(given["query"])[2:3], [1]) and not given.get("is_causal") else None
 
 
-def _shares_quickly(node: Node) -> bool:
-    """On CUDA and ROCm, only the 16-bit kernels take `enable_gqa`."""
-    return value(node).device.type != "cuda" or dtype(node).itemsize == 2
-
-
-def simplify(module: GraphModule) -> None:
-    effects, masks = Effects(module), dict[Node, _Arguments]()
-    for node in [node for node in module.graph.nodes if name(node) == ATTENTION and len(shape(node)) == 4]:
-        stock = given = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
-        tensors = [value(each) for each in node.all_input_nodes if is_tensor(each)]
-        if given.get("dropout_p", 0) != 0 or not all(_compat.is_plain_fake(t) and not t.is_nested for t in tensors):
-            continue  # another kernel would drop other elements
-        if (mask := given.get("attn_mask")) is not None and not given.get("is_causal"):
-            given = given | (masks[mask] if mask in masks else masks.setdefault(mask, _instead_of(mask, effects)))
-        shared, result = _shared_heads(node, given, effects), node
-        if shared and given.get("attn_mask") is None and _shares_quickly(node):
-            given = given | shared | {"enable_gqa": True}
-        elif shared and given.get("attn_mask") is not None and _can_fold(node, given | shared):
-            result = _as_tokens(node, given | shared, new := Builder(module.graph, {}, False))
-            new.put_for(node, result)
-        if given != stock or result is not node:
-            result.meta[STOCK] = value(node)
-        if result is node and given != stock:
-            node.args, node.kwargs = (), given
+def share_heads(rewriter: Rewriter) -> None:
+    """Has attention read the keys and values as they were before the model repeated them for each query head."""
+    for node, given in _calls(rewriter):
+        key, values = (_before_repeating(given[role]) for role in ("key", "value"))
+        if key is None or values is None or given.get("enable_gqa") or not same(shape(key)[:2], shape(values)[:2]):
+            continue
+        if build := _way_to_share(given := given | {"key": key, "value": values}):
+            rewriter.replace([node], [], partial(build, node=node, given=given), probed=False)

@@ -2,7 +2,7 @@
 
 import contextvars
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.fx import GraphModule
@@ -12,17 +12,12 @@ from ..._runtime import selection
 from . import report
 from .report import FusionReport
 
-Compiled = Callable[..., object]
+Run = Callable[..., object]
+Options = Mapping[str, object] | None
 _reports: contextvars.ContextVar[list[FusionReport] | None] = contextvars.ContextVar("reports", default=None)
 
 
-def xpunorm(
-    module: GraphModule,
-    inputs: Sequence[object],
-    *,
-    mode: str | None = None,
-    options: Mapping[str, object] | None = None,
-) -> Compiled:
+def xpunorm(module: GraphModule, inputs: object, *, mode: str | None = None, options: Options = None) -> Run:
     """Rewrites the graph to our ops, and runs it as it is."""
     from . import checkpoints, passes  # here, so that only those who compile wait for the rules to load
 
@@ -39,13 +34,7 @@ def xpunorm(
     return run
 
 
-def xpunorm_inductor(
-    module: GraphModule,
-    inputs: Sequence[object],
-    *,
-    mode: str | None = None,
-    options: Mapping[str, object] | None = None,
-) -> Compiled:
+def xpunorm_inductor(module: GraphModule, inputs: object, *, mode: str | None = None, options: Options = None) -> Run:
     """Rewrites the graph to our ops, and has Inductor compile what is left."""
     from . import passes
 

@@ -1,15 +1,15 @@
 """Makes the nodes of a replacement, with their fake values. They wait at the graph's end until they are accepted."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from ... import _compat
-from .nodes import Argument, call
-from .values import VALUE, Size, Value, constant, shape, tensors_in, value
+from .nodes import Argument, Arguments, Function, call
+from .values import STOCK, VALUE, Size, Value, constant, shape, share_memory, tensors_in, value
 
 Path = tuple[int, ...]  # to a result, through the tuples that a call returns
 Like = tuple[Sequence[Size], torch.dtype]
@@ -20,20 +20,25 @@ class Builder:
         self._graph, self._sizes, self._has_gradients = graph, sizes, has_gradients
         self.nodes: list[Node] = []
 
-    def add(self, target: Callable[..., object] | str, args: Argument, kwargs: Argument, fake: Value) -> Node:
+    def _add(self, target: Function, args: Argument, kwargs: Argument, fake: Value) -> Node:
+        op = "call_method" if isinstance(target, str) else "call_function"
         with self._graph.inserting_before(self._graph.output_node()):
-            node = self._graph.create_node(
-                "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
-            )
+            node = self._graph.create_node(op, target, args, kwargs)
         node.meta[VALUE] = fake
         self.nodes.append(node)
         return node
 
-    def torch(self, target: Callable[..., object] | str, *args: Argument) -> Node:
+    def torch(self, target: Function, *args: Argument) -> Node:
         """A function of torch's, or a tensor's method by its name."""
         fakes = map_arg(args, value)
         with _compat.without_guards(tensors_in(fakes)[0]):
-            return self.add(target, args, {}, call(target, tuple(fakes), {}))
+            return self._add(target, args, {}, call(target, tuple(fakes), {}))
+
+    def copy(self, node: Node, before: Node) -> Node:
+        """A clone of the node, which runs just before another of the new nodes."""
+        clone = self.torch("clone", node)
+        self.nodes.insert(self.nodes.index(before), self.nodes.pop())
+        return clone
 
     def index(self, node: Node, index: Argument) -> Node:
         return self.torch(operator.getitem, node, index)
@@ -50,29 +55,18 @@ class Builder:
             node = self.torch("unsqueeze", node, 0)
         return self.torch("permute", node, list(order))
 
-    def ours(
-        self, function: Callable[..., object], arguments: Mapping[str, Argument], results: Mapping[Path, Like]
-    ) -> list[Node]:
-        """A call of one of our functions, and a node for each of its results."""
+    def call(self, function: Function, arguments: Arguments, results: Mapping[Path, Like]) -> list[Node]:
+        """Adds a call with those keywords, and returns a node for each of its results."""
         given = tensors_in(map_arg(list(arguments.values()), value))
-        source, needs_gradient = given[0], self._has_gradients and any(each.requires_grad for each in given)
-        made: dict[Path, Node] = {(): self.add(function, (), dict(arguments), None)}
-        for path, (sizes, dtype) in results.items():
-            for depth in range(1, len(path) + 1):
-                if path[:depth] not in made:
-                    made[path[:depth]] = self.add(
-                        operator.getitem, (made[path[: depth - 1]], path[depth - 1]), {}, None
-                    )
-            with _compat.without_guards(source):
-                made[path].meta[VALUE] = source.new_empty(sizes, dtype=dtype, requires_grad=needs_gradient)
+        trains = self._has_gradients and any(each.requires_grad for each in given)
+        with _compat.without_guards(given[0]):
+            fakes = {path: given[0].new_empty(n, dtype=t, requires_grad=trains) for path, (n, t) in results.items()}
+        made: dict[Path, Node] = {}
+        for path in sorted({own[:depth] for own in results for depth in range(len(own) + 1)}):
+            fake = fakes[path] if path in fakes else [each for own, each in fakes.items() if own[: len(path)] == path]
+            target, args = (operator.getitem, (made[path[:-1]], path[-1])) if path else (function, ())
+            made[path] = self._add(target, args, {} if path else dict(arguments), fake)
         return [made[path] for path in results]
-
-    def put_for(self, old: Node, result: Node) -> None:
-        """Accepts the nodes, in the place of one."""
-        for node in self.nodes:
-            old.prepend(node)
-        old.replace_all_uses_with(result)
-        self._graph.erase_node(old)
 
     def discard(self) -> None:
         for node in reversed(self.nodes):
@@ -81,3 +75,10 @@ class Builder:
 
 def like(node: Node) -> Like:
     return shape(node), value(node).dtype
+
+
+def stand_for(node: Node, old: Node) -> None:
+    """Gives the node the old one's readers and memory, and notes the layout that the model had there."""
+    node.meta[STOCK] = old.meta.get(STOCK, value(old))
+    share_memory(node, old)
+    old.replace_all_uses_with(node)

@@ -4,15 +4,16 @@ Dynamo's node for one recomputes without the random state, since Inductor makes 
 means. Run as it is, its dropout would get another mask in the backward, and the gradients would be wrong.
 """
 
+import operator
+
 import torch.utils.checkpoint
 from torch.fx import GraphModule, Node
 
 from ... import _compat
-from .effects import subgraph
-from .nodes import Argument
+from .nodes import Argument, first
 
 
-def nodes_in(module: GraphModule) -> list[Node]:
+def _nodes_in(module: GraphModule) -> list[Node]:
     return [node for node in module.graph.nodes if _compat.is_checkpoint(node.target)]
 
 
@@ -26,11 +27,11 @@ def checkpointed(module: GraphModule, *args: Argument, **options: Argument) -> A
 def restore_random_state(module: GraphModule) -> None:
     """In every subgraph, whichever op it belongs to."""
     for each in module.modules():
-        if isinstance(each, GraphModule) and (nodes := nodes_in(each)):
+        if isinstance(each, GraphModule) and (nodes := _nodes_in(each)):
             for node in nodes:
                 node.target = checkpointed
             each.recompile()
 
 
 def subgraphs(module: GraphModule) -> list[GraphModule]:
-    return [subgraph(node) for node in nodes_in(module)]
+    return [operator.attrgetter(first(node).target)(module) for node in _nodes_in(module)]

@@ -1,61 +1,62 @@
-"""Makes pure functions of writes that nothing else can see, such as `x += residual` on a result with no views."""
+"""Lets the rules read a write that nothing else can see, such as `x += residual`, as the op that it applies.
+
+Later readers are pointed at the writing node, and each version of the tensor gets a fake of its own. The node still
+works in place, unless a fusion takes it in.
+"""
 
 import operator
 from collections import defaultdict
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 
-from .effects import Effects
-from .nodes import argument, assigned, first, kind, name
-from .values import VALUE, dtype, is_float, is_number, value
+from ... import _compat
+from .effects import written_by
+from .hazards import Hazards
+from .nodes import argument, assigned, first, kind, name, read_as
+from .values import VALUE, is_float, memory, needs_gradient, value
 
-_METHODS = {f"{each}_": each for each in ("add", "sub", "mul", "div", "pow", "addcmul", "sqrt", "rsqrt")}
-_OPERATORS = {operator.iadd: "add", operator.isub: "sub", operator.imul: "mul", operator.itruediv: "div"}
-
-
-def _pure_method(node: Node) -> str | None:
-    """That gives what the node writes, in the same dtype."""
-    method = _METHODS.get(name(node)) if node.op == "call_method" else _OPERATORS.get(node.target)  # type: ignore[arg-type]
-    keeps_dtype = is_float(node) and all(
-        is_number(each) or (is_float(each) and torch.promote_types(dtype(each), dtype(node)) == dtype(node))
-        for each in node.all_input_nodes
-    )
-    # Autocast widens these, unless they work in place.
-    return method if keeps_dtype and (method in _OPERATORS.values() or dtype(node) == torch.float32) else None
-
-
-def _take_over(writer: Node, before: list[Node]) -> None:
-    for each in before:
-        each.replace_all_uses_with(writer, lambda user: user > writer)
+_APPLIES = {f"{each}_": each for each in ("add", "sub", "mul", "div", "pow", "addcmul", "sqrt", "rsqrt")}
+_APPLIES |= {f"i{each}": each for each in ("add", "sub", "mul", "truediv")}
 
 
 def _fills_a_blank(made: Node, writers: list[Node]) -> bool:
-    """By slices, before anything reads it."""
+    """Whether they assign to slices of a new tensor, before anything reads it."""
     by_slices = all(each.target is operator.setitem and is_float(argument(each, 2, "")) for each in writers)
     early = {user for user in made.users if user <= writers[-1]}
     return kind(made) in ("blank", "clone") and by_slices and early == set(writers)
 
 
-def make_pure(module: GraphModule) -> None:
-    effects, holders = Effects(module), defaultdict[int, list[Node]](list)
-    for node in module.graph.nodes:
-        for storage in effects.storages(node) if node.op != "output" and effects.is_written(node) else ():
-            holders[storage].append(node)
-    for storage, (made, *aliases) in holders.items():
-        writers = effects.writers([storage])
-        if not writers or not is_float(made) or effects.is_input(made) or not name(made):
+def _give_versions(versions: list[Node]) -> None:
+    """`versions` are the node that makes a tensor, and then each that writes to it."""
+    last = value(versions[0])
+    for at, node in enumerate(versions):
+        for earlier in versions[:at]:
+            earlier.replace_all_uses_with(node, lambda user: user > node)  # noqa: B023
+        with _compat.without_guards(last):
+            trains = last.requires_grad and needs_gradient(*node.all_input_nodes)
+            node.meta[VALUE] = last if node is versions[-1] else torch.empty_like(last, requires_grad=trains)
+
+
+def name_versions(graph: Graph) -> None:
+    hazards, holders = Hazards(graph), defaultdict[object, list[Node]](list)
+    for node in graph.nodes:
+        for each in memory(node) if not hazards.is_outside(node) and hazards.writers(node) else ():
+            holders[each].append(node)
+    for made, *aliases in holders.values():
+        writers = hazards.writers(made)
+        if not is_float(made) or not _compat.is_plain_fake(value(made)) or not name(made) or written_by(made):
             continue
-        if effects.mode(made) != effects.mode(writers[-1]):
-            continue
-        if [each for each in aliases if each <= writers[-1]] not in ([], writers):
+        has_views = [each for each in aliases if each <= writers[-1]] not in ([], writers)
+        if has_views or hazards.stretch(made) != hazards.stretch(writers[-1]):
             continue
         if any(first(each) not in (made, *writers) for each in writers):
             continue
-        fills = _fills_a_blank(made, writers)
-        if not fills and not all(map(_pure_method, writers)):
+        if _fills_a_blank(made, writers):
+            for each in writers:
+                each.target = assigned
+        elif not all(name(each) in _APPLIES for each in writers):
             continue
-        for at, writer in enumerate(writers):
-            writer.op, writer.target = ("call_function", assigned) if fills else ("call_method", _pure_method(writer))  # type: ignore[assignment]
-            writer.meta[VALUE] = value(made)
-            _take_over(writer, [made, *writers[:at]])
+        _give_versions([made, *writers])
+        for each in writers:
+            read_as(each, _APPLIES.get(name(each), ""))

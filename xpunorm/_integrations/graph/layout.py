@@ -1,14 +1,24 @@
-"""Our ops give contiguous results. Where something relies on the model's having another layout, this restores it."""
+"""Our ops give contiguous tensors, or views of those. Where that could be noticed, this restores the model's layout."""
 
+import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
-from ..._core.layout import inverse, memory_order
-from .effects import Effects, is_pure, written_by
-from .nodes import ATTENTION, first, kind, name
+from ... import _compat
+from ..._core.layout import memory_order
+from .effects import only_describes, written_by
+from .hazards import Hazards
+from .nodes import first, kind, name
 from .values import STOCK, VALUE, is_tensor, traced, value
 
-_READ_STRIDES = ("view", "view_as", "as_strided", "view_as_complex", "stride", "storage_offset", "is_contiguous")
+_NEED_THEIR_STRIDES = ("view", "view_as", "view_as_complex")  # of the listed ops
+
+
+def laid_out(tensor: Tensor, order: list[int], always_copy: bool) -> Tensor:
+    """The tensor, with its dimensions in that order in memory. A copy is no view."""
+    if not always_copy and tensor.permute(order).is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def _order(fake: Tensor) -> list[int]:
@@ -16,43 +26,37 @@ def _order(fake: Tensor) -> list[int]:
 
 
 def _has_its_own_layout(node: Node) -> bool:
-    """Whatever that of its operands."""
-    if kind(node) in ("ours", "linear", "matmul", "bmm") or name(node) == "contiguous":
+    """Whether its layout is the same whatever that of its operands."""
+    if kind(node) in ("ours", "linear", "matmul") or name(node) == "contiguous":
         return True
     return kind(node) == "cat" and is_tensor(node) and _order(value(node)) == list(range(value(node).ndim))
 
 
-def _relied_on(module: GraphModule) -> set[Node]:
-    effects, found = Effects(module), set[Node]()
-    for node in reversed(module.graph.nodes):
-        if name(node) and (written := written_by(node)):
+def _relied_on(hazards: Hazards) -> set[Node]:
+    """The nodes whose strides may matter. Only a listed op is known to take any."""
+    found = set[Node]()
+    for node in reversed(hazards.graph.nodes):
+        if written := written_by(node):
             found.update(written)
-        elif not is_pure(node) and name(node) != ATTENTION:  # whose dropout alone does not follow the layout
+        elif not kind(node) and not only_describes(node):
             found.update(node.all_input_nodes)
-        elif name(node) in _READ_STRIDES or (kind(node) in ("cast", "reshape") and effects.is_written(node)):
+        elif name(node) in _NEED_THEIR_STRIDES or (kind(node) in ("cast", "reshape") and not hazards.is_private(node)):
             found.add(first(node))  # the latter is a view or a copy, as the strides allow
         elif node in found and not _has_its_own_layout(node):
             found.update(node.all_input_nodes)
     return found
 
 
-def _may_have_changed(node: Node) -> bool:
-    """The layout of attention's result depends on the kernel that torch picks."""
-    return STOCK in node.meta and (name(node) == ATTENTION or _order(node.meta[STOCK]) != _order(value(node)))
-
-
-def restore(module: GraphModule) -> None:
-    graph = module.graph
-    changed = list(filter(_may_have_changed, graph.nodes))
-    relied_on = _relied_on(module) if changed else set()
-    for node in filter(relied_on.__contains__, changed):
-        order, users = _order(node.meta[STOCK]), list(node.users)
-        with graph.inserting_before(node.next):
-            if order == sorted(order):
-                restored = graph.call_method("contiguous", (node,))
-            else:
-                copy = graph.call_method("contiguous", (graph.call_method("permute", (node, order)),))
-                restored = graph.call_method("permute", (copy, inverse(order)))
-        restored.meta[VALUE] = node.meta[STOCK]
-        for user in users:
-            user.replace_input_with(node, restored)
+def restore(hazards: Hazards) -> None:
+    graph, relied_on = hazards.graph, _relied_on(hazards)
+    for node in [node for node in graph.nodes if STOCK in node.meta]:
+        stock, users = node.meta[STOCK], list(node.users)
+        # torch forbids some writes to a view, such as one with gradients on to a view that was made with them off.
+        became_a_view = _compat.is_view(value(node)) and not _compat.is_view(stock) and not hazards.is_private(node)
+        may_differ = kind(node) == "attention" or _order(stock) != _order(value(node))  # attention's follows its kernel
+        if became_a_view or (may_differ and node in relied_on):
+            with graph.inserting_before(node.next):
+                restored = graph.call_function(laid_out, (node, _order(stock), became_a_view))
+            restored.meta[VALUE] = stock
+            for user in users:
+                user.replace_input_with(node, restored)

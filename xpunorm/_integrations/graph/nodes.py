@@ -1,17 +1,23 @@
-"""One word for each kind of node, however the model spelled it, and ways to walk between nodes."""
+"""The ops that the rewriter may fuse, with one word for each however it is spelled, and walks between nodes."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
 
 from ... import functional
 from .values import dtype, is_float, is_number, is_tensor, shape, value
 
 Argument = Any  # of a node: a node, a constant, or a list of those
+Arguments = dict[str, Argument]  # by keyword
+Function = Any  # the target of a node
+_T = TypeVar("_T")
 
+OPAQUE = "xpunorm_opaque"  # in a node's `meta`: its fake, or an operand's, cannot be trusted
 _KIND = "xpunorm_kind"
 _TORCHS_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg"}
 _PYTHONS_MODULES = {"_operator", "builtins", "math"}
@@ -19,22 +25,30 @@ _SPELLINGS = {
     "cast": "to type type_as float half bfloat16 double contiguous",
     "reshape": "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze",
     "permute": "permute transpose swapaxes swapdims movedim moveaxis t T mT",
+    "expand": "expand expand_as",
     "index": "narrow select",
     "split": "chunk split split_with_sizes tensor_split unbind",
     "blank": "empty_like zeros_like",
-    "cat": "concat concatenate",
-    "sub": "subtract",
-    "mul": "multiply",
-    "div": "truediv true_divide divide",
-    "neg": "negative",
+    "cat": "cat concat concatenate",
+    "sub": "sub subtract",
+    "mul": "mul multiply",
+    "div": "div truediv true_divide divide",
+    "neg": "neg negative",
+    "attention": "scaled_dot_product_attention",
 }
+_SPELLED_ONE_WAY = """real imag view_as_real view_as_complex complex resolve_conj stack flip clone repeat_interleave
+    add addcmul pow square sqrt rsqrt reciprocal mean sum var var_mean
+    silu sigmoid gelu rms_norm layer_norm linear matmul"""
 _KINDS = {spelling: kind for kind, spellings in _SPELLINGS.items() for spelling in spellings.split()}
-ATTENTION = "scaled_dot_product_attention"
+_KINDS |= {spelling: spelling for spelling in _SPELLED_ONE_WAY.split()}
+LISTED = frozenset(_KINDS)  # the names of torch's functions and methods
+_OPERAND_COUNTS = {"add": 2, "sub": 2, "mul": 2, "div": 2, "addcmul": 3}  # any other argument changes the formula
 VIEWS = ("reshape", "permute", "index", "split", "item", "real", "imag", "view_as_real", "view_as_complex")
+MOVES = (*VIEWS, "cast", "neg", "cat", "stack", "flip", "complex", "resolve_conj")  # these combine no two elements
 
 
 def assigned(blank: Tensor, index: Any, values: Tensor) -> Tensor:  # noqa: ANN401
-    """`blank[index] = values`, for a tensor that nothing has read yet, which makes it as good as a pure function."""
+    """`blank[index] = values`, as a call that returns the tensor."""
     blank[index] = values
     return blank
 
@@ -48,13 +62,22 @@ def is_ours(node: Node) -> bool:
 
 
 def name(node: Node) -> str:
-    """Of a tensor's method or attribute, or of a function of torch's or of Python's. Empty for any other."""
+    """The name of the tensor method or attribute, or of the torch or Python function, that it calls. Else ""."""
+    if OPAQUE in node.meta:
+        return ""
     if node.op == "call_method":
         return str(node.target) if is_tensor(node.args[0]) else ""
     if node.target is getattr:
         return str(node.args[1])
     known = is_pythons(node) or getattr(node.target, "__module__", None) in _TORCHS_MODULES
     return getattr(node.target, "__name__", "") if known else ""
+
+
+def is_told_in_place(node: Node) -> bool:
+    """Whether it is a call such as `F.relu(x, inplace=True)`."""
+    if not inspect.isfunction(node.target):
+        return False
+    return bool(inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments.get("inplace"))
 
 
 def _kind_of_getitem(node: Node) -> str:
@@ -64,49 +87,58 @@ def _kind_of_getitem(node: Node) -> str:
     if all(part is None or part is ... or part in (slice(None), slice(0, None)) for part in parts):
         return "reshape"
     basic = all(part is None or part is ... or isinstance(part, slice) or is_number(part) for part in parts)
-    return "index" if basic else "gather"
+    return "index" if basic else ""
 
 
-def _kind(node: Node) -> str:
-    if is_ours(node) or node.target is assigned:
-        return "ours" if is_ours(node) else "assigned"
-    spelling = name(node)
-    if spelling == "getitem":
-        return _kind_of_getitem(node)
-    found = _KINDS.get(spelling, spelling)
-    if found not in ("cast", "reshape", "permute"):
-        return found
-    if not is_tensor(node) or not is_tensor(source := first(node)):
-        return ""
-    if found != "cast":
-        return found if dtype(node) == dtype(source) else ""
-    alike = is_float(node) and is_float(source) and value(node).device == value(source).device
-    return found if alike and not node.kwargs.keys() & {"memory_format", "copy"} else ""
+def _is_plain_form(node: Node, found: str) -> bool:
+    """Whether none of its arguments makes it more than what the kind `found` stands for."""
+    if not is_tensor(node) and found not in ("split", "var_mean"):
+        return False
+    if found in _OPERAND_COUNTS:
+        return len(node.args) + len(node.kwargs) == _OPERAND_COUNTS[found]
+    if found == "cast":
+        alike = is_float(node) and is_float(source := first(node)) and value(node).device == value(source).device
+        return alike and not node.kwargs.keys() & {"memory_format", "copy"}
+    if found == "reshape":
+        return dtype(node) == dtype(first(node))
+    if found == "attention":
+        return argument(node, 4, "dropout_p", 0) == 0
+    if found == "repeat_interleave":
+        return type(argument(node, 1, "repeats")) is int
+    return "out" not in node.kwargs and not is_told_in_place(node)
+
+
+def read_as(node: Node, spelling: str) -> str:
+    """Sets and returns the node's kind, as that of a call which is spelled so."""
+    if is_ours(node) or node.target is torch.ops.xpunorm.traced_norm.default:
+        found = "" if OPAQUE in node.meta else "ours"
+    elif node.target is assigned or spelling == "getitem":
+        found = _kind_of_getitem(node) if spelling == "getitem" else "assigned"
+    elif spelling == "add" and len(node.args) == 2 and node.kwargs.keys() == {"alpha"}:
+        found = "add_with_alpha"
+    else:
+        found = _KINDS[spelling] if spelling in _KINDS and _is_plain_form(node, _KINDS[spelling]) else ""
+    node.meta[_KIND] = found
+    return found
 
 
 def kind(node: object) -> str:
-    """A word of `_SPELLINGS`; "item" of a tuple; "ours"; "assigned"; or else its `name`.
+    """The word for a listed op, and "" for any other node, which no region may hold.
 
-    A "cast" is one between our dtypes, on one device.
+    Listed ops draw no random numbers, and raise for no value. "item" takes one of a tuple of results, "ours" is a call
+    of xpunorm, and a "cast" is one between our dtypes on one device.
     """
     if not isinstance(node, Node):
         return ""
-    if (known := node.meta.get(_KIND)) is None or known[0] is not node.target:
-        known = node.meta[_KIND] = (node.target, _kind(node))
-    return known[1]
+    return node.meta[_KIND] if _KIND in node.meta else read_as(node, name(node))
 
 
 def argument(node: Node, place: int, keyword: str, default: object = None) -> Argument:
     return node.args[place] if place < len(node.args) else node.kwargs.get(keyword, default)
 
 
-def function_of(node: Node) -> Callable[..., object]:
-    assert callable(node.target)
-    return node.target
-
-
-def keywords(node: Node) -> dict[str, Argument]:
-    """A copy of them. A call of ours has no other arguments."""
+def keywords(node: Node) -> Arguments:
+    """A copy of its keyword arguments. A call of ours has no others."""
     return dict(node.kwargs)
 
 
@@ -117,7 +149,7 @@ def first(node: Node) -> Argument:
 
 def operands(node: Node) -> list[Node]:
     """The nodes whose values it reads, and not those that only lend it a shape or a dtype."""
-    return [first(node)] if kind(node) in ("cast", "reshape") else node.all_input_nodes
+    return [first(node)] if kind(node) in ("cast", "reshape", "expand") else node.all_input_nodes
 
 
 def pairs(node: object, wanted: str) -> list[tuple[Argument, Argument]]:
@@ -135,9 +167,26 @@ def permutation(node: Node) -> list[int]:
     return list(call(node.target, (sample, *node.args[1:]), options).shape)
 
 
-def call(target: Any, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:  # noqa: ANN401
+def call(target: Function, args: Sequence[Argument], kwargs: Arguments) -> Argument:
     """A node's target is a function, or the name of a method."""
     return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
+
+
+def filled(node: Node, results: dict[Node, Argument], of_type: type, stand_in: Argument) -> tuple[Argument, Arguments]:
+    """Its arguments, with each node's result, and with `stand_in` for each constant of that type."""
+    given = map_arg((node.args, node.kwargs), results.__getitem__)
+    args, kwargs = map_aggregate(given, lambda each: stand_in if isinstance(each, of_type) else each)
+    return list(args), dict(kwargs)
+
+
+def reached(starts: Iterable[_T], onward: Callable[[_T], Iterable[_T]]) -> set[_T]:
+    """The starts, and all that `onward` leads to from them."""
+    found, waiting = set[_T](), list(starts)
+    while waiting:
+        if (each := waiting.pop()) not in found:
+            found.add(each)
+            waiting += onward(each)
+    return found
 
 
 def only_user(node: Node) -> Node | None:
@@ -147,36 +196,3 @@ def only_user(node: Node) -> Node | None:
 def item(node: Node, index: int) -> Node | None:
     """The node that takes that result from a tuple of them."""
     return next((user for user in node.users if kind(user) == "item" and user.args[1] == index), None)
-
-
-def is_light_cast(node: object) -> bool:
-    """One that our ops can skip. To or from float64 it would change their arithmetic, and the default eps."""
-    return (
-        isinstance(node, Node)
-        and kind(node) == "cast"
-        and (dtype(node) == torch.float64) == (dtype(first(node)) == torch.float64)
-    )
-
-
-def before_casts(node: Argument) -> Iterator[Argument]:
-    """The node, and then what each cast that led to it was given."""
-    yield node
-    while is_light_cast(node):
-        yield (node := first(node))
-
-
-def uncast(node: Argument) -> Argument:
-    return list(before_casts(node))[-1]
-
-
-def narrowest(node: Argument) -> Argument:
-    """The same values in the fewest bytes: the node as it was before any casts that widened it."""
-    while is_light_cast(node) and torch.promote_types(dtype(node), dtype(first(node))) == dtype(node):
-        node = first(node)
-    return node
-
-
-def private(node: Argument) -> Node | None:
-    """What is before its casts, if nothing else reads that or any of them."""
-    chain = list(before_casts(node))
-    return chain[-1] if all(isinstance(each, Node) and len(each.users) == 1 for each in chain) else None

@@ -2,19 +2,17 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
-from . import attention, checkpoints, in_place, joins, layout, report, tidy
+from . import attention, backward, checkpoints, effects, in_place, layout, report, tidy
+from .hazards import Hazards
 from .nodes import is_ours
 from .report import FusionReport
 from .rewriter import Rewriter
 from .rules import after, gates, heads, linears, norms, rotations, sums, traced
 
-_Subject = TypeVar("_Subject", Rewriter, GraphModule)
 _RULES = (
     norms.from_torchs_functions,
     norms.from_arithmetic,
@@ -28,40 +26,38 @@ _RULES = (
     sums.into_norms,
     sums.on_their_own,
     linears.fuse,
+    heads.join,
+    attention.drop_masks,
+    attention.share_heads,
 )
 
 
-def _tidy(module: GraphModule) -> None:
-    tidy.share_sizes(module)
-    tidy.drop_unused(module)
-    tidy.drop_repeats(module)
-
-
-def _apply(rule: Callable[[_Subject], None], subject: _Subject) -> None:
-    """The graph is whole between any two replacements, so a model that trips a rule up still runs."""
-    try:
-        rule(subject)
-    except Exception as error:
-        name = f"{rule.__module__.rpartition('.')[2]}.{rule.__name__}"
-        warnings.warn(f"xpunorm fuses less than it could, as its rule {name} failed: {error!r}", stacklevel=1)
+def _prepare(graph: Graph) -> Hazards:
+    """Clears the way for the rules."""
+    effects.correct_fakes(graph)
+    backward.note_functions(graph)
+    tidy.drop_identities(graph)
+    tidy.share_sizes(graph)
+    tidy.drop_unused(Hazards(graph))
+    in_place.name_versions(graph)
+    hazards = Hazards(graph)
+    tidy.drop_idle(hazards)
+    tidy.share_repeats(hazards)
+    tidy.drop_unused(hazards)
+    return hazards
 
 
 def _rewrite(module: GraphModule) -> FusionReport:
     inner = [_rewrite(each) for each in checkpoints.subgraphs(module)]
-    tidy.drop_identities(module)
-    in_place.make_pure(module)
-    tidy.drop_idle(module)
-    _tidy(module)
-    rewriter = Rewriter(module)
+    rewriter = Rewriter(hazards := _prepare(module.graph))
     for rule in _RULES:
-        _apply(rule, rewriter)
-    _tidy(module)  # q and k now have the same nodes as tables
-    _apply(heads.join, rewriter)
-    _apply(attention.simplify, module)
-    tidy.drop_unused(module)
-    layout.restore(module)
-    _apply(joins.split_linears, module)
-    tidy.drop_unused(module)
+        try:
+            rule(rewriter)
+        except Exception as error:  # the graph is whole between any two replacements, so the model still runs
+            name = f"{rule.__module__.rpartition('.')[2]}.{rule.__name__}"
+            warnings.warn(f"xpunorm fuses less than it could, as its rule {name} failed: {error!r}", stacklevel=1)
+    tidy.drop_unused(hazards)
+    layout.restore(hazards)
     module.graph.lint()
     module.recompile()
     fused = Counter(node.target.__name__ for node in module.graph.nodes if is_ours(node))
@@ -70,7 +66,7 @@ def _rewrite(module: GraphModule) -> FusionReport:
 
 
 def rewrite(module: GraphModule) -> FusionReport:
-    """In place.
+    """Rewrites the module in place.
 
     A thread of its own has none of the caller's modes: no autocast, fake tensors, default device or hooks on saved
     tensors, any of which would change the probes, or be disturbed by them.

@@ -1,6 +1,5 @@
 """Runs a region and its replacement side by side, and compares their outputs and gradients."""
 
-import functools
 import math
 
 import torch
@@ -11,6 +10,7 @@ from .sample import Leaf, Sample
 _SCALES = (1.0, 1e-6)  # at the second, eps outweighs the variance
 _TOLERANCE = 1e-9  # of a tensor's largest element
 _MOST_ELEMENTS = 2**23
+_known: dict[str, str | None] = {}
 
 
 def _random(leaf: Leaf, scale: float, generator: torch.Generator) -> Tensor | float:
@@ -26,9 +26,7 @@ def _agree(old: Tensor | None, new: Tensor | None) -> bool:
     return old.shape == new.shape and bool((old - new).abs().max() <= _TOLERANCE * old.abs().max())
 
 
-@functools.lru_cache(maxsize=4096)
-def difference(sample: Sample) -> str | None:
-    """Why the second half of the sample's outputs cannot stand for the first, if it cannot."""
+def _difference(sample: Sample) -> str | None:
     if any(math.prod(leaf.shape or ()) > _MOST_ELEMENTS for leaf in sample.leaves):
         return "it cannot be cut down to a small probe"
     generator, half = torch.Generator().manual_seed(0), len(sample.outputs) // 2
@@ -49,3 +47,8 @@ def difference(sample: Sample) -> str | None:
         if not all(map(_agree, old, new)):
             return "its gradients differ from those of our op on a probe"
     return None
+
+
+def difference(sample: Sample) -> str | None:
+    """Why the second half of the sample's outputs cannot stand for the first, if it cannot."""
+    return _known[sample.key] if sample.key in _known else _known.setdefault(sample.key, _difference(sample))

@@ -5,18 +5,18 @@ Casts do nothing there. So two samples that agree do so to the last digits, and 
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
 from ... import _compat, functional
-from .nodes import Argument, argument, assigned, call, first, is_ours, keywords, kind, name
-from .values import is_known, shape, tensors_in, traced, value
+from .effects import written_by
+from .nodes import Argument, call, filled, first, is_ours, keywords, kind, name
+from .values import fakes, shape, traced, value
 
 _KEPT_SIZE = 4  # and any below it
 _SMALL_SIZES = (2, 4, 6)  # even, so that a weight can still be halved
@@ -31,19 +31,6 @@ class Leaf(NamedTuple):
     number: float = 0.0
 
 
-@dataclass(frozen=True)
-class _Result:
-    """Of an earlier step. The leaves come first."""
-
-    index: int
-
-
-class _Step(NamedTuple):
-    target: Callable[..., object] | str
-    args: tuple[Argument, ...]
-    kwargs: dict[str, Argument]
-
-
 def _middles(reshape: Node) -> tuple[list[int], list[int], dict[int, int]]:
     """The sizes that it splits or merges, before and after; and where each other dimension of its result was."""
     before, after = traced(shape(first(reshape))), traced(shape(reshape))
@@ -55,39 +42,16 @@ def _middles(reshape: Node) -> tuple[list[int], list[int], dict[int, int]]:
     return [before[dim] for dim in old], [after[dim] for dim in new], kept
 
 
-def _parts(node: Node) -> list[int]:
-    """Their sizes, if it joins or splits two or more along a dimension other than the last."""
-    if kind(node) == "cat":
-        tensors, dim = tensors_in([*map(value, first(node))]), argument(node, 1, "dim", 0)
-    elif name(node) == "split_with_sizes":
-        tensors, dim = tensors_in(value(node)), argument(node, 2, "dim", 0)
-    else:
-        return []
-    rank = tensors[0].ndim
-    is_plain = (
-        len(tensors) > 1 and all(each.ndim == rank and is_known(each) for each in tensors) and dim % rank < rank - 1
-    )
-    return [traced(each.shape)[dim] for each in tensors] if is_plain else []
-
-
-def _reshaped(tensor: Tensor, sizes: Sequence[int | tuple[int]]) -> Tensor:
-    """`(dim,)` stands for the tensor's own size along that dimension."""
-    return tensor.reshape([size if isinstance(size, int) else tensor.shape[size[0]] for size in sizes])
-
-
 class _Sizes:
     """The small size that stands for each real one. Those that a node's constants depend on stay as they are."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._small: dict[int, int] = {}
         self._factors: dict[int, list[int]] = {}
-        self._terms: dict[int, list[int]] = {}
         self._choices = itertools.cycle(_SMALL_SIZES)
         self._keeps_width = not any(kind(node) in ("linear", "matmul") for node in nodes)  # a weight would be large
         for node in nodes:
             self._small.update({size: size for size in self._fixed_by(node)})
-        for total in self._terms.keys() & {*self._small, *self._factors}:
-            self._small.update({size: size for size in (total, *self._terms[total], *self._factors.get(total, ()))})
 
     def _fixed_by(self, node: Node) -> Iterator[int]:
         if kind(node) == "reshape":
@@ -101,21 +65,17 @@ class _Sizes:
             yield from traced(shape(given["cos"]))[-3:] if given["sin"] is None else ()
             sides = filter(None, (given["q"], given["k"])) if given["norm"] == "all_heads" else ()
             yield from (traced(shape(each))[-2] for each in sides)  # whose weights keep their widths
-        elif (parts := _parts(node)) and self._terms.setdefault(sum(parts), parts) == parts:
-            return
         elif kind(node) in ("index", "cat", "split") and name(node) != "chunk":
-            tensors = tensors_in([value(each) for each in (node, *node.all_input_nodes)])
+            tensors = fakes(node, *node.all_input_nodes)
             for sizes in zip(*(traced(each.shape)[:-1] for each in tensors), strict=False):
                 yield from sizes if len(set(sizes)) > 1 and len({each.ndim for each in tensors}) == 1 else ()
 
     def small(self, size: int) -> int:
-        if size in self._terms and size not in self._small:
-            return sum(map(self.small, self._terms[size]))
         if size in self._factors and size not in self._small:
             return math.prod(map(self.small, self._factors[size]))
-        return (
-            size if size <= _KEPT_SIZE else self._small.get(size) or self._small.setdefault(size, next(self._choices))
-        )
+        if size > _KEPT_SIZE and size not in self._small:
+            self._small[size] = next(self._choices)
+        return self._small.get(size, size)
 
     def leaf(self, node: Node) -> Leaf:
         if isinstance(found := value(node), torch.SymInt):
@@ -127,60 +87,37 @@ class _Sizes:
         return Leaf((*map(self.small, sizes[: len(sizes) - len(whole)]), *whole), found.is_complex())
 
 
-def _step(node: Node, results: dict[Node, _Result], sizes: _Sizes) -> _Step:
-    if kind(node) == "cast":
-        return _Step("contiguous", (results[first(node)],), {})
-    if kind(node) == "reshape":
-        kept = _middles(node)[2]
-        wanted = [(kept[dim],) if dim in kept else sizes.small(size) for dim, size in enumerate(traced(shape(node)))]
-        return _Step(_reshaped, (results[first(node)], wanted), {})
-    if name(node) == "split_with_sizes" and (parts := _parts(node)):
-        return _Step(name(node), (results[first(node)], [*map(sizes.small, parts)], argument(node, 2, "dim", 0)), {})
-    if kind(node) == "blank":
-        return _Step(torch.full_like, (results[first(node)], 0.0 if name(node) == "zeros_like" else torch.nan), {})
-    args, kwargs = map_aggregate(
-        map_arg((node.args, node.kwargs), results.__getitem__),  # type: ignore[arg-type]
-        lambda each: torch.float64 if isinstance(each, torch.dtype) else each,
-    )
-    if node.target is torch.ops.xpunorm.traced_norm.default:  # what its backward needs comes after its results
-        kwargs = dict(kwargs) | {"backend": "torch", "keep_sum": True, "keep_stats": True}
-    return _Step(node.target, tuple(args), dict(kwargs) | ({"backend": "torch"} if is_ours(node) else {}))
-
-
-def _with_row_shape(step: _Step) -> _Step:
-    """A norm's `normalized_shape` follows its input's."""
-    args, kwargs = list(step.args), step.kwargs
-    if "normalized_shape" in kwargs:
-        input = args[0] if args else kwargs["input"]
-        kwargs["normalized_shape"] = input.shape[-len(kwargs["normalized_shape"]) :]
-    elif getattr(step.target, "__name__", "") in ("rms_norm", "layer_norm"):
-        args[1] = args[0].shape[-len(args[1]) :]
-    return _Step(step.target, tuple(args), kwargs)
-
-
-@dataclass(frozen=True)
 class Sample:
-    """Those from the layers of one model compare equal, so that what is found of one holds for the rest."""
+    def __init__(self, leaves: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
+        """`nodes` are in an order that can run, and read only each other and the leaves."""
+        self._given, self._nodes, self.outputs, self._sizes = leaves, nodes, outputs, _Sizes(nodes)
+        self.leaves = [self._sizes.leaf(node) for node in leaves]
+        names = {node: f"%{index}" for index, node in enumerate((*leaves, *nodes))}
+        calls = [(n.target, map_arg((n.args, n.kwargs), names.get)) for n in nodes]
+        shapes = [traced(each.shape) for each in fakes(*names)]
+        # The same for each layer of a model, so that what is found of one holds for the rest.
+        self.key = repr((self.leaves, calls, shapes, [names[node] for node in outputs]))
 
-    leaves: tuple[Leaf, ...]
-    outputs: tuple[int, ...]
-    text: str
-    steps: tuple[_Step, ...] = field(compare=False)
+    def _value(self, node: Node, results: dict[Node, Argument]) -> Argument:
+        if kind(node) in ("cast", "expand"):  # broadcasting does the work of the latter
+            return results[first(node)].contiguous()
+        if kind(node) == "blank":
+            return torch.full_like(results[first(node)], 0.0 if name(node) == "zeros_like" else torch.nan)
+        if kind(node) == "reshape":
+            source, kept, small = results[first(node)], _middles(node)[2], self._sizes.small
+            sizes = [source.shape[kept[dim]] if dim in kept else small(n) for dim, n in enumerate(traced(shape(node)))]
+            return source.reshape(sizes)
+        args, kwargs = filled(node, results, torch.dtype, torch.float64)
+        if kind(node) == "ours":  # a traced op gives what its backward needs after its results
+            kwargs |= {"backend": "torch"} | ({} if is_ours(node) else {"keep_sum": True, "keep_stats": True})
+        if "normalized_shape" in kwargs:
+            kwargs["normalized_shape"] = results[first(node)].shape[-len(kwargs["normalized_shape"]) :]
+        elif kind(node) in ("rms_norm", "layer_norm"):
+            args[1] = args[0].shape[-len(args[1]) :]
+        return call(node.target, [args[0].clone(), *args[1:]] if written_by(node) else args, kwargs)
 
     def run(self, inputs: Sequence[Tensor | float]) -> list[Tensor]:
-        results: list[Argument] = list(inputs)
-        for step in self.steps:
-            args, kwargs = map_aggregate(
-                (step.args, step.kwargs), lambda each: results[each.index] if isinstance(each, _Result) else each
-            )
-            args = (args[0].clone(), *args[1:]) if step.target is assigned else args
-            results.append(call(*_with_row_shape(_Step(step.target, args, dict(kwargs)))))
-        return [results[index] for index in self.outputs]
-
-
-def sample(leaves: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> Sample:
-    """`nodes` are in an order that can run, and read only each other and the leaves."""
-    results = {node: _Result(index) for index, node in enumerate((*leaves, *nodes))}
-    sizes = _Sizes(nodes)
-    steps = tuple(_step(node, results, sizes) for node in nodes)
-    return Sample(tuple(map(sizes.leaf, leaves)), tuple(results[node].index for node in outputs), repr(steps), steps)
+        results: dict[Node, Argument] = dict(zip(self._given, inputs, strict=True))
+        for node in self._nodes:
+            results[node] = self._value(node, results)
+        return [results[node] for node in self.outputs]

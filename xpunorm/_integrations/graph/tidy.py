@@ -1,27 +1,34 @@
-"""Drops what a graph does not need. Each node costs host time, and would stand in the way of the rules."""
+"""Drops the nodes that would stand between the parts of a fusion. No large tensor lives longer for it."""
+
+from collections.abc import Collection
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from ... import _compat
-from .effects import Effects, is_leftover, is_pure, lend_storages, own_storages
-from .nodes import VIEWS, argument, first, kind, name, pairs
-from .values import dtype, is_float, is_tensor, same, shape, value
+from ... import _compat, functional
+from .effects import is_repeatable, only_describes
+from .hazards import Hazards
+from .nodes import MOVES, VIEWS, argument, first, kind, name, operands, pairs, reached
+from .values import dtype, is_float, is_tensor, memory, needs_gradient, same, shape, static_bytes, value
 
-# `Effects` does not count the writes of `assigned`, and does not see the memory behind a tuple of our results.
-_OWN_MEMORY = ("blank", "clone", "assigned", "ours")
-
-
-def _is_returned(node: Node) -> bool:
-    return any(user.op == "output" for user in node.users)
+_TINY_BYTES = 512  # the least that torch allocates on a GPU; such a result costs a launch, and next to no memory
 
 
-def share_sizes(module: GraphModule) -> None:
+def _replace(node: Node, by: Node) -> None:
+    node.replace_all_uses_with(by)
+    node.graph.erase_node(node)
+
+
+def _is_plain(*nodes: Node) -> bool:
+    return all(is_tensor(each) and _compat.is_plain_fake(value(each)) for each in nodes)
+
+
+def share_sizes(graph: Graph) -> None:
     """Takes each size from the first node that has it, so that no tensor is kept just to be measured."""
     known: dict[object, Node] = {}
-    for node in module.graph.nodes:
-        if isinstance(value(node), torch.SymInt):
+    for node in graph.nodes:
+        if isinstance(value(node), torch.SymInt) and _compat.traced_size(value(node)) is not None:
             formula = _compat.size_formula(value(node))
             source = formula if isinstance(formula, int) else known.setdefault(formula, node)
             for user in [user for user in node.users if user.op != "output"] if source is not node else ():
@@ -29,24 +36,24 @@ def share_sizes(module: GraphModule) -> None:
                 user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda each: swapped.get(each, each))  # noqa: B023
 
 
-def _is_contiguous(node: Node) -> bool:
-    """By construction. A fake's strides are only a forecast, and the rules change some."""
-    if name(node) in ("view", "reshape", "flatten", "unflatten"):
-        return _is_contiguous(first(node))
-    return name(node) == "contiguous" and not node.kwargs
-
-
 def _returns_its_operand(node: Node) -> bool:
-    """The very object."""
-    if not is_tensor(node) or not is_tensor(source := first(node)):
+    """Whether the node returns its operand itself, and not a view or a copy."""
+    if not name(node) or not _is_plain(node, source := first(node)):
         return False
-    if name(node) == "contiguous":
-        return _is_contiguous(node) and _is_contiguous(source)
-    if "dropout" in kind(node):
+    if name(node) == "dropout":
         return argument(node, 2, "training", node.kwargs.get("train", True)) is False or argument(node, 1, "p") == 0
     converts = name(node) in ("to", "type", "type_as", "float", "half", "bfloat16", "double", "long")
     has_options = node.kwargs.keys() & {"memory_format", "copy"} or any(each is True for each in node.args)
     return converts and not has_options and (dtype(node), value(node).device) == (dtype(source), value(source).device)
+
+
+def drop_identities(graph: Graph) -> None:
+    """Drops casts that change nothing, and dropout that is off."""
+    for node in graph.nodes:
+        if _returns_its_operand(node):
+            _replace(node, first(node))
+        elif name(node) == "type_as" and kind(node) == "cast":  # which would count as a reader of the other tensor
+            node.target, node.args, node.kwargs = "to", (first(node), dtype(node)), {}
 
 
 def _rejoined(node: Node) -> Node | None:
@@ -64,69 +71,59 @@ def _rejoined(node: Node) -> Node | None:
     return first(parts[0]) if fits else None
 
 
-def _equals_its_operand(node: Node) -> Node | None:
-    """That operand, if the node gives the same values in the same layout."""
-    if kind(node) in ("reshape", "index", "expand") and is_tensor(node) and is_tensor(source := first(node)):
-        return source if same(shape(node), shape(source)) else None
-    if kind(node) == "cat" and is_float(node) and (whole := _rejoined(node)) is not None:
-        return whole if dtype(node) == dtype(whole) and same(value(node).stride(), value(whole).stride()) else None
-    factors = pairs(node, "div")[:1] if "rounding_mode" not in node.kwargs else []
-    for source, factor in factors or pairs(node, "mul"):
-        if is_float(source) and type(factor) in (int, float) and factor == 1:
-            return source if same(value(node).stride(), value(source).stride()) else None
-    return None
+def _equal_operand(node: Node) -> Node | None:
+    """The operand whose values the node gives again, if it has the node's shape too."""
+    if kind(node) in ("reshape", "index", "expand"):
+        return first(node)
+    if kind(node) == "cat":
+        return _rejoined(node) if is_float(node) else None
+    factors = pairs(node, "div")[:1] or pairs(node, "mul")
+    return next((x for x, factor in factors if is_float(x) and type(factor) in (int, float) and factor == 1), None)
 
 
-def drop_identities(module: GraphModule) -> None:
-    """Casts that change nothing, and dropout that is off. The fake of the latter may be a copy, which is put right."""
-    really: dict[int, set[int]] = {}
-    for node in module.graph.nodes:
-        if not really.keys().isdisjoint(storages := own_storages(node)):
-            lend_storages(node, {each for storage in storages for each in really.get(storage, [storage])})
-        if _returns_its_operand(node):
-            really |= dict.fromkeys(own_storages(node) - own_storages(first(node)), own_storages(first(node)))
-            node.replace_all_uses_with(first(node))
-            module.graph.erase_node(node)
-        elif name(node) == "type_as" and kind(node) == "cast":  # which would keep the other tensor alive
-            node.target, node.args, node.kwargs = "to", (first(node), dtype(node)), {}
+def drop_idle(hazards: Hazards) -> None:
+    """Drops views of a whole tensor, products with 1, and the `cat` of a tensor that has just been cut in two."""
+    for node in hazards.graph.nodes:
+        if (source := _equal_operand(node)) is None or not _is_plain(node, source):
+            continue
+        if dtype(node) != dtype(source) or not same(*((*shape(n), *value(n).stride()) for n in (node, source))):
+            continue
+        if hazards.stretch(source) != hazards.stretch(node):  # gradients may be off for one of them
+            continue
+        if memory(node) == memory(source):
+            is_unseen = not hazards.is_visible(node) and not hazards.writers(node)
+        else:  # a copy of a view lets the rest of that view's tensor go
+            is_unseen = hazards.is_private(node) and hazards.is_private(source) and kind(source) not in VIEWS
+        if is_unseen:
+            _replace(node, source)
 
 
-def _needless(node: Node, effects: Effects) -> Node | None:
-    """The operand that can stand for the node."""
-    if (source := _equals_its_operand(node)) is None or effects.is_written(node):
-        return None
-    if value(source).requires_grad and (not value(node).requires_grad or value(node).is_leaf):  # gradients were off
-        return None
-    is_copy = kind(node) in ("mul", "div", "cat")
-    return None if (effects.is_written(source) or effects.escapes(node) if is_copy else _is_returned(node)) else source
-
-
-def drop_idle(module: GraphModule) -> None:
-    """Views of a whole tensor, products with 1, and a tensor that is cut in two and joined again."""
-    effects = Effects(module)
-    for node in module.graph.nodes:
-        if source := _needless(node, effects):
-            node.replace_all_uses_with(source)
-            module.graph.erase_node(node)
-
-
-def _can_be_shared(node: Node, effects: Effects) -> bool:
-    if not node.op.startswith("call") or not is_pure(node) or kind(node) in _OWN_MEMORY or "empty" in name(node):
-        return False
-    is_view = kind(node) in VIEWS and own_storages(node) <= own_storages(first(node))
-    return not effects.writers(own_storages(node)) and not (_is_returned(node) if is_view else effects.escapes(node))
-
-
-def drop_repeats(module: GraphModule) -> None:
-    effects, known = Effects(module), dict[object, Node]()
-    for node in filter(lambda node: _can_be_shared(node, effects), module.graph.nodes):
-        key = (node.target, repr((node.args, node.kwargs)), effects.mode(node), effects.versions(node))
+def share_repeats(hazards: Hazards, tables: Collection[Node] = ()) -> None:
+    """Makes one node of equal views, of equal tiny results, and of each two equal nodes among `tables`."""
+    known: dict[object, Node] = {}
+    for node in hazards.graph.nodes:
+        is_tiny = static_bytes(node) <= _TINY_BYTES and is_repeatable(node) and not needs_gradient(node)
+        if is_view := kind(node) in MOVES and bool(memory(node)) and memory(node) <= memory(first(node)):
+            can_share = not hazards.is_visible(node) and not (hazards.writers(node) and needs_gradient(node))
+        else:
+            can_share = (node in tables or is_tiny) and hazards.is_private(node)
+        if not can_share:
+            continue
+        writes = 0 if is_view else sum(each < node for each in hazards.writers(*node.all_input_nodes))
+        key = (node.target, repr((node.args, node.kwargs)), hazards.stretch(node), writes)
         if (earlier := known.setdefault(key, node)) is not node:
-            node.replace_all_uses_with(earlier)
-            module.graph.erase_node(node)
+            _replace(node, earlier if is_view or is_tiny else known.pop(key))
 
 
-def drop_unused(module: GraphModule) -> None:
-    for node in reversed(module.graph.nodes):
-        if not node.users and (is_pure(node) or is_leftover(node)):
-            module.graph.erase_node(node)
+def share_tables(hazards: Hazards) -> None:
+    """Gives q's rotation and k's the same nodes as tables. A copy serves those two, and no later layer."""
+    rotations = hazards.graph.find_nodes(op="call_function", target=functional.qk_norm_rope)
+    moves, tables = (*MOVES, "repeat_interleave"), (node.kwargs[each] for node in rotations for each in ("cos", "sin"))
+    made = reached(tables, lambda node: operands(node) if kind(node) in moves else ())
+    share_repeats(hazards, {node for node in made if kind(node) in moves})
+
+
+def drop_unused(hazards: Hazards) -> None:
+    for node in reversed(hazards.graph.nodes):
+        if not node.users and (kind(node) or only_describes(node)):
+            hazards.erase(node)

@@ -12,6 +12,7 @@ from ..._core.dtypes import FLOATS
 
 VALUE = "example_value"  # Dynamo's key in a node's `meta`
 STOCK = "xpunorm_stock"  # in that of a node of ours: the value that the model had in its place
+_SAME_AS = "xpunorm_same_as"  # an attribute of a fake's storage: the storage that it really stands for
 Size = int | torch.SymInt
 Value = Any  # a fake tensor, a symbolic number, or a tuple of those
 
@@ -41,6 +42,30 @@ def tensors_in(found: object) -> list[Tensor]:
     return [found] if isinstance(found, Tensor) else []
 
 
+def fakes(*nodes: object) -> list[Tensor]:
+    return tensors_in([*map(value, nodes)])
+
+
+def needs_gradient(*nodes: object) -> bool:
+    return any(each.requires_grad for each in fakes(*nodes))
+
+
+def memory_of(fake: Tensor) -> object:
+    """An object that is the same for all the views of a tensor."""
+    storage = _compat.fake_storage(fake)
+    return getattr(storage, _SAME_AS, storage)
+
+
+def memory(*nodes: Node) -> set[object]:
+    return set(map(memory_of, fakes(*nodes)))
+
+
+def share_memory(node: Node, other: Node) -> None:
+    """Says that the node's tensor, and every view of it, stands for the other's memory, which no fake shows."""
+    if _compat.is_plain_fake(value(node)) and value(node).layout == torch.strided:
+        setattr(_compat.fake_storage(value(node)), _SAME_AS, memory_of(value(other)))
+
+
 def shape(node: Node) -> tuple[Size, ...]:
     return tuple(value(node).shape)
 
@@ -57,6 +82,12 @@ def same(sizes: Sequence[Size], others: Sequence[Size]) -> bool:
 def constant(size: Size) -> int | None:
     formula = size if isinstance(size, int) else _compat.size_formula(size)
     return formula if isinstance(formula, int) else None
+
+
+def static_bytes(node: Node) -> float:
+    """Its tensor's size, or infinity if it has none that holds for every call."""
+    is_static = is_tensor(node) and all(constant(size) is not None for size in shape(node))
+    return int(value(node).numel()) * dtype(node).itemsize if is_static else float("inf")
 
 
 def is_known(tensor: Tensor) -> bool:

@@ -22,14 +22,19 @@ def autocast_dtype(input: Tensor | None) -> torch.dtype | None:
     return None if autocast is None else autocast[1]
 
 
+def require_storage(tensor: Tensor) -> None:
+    """For a tensor that goes to one of torch's ops, which would read freed memory."""
+    if route.plain(one := {"an operand": tensor}) and route.has_memory(one) and tensor.layout == torch.strided:
+        memory.require_storage("an operand", tensor)
+
+
 def cast(tensor: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
     """As autocast does for nn.Linear."""
     if dtype is None or not isinstance(tensor, Tensor):
         return tensor
     if not tensor.is_floating_point() or tensor.dtype in (dtype, torch.float64):
         return tensor
-    if route.plain(one := {"an operand": tensor}) and route.has_memory(one) and tensor.layout == torch.strided:
-        memory.require_storage("an operand", tensor)
+    require_storage(tensor)
     return tensor.to(dtype)
 
 

@@ -7,21 +7,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ... import _compat
 from ..._core.layout import Tensors
+from ..._core.spec import GemmSpec
+from ..._runtime import selection
 from ..._schema.operands import MAX_WEIGHTS, PRODUCTS, Product, product
 from ..._schema.ops import ADD_NORM_FIRST
 from .. import checks, nested, route
 from ..norm.call import NormCall
 from ..norm.entry import norm
-from . import dequantise, entry, validate, weights
+from . import dequantise, entry, programs, validate, weights
 from .call import GemmCall
 from .weights import QuantizedWeight, Weight
 
 Pairs = Sequence[tuple[Weight, Tensor | None]]  # each weight, and its bias
 Outputs = tuple[list[Tensor], Tensor | None]  # and the sum
 _PLAIN = (Tensor, torch.nn.Parameter, QuantizedWeight)
-_MOST_ROWS = 16  # for which torchao's tensors may be taken apart unasked
-_ALWAYS_FUSED_ROWS = 4  # on a GPU; a traced call cannot ask the tables
 
 
 def _arguments(shared: route.Arguments, names: Sequence[Product], pairs: Pairs) -> route.Arguments:
@@ -77,12 +78,14 @@ def _on_our_ops(call: GemmCall, shared: route.Arguments, pairs: Pairs, only_fuse
 
 
 def _on_own_linears(call: GemmCall, shared: route.Arguments, pairs: Pairs) -> Outputs:
-    """Our norm, and then `F.linear`, which a subclass takes over, autocast and all."""
+    """Our norm, and then `F.linear`, which a subclass or autocast takes over."""
     names, autocast = _all_names(pairs), entry.autocast_dtype(shared["input"])
     arguments = _arguments(shared, names, pairs)
     if not nested.is_nested(shared):
         validate.gemm_spec(checks.with_numbers(call), arguments, autocast, cast=False)
     tensors = route.present(arguments)
+    for tensor in tensors.values() if autocast is not None else ():
+        entry.require_storage(tensor)
     dtype = validate.operand_dtype(tensors["input"], autocast)
     norm_call = NormCall(
         "add_rms_norm" if call.op == ADD_NORM_FIRST else "rms_norm",
@@ -102,6 +105,25 @@ def _on_own_linears(call: GemmCall, shared: route.Arguments, pairs: Pairs) -> Ou
     ]
     outs = _gated(call, *outs) if call.glu else [out.to(call.out_dtype or out.dtype) for out in outs]
     return outs, results.get("residual_out")
+
+
+def _most_fused_rows(call: GemmCall, shared: route.Arguments, pairs: Pairs) -> int:
+    """Up to how many rows a call with these weights may fuse. An eager one goes on to ask its own program."""
+    input = shared["input"]
+    assert input is not None
+    if route.plain(shared) is not None and not input.is_meta:
+        return programs.FEW_ROWS
+    autocast, arguments = entry.autocast_dtype(input), _arguments(shared, _all_names(pairs), pairs)
+    spec = validate.gemm_spec(checks.with_numbers(call), arguments, autocast, cast=False)
+    parts = route.present(_arguments({}, PRODUCTS, pairs)).items()
+    # Without its numbers, which may be symbolic, and on which fusing does not depend.
+    spec = GemmSpec(1.0, spec.out_dtype, True, sum_dtype=spec.sum_dtype, glu=spec.glu, operand_dtype=spec.operand_dtype)
+    return programs.most_fused_rows(
+        tuple(spec),
+        tuple([(name, tuple([int(size) for size in part.shape]), part.dtype) for name, part in parts]),
+        input.device,
+        selection.scoped(call.backend),
+    )
 
 
 def _with_subclasses(call: GemmCall, shared: route.Arguments, pairs: Pairs) -> Outputs:
@@ -124,8 +146,7 @@ def _with_subclasses(call: GemmCall, shared: route.Arguments, pairs: Pairs) -> O
         if trains and any(weights.has_no_backward(weight) for weight, _ in pairs):
             return _on_our_ops(call, shared, parts)
         if call.fuse is None and not trains and not input.is_nested:
-            rows, eager = math.prod(input.shape[:-1]), route.plain(shared) is not None and not input.is_meta
-            if rows <= _MOST_ROWS if eager else input.device.type != "cpu" and rows <= _ALWAYS_FUSED_ROWS:
+            if math.prod(input.shape[:-1]) <= _most_fused_rows(call, shared, parts):
                 outs, total = _on_our_ops(call, shared, parts, only_fused=True)
                 if outs:
                     return outs, total
@@ -150,13 +171,15 @@ def norm_linear(
     """The result, and the sum. `shared` has the input, the norm's weight and any residual."""
     several = isinstance(weight, (list, tuple)) and not isinstance(weight, QuantizedWeight)
     pairs: Pairs = _paired(call, weight, bias) if several else [(weight, bias)]  # type: ignore[arg-type, list-item]
-    run = _on_our_ops
+    # Under autocast, `F.linear` casts a parameter once for all its calls, which saves more than fusing does.
+    shares_casts = call.fuse is None and entry.autocast_dtype(shared["input"]) is not None
+    run = _on_own_linears if shares_casts and any(_compat.is_cached_by_autocast(w) for w, _ in pairs) else _on_our_ops
     if call.glu is not None and len(pairs) != 2:
         raise ValueError(f"{call.op}: with glu, weight must be a sequence of two, (gate, up), got {len(pairs)}")
     for each, _ in pairs:
         if isinstance(each, QuantizedWeight):
             validate.no_gradient(call.op, each)
         elif type(each) not in _PLAIN and weights.has_own_linear(each):
-            run = _with_subclasses  # type: ignore[assignment]
+            run = _with_subclasses
     outs, total = run(call, shared, pairs)
     return tuple(outs) if several and call.glu is None else outs[0], total

@@ -1,17 +1,25 @@
 """Finds or makes the program of a checked GEMM op: fused, or split."""
 
 from dataclasses import replace
+from typing import Any
 
+import torch
+
+from ... import _compat
 from ..._core import matrices
 from ..._core.errors import Unsupported
-from ..._core.layout import Tensors
+from ..._core.layout import Layout, Tensors
 from ..._core.problem import GemmProblem, to_allocate
 from ..._core.program import Program
+from ..._core.spec import GemmSpec
 from ..._core.trace import Trace
+from ..._core.weights import in_features
 from ..._runtime import cache, selection
 from ..._schema.operands import GEMM_INPUTS
 from . import shapes, split, validate
 from .shapes import Gemm
+
+FEW_ROWS = 16  # the most for which torchao's tensors may be taken apart unasked
 
 
 def _fusing_pays(problem: GemmProblem, name: str | None) -> bool:
@@ -22,6 +30,31 @@ def _fusing_pays(problem: GemmProblem, name: str | None) -> bool:
             entry = backend.entry(task := matrices.arrange(problem), problem.device)
             return backend.fuses_by_rule(task, problem.device) if entry is None else bool(entry.fuse)
     return False
+
+
+@_compat.constant_while_tracing
+def most_fused_rows(
+    fields: tuple[Any, ...],
+    weights: tuple[tuple[str, tuple[int, ...], torch.dtype], ...],
+    device: torch.device,
+    backend: str | None,
+) -> int:
+    """Up to how many rows every call fuses by default, for a traced call, whose program is made only later.
+
+    `fields` are those of its `GemmSpec`. `weights` has the name, the shape and the dtype of each part of the weights.
+    """
+    spec = GemmSpec(*fields)
+    given = {name: Layout.dense(shape, dtype, device) for name, shape, dtype in weights}
+    width = in_features(given["weight0"].dtype, given["weight0"].shape[-1])
+    for rows in range(1, FEW_ROWS + 1):
+        given["input"] = Layout.dense((rows, width), spec.operand_dtype or spec.out_dtype, device)
+        problem = GemmProblem(given, to_allocate(given, shapes.results(Gemm(spec), given)), spec)
+        try:
+            if not _fusing_pays(problem, selection.requested(backend)):
+                return rows - 1
+        except Unsupported:
+            return 0
+    return FEW_ROWS
 
 
 def _program(problem: GemmProblem, fuse: bool | None, backend: str | None) -> Program:

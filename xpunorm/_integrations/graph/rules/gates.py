@@ -4,10 +4,10 @@ from torch.fx import Node
 
 from .... import functional
 from ...._core.spec import GELUS
-from ..builder import like
-from ..nodes import Argument, argument, first, is_light_cast, keywords, kind, narrowest, only_user, pairs, private
+from ..nodes import Arguments, argument, first, keywords, kind, pairs
 from ..rewriter import Rewriter
 from ..values import constant, dtype, is_like, same, shape, value
+from .casts import last_cast, narrowest, private
 from .norms import is_of_last_dim
 
 _GELUS = {approximate: name for name, approximate in GELUS.items()}
@@ -21,13 +21,11 @@ def _activation(node: Node | None) -> str | None:
     return kind(node) if kind(node) in ("silu", "sigmoid") else None
 
 
-def norm_gate(norm: Node, activated: Node | None) -> dict[str, Argument] | None:
+def norm_gate(norm: Node, activated: Node | None) -> Arguments | None:
     """The arguments of `gated_rms_norm`, if that can be the norm with this gate."""
     arguments = {name: each for name, each in norm.kwargs.items() if name != "normalized_shape"}
-    fits = norm.target is functional.rms_norm and arguments.keys() <= _OF_A_GATED_NORM
-    if not fits or not is_of_last_dim(norm) or _activation(activated) not in ("silu", "sigmoid"):
-        return None
-    if not is_like(activated, norm):
+    fits = norm.target is functional.rms_norm and is_of_last_dim(norm) and arguments.keys() <= _OF_A_GATED_NORM
+    if not fits or kind(activated) not in ("silu", "sigmoid") or not is_like(activated, norm):
         return None
     return arguments | {"gate": narrowest(first(activated)), "activation": _activation(activated)}
 
@@ -37,15 +35,8 @@ def before_norms(rewriter: Rewriter) -> None:
         for input, activated in pairs(private(keywords(norm)["input"]), "mul"):
             if is_like(input, norm) and (arguments := norm_gate(norm, private(activated))):
                 arguments |= {"input": narrowest(input), "gate_first": True}
-                rewriter.call([norm], [arguments["input"]], functional.gated_rms_norm, arguments, {(): like(norm)})
+                rewriter.call({(): norm}, [arguments["input"]], functional.gated_rms_norm, arguments)
                 break
-
-
-def last_cast(node: Node) -> Node:
-    """The node, or the last of the casts that alone read it."""
-    while (user := only_user(node)) is not None and is_light_cast(user):
-        node = user
-    return node
 
 
 def suit_a_kernel(*operands: Node) -> bool:
@@ -56,12 +47,10 @@ def suit_a_kernel(*operands: Node) -> bool:
 
 def on_their_own(rewriter: Rewriter) -> None:
     for product in rewriter.each("mul"):
-        for activated, up in pairs(product, "mul"):
-            if not is_like(up, product):
-                continue
-            if (activation := _activation(activated := private(activated))) and is_like(activated, product):
+        for activated, up in ((private(a), b) for a, b in pairs(product, "mul") if is_like(b, product)):
+            if (activation := _activation(activated)) and is_like(activated, product):
                 out, gate, up = last_cast(product), narrowest(first(activated)), narrowest(up)
                 arguments = {"gate": gate, "up": up, "activation": activation, "out_dtype": dtype(out)}
                 if suit_a_kernel(gate, up):
-                    rewriter.call([out], [gate], functional.glu, arguments, {(): like(out)})
+                    rewriter.call({(): out}, [gate], functional.glu, arguments)
                 break

@@ -7,20 +7,21 @@ from torch.fx import Node
 
 from .... import functional
 from ...._core.layout import inverse
-from ..builder import Builder, Like, Path, like
-from ..nodes import Argument, argument, first, is_light_cast, item, keywords, kind, narrowest, only_user, permutation
-from ..rewriter import Build, Refusal, Rewriter
+from ..builder import Builder
+from ..nodes import Arguments, argument, first, item, keywords, kind, only_user, permutation
+from ..rewriter import Build, Rewriter
+from ..tidy import share_tables
 from ..values import dtype, is_like, same, shape, value
+from .casts import is_light_cast, narrowest
 from .norms import is_of_last_dim
 
 _TABLES = ("cos", "sin")
 _OF_A_NORM = {"weight": "q_weight", "eps": "eps", "weight_offset": "weight_offset", "backend": "backend"}
-Arguments = dict[str, Argument]
 Growth = tuple[list[Node], Build]  # the rows, and their replacement
 
 
 def _rotated(new: Builder, arguments: Arguments) -> Node:
-    return new.ours(functional.qk_norm_rope, arguments, {(0,): (shape(arguments["q"]), arguments["out_dtype"])})[0]
+    return new.call(functional.qk_norm_rope, arguments, {(0,): (shape(arguments["q"]), arguments["out_dtype"])})[0]
 
 
 def _with_tables(arguments: Arguments, change: Callable[[Node, int], Node]) -> Arguments:
@@ -96,19 +97,17 @@ def _before_concatenation(arguments: Arguments) -> Growth | None:
     return parts, build
 
 
-_GROWTHS = (_over_norm, _before_permutation, _over_cast, _before_concatenation)
-
-
 def _grow(rewriter: Rewriter, rotation: Node) -> bool:
     if (out := item(rotation, 0)) is None or keywords(rotation)["k"] is not None:
         return False
     arguments = keywords(rotation)
     if (user := only_user(out)) is not None and is_light_cast(user) and is_like(user, out):
-        cast = arguments | {"out_dtype": dtype(user)}
-        if not isinstance(rewriter.replace([user], [], lambda new: [_rotated(new, cast)]), Refusal):
+        if rewriter.replace([user], [], lambda new: [_rotated(new, arguments | {"out_dtype": dtype(user)})]):
             return True
-    growths = filter(None, (growth(arguments) for growth in _GROWTHS))
-    return any(not isinstance(rewriter.replace([out], *growth), Refusal) for growth in growths)
+    for find in (_over_norm, _before_permutation, _over_cast, _before_concatenation):
+        if (growth := find(arguments)) and rewriter.replace([out], *growth, probed=find is not _before_concatenation):
+            return True
+    return False
 
 
 def grow(rewriter: Rewriter) -> None:
@@ -129,11 +128,11 @@ def _sides(rewriter: Rewriter) -> Iterator[tuple[Node, Node]]:
 
 
 def join(rewriter: Rewriter) -> None:
+    share_tables(rewriter.hazards)
     for q, k in _sides(rewriter):
         outputs = [each for each in (item(q, 0), item(k, 0)) if each is not None]
         if not same(*((*shape(each)[:-2], shape(each)[-1]) for each in outputs)):
             continue
         arguments = keywords(q) | {"k": keywords(k)["q"]}
         arguments |= {"k_weight": keywords(k)["q_weight"]} if "q_weight" in arguments else {}
-        results: dict[Path, Like] = {(at,): like(each) for at, each in enumerate(outputs)}
-        rewriter.call(outputs, [], functional.qk_norm_rope, arguments, results)
+        rewriter.call({(at,): each for at, each in enumerate(outputs)}, [], functional.qk_norm_rope, arguments)

@@ -9,9 +9,9 @@ from .... import functional
 from ...._ops.gemm.weights import is_torchaos
 from ...._schema.operands import MAX_WEIGHTS
 from ..builder import Builder, like
-from ..nodes import Argument, argument, first, item, keywords, kind, only_user, permutation
+from ..nodes import Argument, Arguments, argument, first, item, keywords, kind, only_user, permutation
 from ..rewriter import Rewriter
-from ..values import constant, dtype, is_float, same, shape, value
+from ..values import constant, dtype, is_float, needs_gradient, same, shape, value
 
 _RENAMED = {"weight": "norm_weight"}
 _TAKEN = {"input", "residual", "weight", "eps", "weight_offset", "residual_dtype", "backend"}
@@ -62,12 +62,12 @@ def _halved_gate(linears: list[_Linear]) -> Node | None:
         return None
     whole, weight = shape(linears[0].node), value(linears[0].weight)
     is_last = argument(halves, 2, "dim", 0) in (-1, len(whole) - 1) and argument(halves, 1, "chunks") == 2
-    return (
-        _gate(item(halves, 0), item(halves, 1)) if is_last and constant(whole[-1]) and not is_torchaos(weight) else None
-    )
+    # Autocast would not remember its cast of half a weight.
+    can_be_cut = not is_torchaos(weight) and weight.dtype == dtype(linears[0].node) and constant(whole[-1])
+    return _gate(item(halves, 0), item(halves, 1)) if is_last and can_be_cut else None
 
 
-def _products(new: Builder, linears: list[_Linear], gate: Node | None) -> dict[str, Argument]:
+def _products(new: Builder, linears: list[_Linear], gate: Node | None) -> Arguments:
     weights: list[Argument] = [each.weight for each in linears]
     biases: list[Argument] = [each.bias for each in linears]
     if gate is not None and len(linears) == 1:
@@ -83,10 +83,12 @@ def _products(new: Builder, linears: list[_Linear], gate: Node | None) -> dict[s
 
 def _fuse(rewriter: Rewriter, norm: Node, normalised: Node, total: Node | None) -> None:
     own = {_RENAMED.get(name, name): each for name, each in keywords(norm).items() if name not in _DROPPED}
-    if not (linears := _linears(normalised, own["input"])):
+    linears = _linears(normalised, own["input"])
+    # Where only the weights train, the model's backward keeps the normalised rows alone, and ours would keep more.
+    if not linears or (needs_gradient(*(each.node for each in linears)) and not needs_gradient(normalised)):
         return
     gate = _gate(linears[0].node, linears[1].node) if len(linears) == 2 else None
-    if not rewriter.trains:  # the gradients of a weight's halves would have to be joined
+    if not needs_gradient(linears[0].node):  # the gradients of a weight's halves would have to be joined
         gate = gate or _halved_gate(linears)
     outputs = [gate] if gate else [each.node for each in linears]
     adds = norm.target is functional.add_rms_norm
@@ -98,7 +100,7 @@ def _fuse(rewriter: Rewriter, norm: Node, normalised: Node, total: Node | None) 
     def build(new: Builder) -> list[Node]:
         arguments = own | {"norm_weight": own.get("norm_weight"), "out_dtype": dtype(outputs[0])}
         function = functional.add_rms_norm_linear if adds else functional.rms_norm_linear
-        return new.ours(function, arguments | _products(new, linears, gate), results)
+        return new.call(function, arguments | _products(new, linears, gate), results)
 
     rewriter.replace(outputs, [], build)
 
@@ -107,7 +109,6 @@ def fuse(rewriter: Rewriter) -> None:
     for norm in rewriter.each(functional.rms_norm, functional.add_rms_norm):
         if not norm.kwargs.keys() <= _TAKEN | _DROPPED or len(keywords(norm).get("normalized_shape", ())) > 1:
             continue
-        if is_float(norm):
-            _fuse(rewriter, norm, norm, None)
-        elif (normalised := item(norm, 0)) is not None:
-            _fuse(rewriter, norm, normalised, item(norm, 1))
+        normalised, total = (norm, None) if is_float(norm) else (item(norm, 0), item(norm, 1))
+        if normalised is not None:
+            _fuse(rewriter, norm, normalised, total)

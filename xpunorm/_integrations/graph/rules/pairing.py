@@ -4,7 +4,6 @@ Every entry of the tables is given a number of its own, its code. With ones in t
 zeros in the second, or the other way round, each result is then the code of the entry that it was multiplied by.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -67,7 +66,6 @@ def _layouts(from_a: Tensor, from_b: Tensor, is_a: Tensor) -> Iterator[tuple[Ten
     yield from_a[is_a], from_b[is_a], from_a[~is_a], from_b[~is_a]
 
 
-@functools.lru_cache(maxsize=1024)
 def turn_of(sample: Sample, own_dims: tuple[int, ...]) -> Turn | None:
     """The sample's leaves are the rows, then a table for each of `own_dims`, and then any numbers."""
     rows, *rest = sample.leaves

@@ -6,21 +6,23 @@ A candidate is any group of nodes that only moves a row's elements about, multip
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch.fx import Node
 
 from .... import functional
 from ..builder import Builder, like
-from ..nodes import VIEWS, Argument, first, kind, operands, pairs, permutation
+from ..nodes import MOVES, Argument, first, kind, operands, pairs, permutation, reached
 from ..rewriter import Refusal, Rewriter, check_tensors, region_of
-from ..sample import sample
-from ..values import constant, dtype, is_float, is_like, is_number, is_tensor, same, shape, tensors_in, traced, value
+from ..sample import Sample
+from ..values import constant, dtype, fakes, is_float, is_like, is_tensor, same, shape, traced, value
 from .pairing import Run, Turn, turn_of
 
-_MOVES = (*VIEWS, "cast", "neg", "cat", "stack", "flip", "complex", "blank", "clone", "assigned")
+_MOVES = (*MOVES, "blank", "clone", "assigned")
 _SUMS = ("add", "sub")
 _MOST_DEPTH = 32
+_turns: dict[object, Turn | None] = {}  # what has been found, for the other layers
 
 Tables = dict[Node, int]  # each, and how many of its last dimensions go with the row's
 
@@ -36,18 +38,18 @@ class _Derivations:
         count = len(self._leading)
         if kind(node) == "permute" and permutation(node)[:count] != list(range(count)):
             return False
-        return all(each.ndim > count and same(each.shape[:count], self._leading) for each in tensors_in(value(node)))
+        return all(each.ndim > count and same(each.shape[:count], self._leading) for each in fakes(node))
 
     def _tables(self, node: Node, depth: int) -> Tables | None:
         if node < self._rows or kind(node) not in (*_MOVES, *_SUMS, "mul") or not self._keeps_rows(node):
             return None
-        if depth > _MOST_DEPTH:
+        if depth > _MOST_DEPTH or not all(is_tensor(a) for each in _SUMS for a, _ in pairs(node, each)):
             return None
         for moved, table in pairs(node, "mul"):
             if is_tensor(moved) and is_tensor(table) and self.tables(moved, depth + 1) == {}:
                 own = min(len(shape(node)) - len(self._leading), len(shape(table)))
                 return {table: own} if own and self.tables(table, depth + 1) is None else None
-        found = [self.tables(each, depth + 1) for each in operands(node) if not is_number(each)]
+        found = [self.tables(each, depth + 1) for each in operands(node)]
         if kind(node) == "mul" or not found or None in found:
             return None
         return {table: own for each in found for table, own in (each or {}).items()}
@@ -59,12 +61,8 @@ class _Derivations:
 
     def ends(self, seed: Node) -> list[Node]:
         """What follows from the seed and has the rows' shape, the last first."""
-        found, waiting = set[Node](), [seed]
-        while waiting:
-            if (node := waiting.pop()) not in found and self.tables(node):
-                found.add(node)
-                waiting += node.users
-        return sorted((node for node in found if is_like(node, self._rows)), reverse=True)
+        found = reached([seed], lambda node: node.users if self.tables(node) else ())
+        return sorted((node for node in found if self.tables(node) and is_like(node, self._rows)), reverse=True)
 
 
 def _product(node: Argument) -> Node | None:
@@ -76,11 +74,8 @@ def _product(node: Argument) -> Node | None:
 def _origins(seed: Node) -> Iterator[Node]:
     """What the rows may be, the earliest first."""
     products = [seed] if kind(seed) == "mul" else [_product(each) for each in pairs(seed, kind(seed))[0]]
-    if (
-        None in products
-        or not is_tensor(seed)
-        or (kind(seed) == "mul" and not (_product(seed) and value(seed).is_complex()))
-    ):
+    is_complex_product = _product(seed) is not None and value(seed).is_complex()
+    if None in products or (kind(seed) == "mul" and not is_complex_product):
         return
     for node in sorted(pairs(products[0], "mul")[0], key=lambda each: -math.prod(traced(shape(each)))):
         chain = [node]
@@ -105,49 +100,37 @@ def _table(new: Builder, tables: Tables, run: Run, real: torch.dtype) -> Node:
 def _build(new: Builder, rows: Node, out: Node, tables: Tables, turn: Turn) -> list[Node]:
     runs = [_table(new, tables, run, dtype(out)) for run in turn.runs]
     cos, sin = runs if len(runs) == 2 else (new.torch("unflatten", new.torch(torch.stack, runs, -1), -1, (2, 2)), None)
-    arguments: dict[str, Argument] = {
-        "q": rows,
-        "k": None,
-        "cos": cos,
-        "sin": sin,
-        "norm": None,
-        "interleaved": turn.interleaved,
-        "rotary_dim": turn.rotary_dim,
-        "out_dtype": dtype(out),
-    }
-    (rotated,) = new.ours(functional.qk_norm_rope, arguments, {(0,): like(out)})
+    pairing = {"interleaved": turn.interleaved, "rotary_dim": turn.rotary_dim}
+    arguments = {"q": rows, "k": None, "cos": cos, "sin": sin, "norm": None, "out_dtype": dtype(out), **pairing}
+    (rotated,) = new.call(functional.qk_norm_rope, arguments, {(0,): like(out)})
     if turn.regrouped:
         rotated = new.torch("flatten", new.torch("transpose", new.torch("unflatten", rotated, -1, (-1, 2)), -1, -2), -2)
     return [rotated]
 
 
 def _turn(rows: Node, out: Node, tables: Tables) -> Turn | None:
-    if len(shape(rows)) < 2 or any(
-        constant(size) is None for each, own in tables.items() for size in shape(each)[-own:]
-    ):
+    if len(shape(rows)) < 2 or None in [constant(size) for each, own in tables.items() for size in shape(each)[-own:]]:
         return None
     try:
         region, leaves = region_of([out], [rows, *tables])
         check_tensors([*leaves, *region])
     except Refusal:
         return None
-    return turn_of(sample(leaves, region, [out]), tuple(tables.values()))
+    key = (sample := Sample(leaves, region, [out])).key, tuple(tables.values())
+    return _turns[key] if key in _turns else _turns.setdefault(key, turn_of(sample, key[1]))
 
 
-def _attempts(rewriter: Rewriter, seed: Node) -> Iterator[Refusal | None]:
+def _fuse(rewriter: Rewriter, seed: Node) -> None:
     for rows in _origins(seed):
         derivations = _Derivations(rows)
         for out in derivations.ends(seed):
-            tables = derivations.tables(out) or {}
-            if turn := _turn(rows, out, tables):
-                made = rewriter.replace([out], [rows], lambda new: _build(new, rows, out, tables, turn))  # noqa: B023
-                yield made if isinstance(made, Refusal) else None
+            if turn := _turn(rows, out, tables := derivations.tables(out) or {}):
+                if rewriter.replace([out], [rows], partial(_build, rows=rows, out=out, tables=tables, turn=turn)):
+                    rewriter.refused.pop(seed, None)
+                    return
+                rewriter.refused[seed] = f"a rotation: {rewriter.reason}"
 
 
 def find(rewriter: Rewriter) -> None:
     for seed in rewriter.each(*_SUMS, "mul"):
-        for refusal in _attempts(rewriter, seed):
-            if refusal is None:
-                rewriter.refused.pop(seed, None)
-                break
-            rewriter.refused[seed] = f"a rotation: {refusal}"
+        _fuse(rewriter, seed)

@@ -1,34 +1,19 @@
 """`residual + scale * (input + bias)`: inside the norm that reads it, or else as `scaled_add`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from torch.fx import Node
 
 from .... import functional
-from ..builder import Like, Path, like
-from ..nodes import (
-    Argument,
-    argument,
-    before_casts,
-    first,
-    is_light_cast,
-    keywords,
-    kind,
-    narrowest,
-    only_user,
-    pairs,
-    private,
-)
-from ..rewriter import Refusal, Rewriter
+from ..builder import Path
+from ..nodes import Argument, Arguments, argument, first, keywords, kind, pairs
+from ..rewriter import Rewriter
 from ..values import broadcasts_to, dtype, is_float, is_like, is_vector_for
-from .gates import last_cast, suit_a_kernel
-from .norms import is_of_last_dim
+from .casts import before_casts, last_cast, narrowest, private
+from .gates import suit_a_kernel
+from .norms import NORMS, is_of_last_dim
 
-_ADDING: dict[object, Callable[..., object]] = {
-    functional.rms_norm: functional.add_rms_norm,
-    functional.layer_norm: functional.add_layer_norm,
-}
-Arguments = dict[str, Argument]
+_ADDING: dict[object, object] = dict(zip(NORMS, (functional.add_rms_norm, functional.add_layer_norm), strict=True))
 
 
 def _biased(input: Argument, total: Node) -> Iterator[Arguments]:
@@ -50,10 +35,8 @@ def _all_readings(total: Node) -> Iterator[tuple[Argument, Arguments]]:
     if kind(total) == "addcmul":
         a, b = argument(total, 1, "tensor1"), argument(total, 2, "tensor2")
         yield from ((first(total), each) for each in _scaled([(a, b), (b, a)], total))
-    elif kind(total) == "add" and "alpha" in total.kwargs:
-        yield from (
-            (first(total), each) for each in _scaled([(argument(total, 1, "other"), total.kwargs["alpha"])], total)
-        )
+    elif kind(total) == "add_with_alpha":
+        yield from ((first(total), each) for each in _scaled([(total.args[1], total.kwargs["alpha"])], total))
     else:
         for residual, term in pairs(total, "add"):
             terms = [*_scaled(pairs(private(term), "mul"), total), *_biased(term, total)]
@@ -66,50 +49,29 @@ def _readings(total: Node) -> list[Arguments]:
     return sorted(found, key=lambda each: (-len(each), dtype(each["input"]).itemsize))
 
 
-def _sum_before(norm: Node) -> tuple[Node, Node] | None:
-    """The addition, and the value that is normalised: it, or a cast of it that alone reads it."""
-    chain = list(before_casts(keywords(norm)["input"]))
-    if kind(chain[-1]) not in ("add", "addcmul") or not is_of_last_dim(norm):
-        return None
-    kept = chain[-1]
-    while (user := only_user(kept)) in chain and is_light_cast(user):
-        kept = user
-    return chain[-1], kept
-
-
-def _is_read_beside(kept: Node, norm: Node) -> bool:
-    chain = [norm, *before_casts(keywords(norm)["input"])]
-    return any(len(each.users) > 1 for each in chain[1 : chain.index(kept) + 1])
-
-
 def into_norms(rewriter: Rewriter) -> None:
-    for norm in rewriter.each(*_ADDING):
-        if (found := _sum_before(norm)) is None:
+    for norm in filter(is_of_last_dim, rewriter.each(*NORMS)):
+        *casts, total = before_casts(keywords(norm)["input"])
+        if kind(total) not in ("add", "add_with_alpha", "addcmul"):
             continue
-        total, kept = found
+        kept = total  # the value that is normalised: the sum, or a cast of it that alone reads it
+        while casts and len(kept.users) == 1:
+            kept = casts.pop()
         own = {name: each for name, each in norm.kwargs.items() if name not in ("input", "normalized_shape")}
-        results: dict[Path, Like]
-        if _is_read_beside(kept, norm):
-            outputs, results = [norm, kept], {(0,): like(norm), (1,): like(kept)}
-        else:
-            outputs, results, own = [norm], {(): like(norm)}, own | {"return_residual": False}
+        outputs: dict[Path, Node] = {(0,): norm, (1,): kept}
+        if len(kept.users) == 1:
+            outputs, own = {(): norm}, own | {"return_residual": False}
         for terms in _readings(total):
             arguments, rows = terms | own | {"residual_dtype": dtype(kept)}, [terms["input"], terms["residual"]]
-            if not isinstance(rewriter.call(outputs, rows, _ADDING[norm.target], arguments, results), Refusal):
+            if rewriter.call(outputs, rows, _ADDING[norm.target], arguments):
                 break
 
 
 def on_their_own(rewriter: Rewriter) -> None:
     """A plain add is one kernel already."""
-    for total in rewriter.each("add"):
-        if not is_float(total) or "alpha" in total.kwargs:
-            continue
+    for total in filter(is_float, rewriter.each("add")):
         out = last_cast(total)
         for terms in (each for each in _readings(total) if each.keys() - {"input", "residual"}):
-            arguments = terms | {"residual_dtype": dtype(out)}
-            if not suit_a_kernel(terms["input"]):
-                continue
-            if not isinstance(
-                rewriter.call([out], [terms["input"]], functional.scaled_add, arguments, {(): like(out)}), Refusal
-            ):
+            rows, arguments = [terms["input"]], terms | {"residual_dtype": dtype(out)}
+            if suit_a_kernel(*rows) and rewriter.call({(): out}, rows, functional.scaled_add, arguments):
                 break
