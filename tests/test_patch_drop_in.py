@@ -178,6 +178,14 @@ def test_a_patched_norm_lays_its_result_out_as_it_did(backend, device, kind):
         assert launches(lambda: patched(q.transpose(1, 2)).transpose(1, 2).view(2, 5, 96)) == 1
 
 
+def test_a_transposed_result_that_was_made_with_gradients_off_can_be_written_to():
+    _, patched = pair(build("llama").model.norm)
+    with torch.no_grad():
+        out = patched(torch.randn(2, 5, 32).transpose(0, 1))
+    out += (adapter := torch.zeros((), requires_grad=True))
+    assert torch.autograd.grad(out.sum(), adapter)[0] == out.numel()
+
+
 def test_a_model_with_transposed_heads_compiles_with_dynamic_shapes():
     torch.compiler.reset()
     stock, patched = pair(build("gemma2").model.norm)

@@ -34,6 +34,14 @@ UNKNOWN = {
         (x - x.mean(-1, keepdim=True)) * (x.var(-1, keepdim=True) + m.tiny).rsqrt() * m.gamma
     ),
     "clamped": lambda m, x: rms(x.clamp(-100, 100)) * m.gamma,
+    "clamped to float16's range": lambda m, x: rms(x.clamp(-65504, 65504)) * m.gamma,
+    "clamped past any probe": lambda m, x: rms(x.clamp(-1e30, 1e30)) * m.gamma,
+    "without NaN": lambda m, x: rms(x.nan_to_num()) * m.gamma,
+    "a branch on values": lambda m, x: (x if x.isnan().any() else rms(x)) * m.gamma,
+    "a branch on the row count": lambda m, x: (x if x.shape[0] * x.size(-2) > 100 else rms(x)) * m.gamma,
+    "a branch on a high rank": lambda m, x: (x if x.ndim == 5 else rms(x)) * m.gamma,
+    "another small eps": lambda m, x: rms(x, 0.9e-12) * m.gamma,
+    "in place": lambda m, x: rms(x.mul_(-1)) * -m.gamma,
     "detached": lambda m, x: x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6).detach() * m.gamma,
     "dropout": lambda m, x: torch.nn.functional.dropout(rms(x) * m.gamma, 0.5, m.training),
     "a pair": lambda m, x: (rms(x) * m.gamma, x),
@@ -59,6 +67,17 @@ def test_anything_else_is_left_alone_with_a_reason(name):
     report = xpunorm.patch(model)
     assert report.replaced == ["0"] and list(report.skipped) == ["1"] and type(model[1]) is SomeNorm
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("special", [lambda x: x.clamp(-100, 100), lambda x: x + 1], ids=["unlisted", "listed"])
+def test_a_branch_for_one_dtype_runs_as_it_did(special):
+    stock = SomeNorm(lambda m, x: rms((special(x) if x.dtype == torch.float16 else x).float()) * m.gamma)
+    patched = copy.deepcopy(stock)
+    assert xpunorm.patch(patched).replaced == [""]
+    x = torch.randn(5, 32) * torch.tensor([[1], [1], [1], [1000], [1000]])
+    with observe.recording() as calls:
+        torch.testing.assert_close((patched(x), patched(x.half())), (stock(x), stock(x.half())))
+    assert len(calls) == 1
 
 
 def test_torchs_own_norms():
@@ -95,3 +114,16 @@ def test_each_layer_is_checked_against_its_own_forward():
     wanted = model(x)
     assert xpunorm.patch(model).fused == ["0.second"]
     torch.testing.assert_close(model(x), wanted)
+
+
+class Clamping(Layer):
+    def forward(self, x, **options):
+        x = x + self.mix(self.first(x), **options)[0]
+        return self.factor(x + self.mlp(self.second(x)))
+
+
+@pytest.mark.parametrize(
+    "last_step", [lambda x: x.clamp(-65504, 65504), lambda x: x.clamp(-1, 1) if x.dtype == torch.float16 else x]
+)
+def test_a_layer_that_may_clamp_is_not_fused(last_step):
+    assert xpunorm.patch(Clamping(lambda x: x)).fused == ["second"] and xpunorm.patch(Clamping(last_step)).fused == []

@@ -17,8 +17,10 @@ from torch.nn import Module
 
 from ... import _compat
 from . import norms, swap
-from .reads import Reader, Reads
+from .listed import OF_A_LAYER, ListedOps, Unrecognised
+from .reads import Reader
 from .recipe import apply
+from .watches import Reads
 
 _MAX_SWITCHES = 3  # boolean attributes that are tried in every position
 
@@ -111,10 +113,11 @@ class _Stub(Module):
     def __init__(self, name: str, log: list[_Call], pair: bool) -> None:
         super().__init__()
         self.name, self.log, self.pair = name, log, pair
+        self.results = [(_values(seed), _values(seed)) for seed in range(1, len(Children._fields) + 1)]
 
     def forward(self, *args: object, **kwargs: object) -> Tensor | tuple[Tensor, None]:
-        result = _values(len(self.log) + 1)
-        self.log.append(_Call(self.name, args, kwargs, result.clone()))
+        result, as_it_was = self.results[len(self.log)]
+        self.log.append(_Call(self.name, args, kwargs, as_it_was))
         return (result, None) if self.pair else result
 
 
@@ -132,8 +135,8 @@ def _verify(reader: Reader, pairs: list[str], given: dict[str, object], defaults
     children = _compat.children_of(reader.twin)
     children.update({name: _Stub(name, log, name in pairs) for name in children})
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
-        result = reader.run(_values(0), **given)
-    if len(log) != len(Children._fields):
+        result = reader.run(ListedOps(OF_A_LAYER), input := _values(0), **given)
+    if len(log) != len(Children._fields) or not _is(input, _values(0)):
         return None
     first, attention, second, mlp = log
     total, expected = _values(0) + attention.result, defaults | given
@@ -173,7 +176,7 @@ def _in_every_mode(reader: Reader, attempt: Callable[[], set[_Found | None]]) ->
 def _reads_that_matter(reader: Reader, attempt: Callable[[], set[_Found | None]], found: _Found) -> Reads:
     """Without the switches that change nothing, such as one for the checkpointing that a subclass does."""
     reads = reader.reads()
-    switches = [path[0] for path, value in reads.equal if len(path) == 1 and isinstance(value, bool)][:_MAX_SWITCHES]
+    switches = [name for name, value in reads.own_values().items() if isinstance(value, bool)][:_MAX_SWITCHES]
     for positions in itertools.product((False, True), repeat=len(switches)) if switches else ():
         vars(reader.twin).update(zip(switches, positions, strict=True))
         if _in_every_mode(reader, attempt) != found:
@@ -209,7 +212,10 @@ def recognise(layer: Module) -> LayerState | None:
             return {_verify(reader, pairs, given, defaults) for given in (everything, least)}
 
         if (found := _in_every_mode(reader, attempt)) and {found[0].first_norm, found[0].second_norm} == patched:
-            reads = _reads_that_matter(reader, attempt, found)
+            try:
+                reads = _reads_that_matter(reader, attempt, found)
+            except Unrecognised:
+                return None
             return LayerState(*found, parameters, defaults, singled_out, reads, kind.forward)
     return None
 

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ... import _compat
 from ..._core.layout import inverse, memory_order
 from ..._runtime import selection
 from . import probe, swap
-from .reads import Reader, Reads, Unrecognised
+from .listed import Unrecognised
+from .reads import Reader
 from .recipe import Norm, Recipe, Situation, apply, operands, situation
+from .watches import Reads
 
 _MAX_KNOWN = 256
 
@@ -31,6 +34,7 @@ class NormState(NamedTuple):
     recipe: Recipe
     dtypes: dict[Situation, torch.dtype]  # what the module returned. Where there is no entry, its own forward runs
     row: tuple[int, ...] | None  # None: it takes any width
+    devices: tuple[str, ...] | None  # the kinds that were probed, if its forward looks at a device
     reads: Reads
     forward: Callable[..., object]
     backend: str | None = None
@@ -54,6 +58,10 @@ class NormState(NamedTuple):
         if recipe.weight and (weight is None or getattr(weight, "shape", None) != row):
             return None
         if recipe.bias and (weight is None or getattr(bias, "shape", None) != row or bias.dtype != weight.dtype):  # type: ignore[union-attr]
+            return None
+        if _compat.is_per_sample_weight(weight) or _compat.is_per_sample_weight(bias):
+            return None
+        if self.devices is not None and input.device.type not in self.devices:
             return None
         if not (isinstance(eps, (int, float)) or (eps is None and not recipe.center)):
             return None
@@ -82,7 +90,8 @@ class NormState(NamedTuple):
         order = memory_order(input.shape, input.stride())
         if order[-recipe.dims :] != list(range(input.ndim - recipe.dims, input.ndim)):
             return NotImplemented
-        return apply(norm, input.permute(order))["out"].permute(inverse(order))
+        out = apply(norm, input.permute(order))["out"].permute(inverse(order))
+        return out if out.requires_grad else out.detach()  # a view made with gradients off takes no write with them on
 
 
 def wrong_build(module: Module) -> str | None:
@@ -110,13 +119,11 @@ def recognise(module: Module, known: Known) -> NormState | str:
     if key not in known or not known[key][0].hold_for(module):
         reader = Reader(module, kind)
         try:
-            recipe, dtypes, row = probe.recognise(reader, kind)
-            known[key] = (
-                reader.reads(),
-                NormState(recipe, dtypes, row, reader.reads().without(recipe.eps), kind.forward),
-            )
+            recipe, dtypes, row, devices = probe.recognise(reader, kind)
+            reads = reader.reads()
+            known[key] = reads, NormState(recipe, dtypes, row, devices, reads.without(recipe.eps), kind.forward)
         except Unrecognised as refusal:
-            known[key] = reader.reads(), str(refusal)
+            known[key] = reader.own_reads(), str(refusal)
     return known[key][1]
 
 

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import get_args
 
 import torch
@@ -13,15 +13,18 @@ from torch import Tensor
 from ... import _compat
 from ..._core.dtypes import FLOATS
 from ..._core.spec import Activation, Rounding
-from .reads import Reader, Unrecognised, is_plain
+from .listed import OF_A_NORM, ListedOps, Unrecognised
+from .reads import Reader
 from .recipe import Order, Recipe, Situation, apply, operands, situation
+from .watches import is_plain
 
-# Rows of very different sizes: the small ones show eps, and the large ones any clamping.
-_ROW_SCALES = (1.0, 3.0, 1e-2, 1e-3, 1e-4, 300.0)
+# Rows of very different sizes, since only the small ones show eps, and only the large ones a higher power.
+_ROW_SCALES = (1.0, 3.0, 1e-2, 1e-4, 1e-7, 1e-10, 300.0, 1e12)
 _USUAL_EPS = (None, 1e-5, 1e-6, 1e-8, 1e-12)
 _WIDTH_WITHOUT_PARAMETERS = 48
 _TOLERANCE = 2e-5
-_OTHER_VIEWS: tuple[Callable[[Tensor], Tensor], ...] = (lambda t: t, lambda t: t[0], lambda t: t[None])
+_ROUNDED_TOLERANCE = 2**-5  # a few roundings to bfloat16
+_LEADING_SHAPES = ((2, 4), (8,), (1, 2, 4), (2, 1, 2, 2), (1, 2, 1, 2, 2))  # of the probe's rows, at each rank
 
 
 def plain_attributes(module: torch.nn.Module) -> list[tuple[str, object]]:
@@ -47,9 +50,10 @@ class _Probe:
         stated = (stated,) if isinstance(stated, int) else stated and tuple(stated)
         self.own_row: tuple[int, ...] | None = next(iter(self.shapes.values()), stated)
         self.row = self.own_row or (_WIDTH_WITHOUT_PARAMETERS,)
+        self.ops = ListedOps(OF_A_NORM, len(self.own_row or ()))
         self.set_dtype(torch.float32)
-        scales = torch.tensor(_ROW_SCALES, dtype=torch.float32, device="cpu").view(2, 3, *[1] * len(self.row))
-        self.input = (_random((2, 3, *self.row), 0) + 0.5) * scales
+        scales = torch.tensor(_ROW_SCALES, dtype=torch.float32, device="cpu").view(2, 4, *[1] * len(self.row))
+        self.input = (_random((2, 4, *self.row), 0) + 0.5) * scales
         self.gate = _random(self.input.shape, 1) * 2
 
     def set_dtype(self, dtype: torch.dtype, device: str = "cpu") -> None:
@@ -57,7 +61,10 @@ class _Probe:
             _compat.parameters_of(self.twin)[name] = torch.nn.Parameter(_random(shape, seed).to(device, dtype))
 
     def theirs(self, input: Tensor, gate: Tensor | None) -> Tensor:
-        result = self.reader.run(*(each.clone() for each in (input, gate) if each is not None))
+        given = [each.clone() for each in (input, gate) if each is not None]
+        result = self.reader.run(self.ops, *given)
+        if not all(map(torch.equal, given, (input, gate))):  # type: ignore[arg-type]
+            raise Unrecognised("its forward writes to its input")
         if not isinstance(result, Tensor) or result.shape != input.shape:
             raise Unrecognised("its forward does not return one tensor of the input's shape")
         return result
@@ -65,16 +72,18 @@ class _Probe:
     def ours(self, recipe: Recipe, input: Tensor, gate: Tensor | None, dtype: torch.dtype) -> Tensor:
         return apply((recipe, operands(self.twin, recipe), dtype, "torch"), input, gate)["out"]
 
-    def agrees(self, recipe: Recipe, wanted: Tensor, input: Tensor, gate: Tensor | None) -> bool:
+    def agrees(
+        self, recipe: Recipe, wanted: Tensor, input: Tensor, gate: Tensor | None, tolerance: float = _TOLERANCE
+    ) -> bool:
         got = self.ours(recipe, input, gate, torch.float32)
         rows = (-1, math.prod(self.row))  # each row on its own scale
         error, size = ((each.reshape(rows).abs().amax(1)) for each in (got - wanted.float(), wanted.float()))
-        return bool((error <= _TOLERANCE * size).all())
+        return bool((error <= tolerance * size).all())
 
 
 def _candidates(probe: _Probe, gate: str | None) -> Iterator[Recipe]:
     attributes, size, dims = dict(plain_attributes(probe.twin)), math.prod(probe.row), len(probe.row)
-    read = {path[0] for path, _ in probe.reader.reads().equal}
+    read = probe.reader.own_reads().own_values()
     epsilons: list[tuple[str | None, float | None]] = [
         (name, None)
         for name, v in attributes.items()
@@ -120,8 +129,8 @@ def _formula(probe: _Probe, gate_name: str | None) -> Recipe:
 def _check_behaviour(probe: _Probe, recipe: Recipe) -> None:
     """The same formula in both modes and at other ranks, with the formula's own gradients."""
     gated = recipe.gate is not None
-    for probe.twin.training, view in itertools.product((True, False), _OTHER_VIEWS):
-        input, gate = view(probe.input), view(probe.gate) if gated else None
+    for probe.twin.training, leading in itertools.product((True, False), _LEADING_SHAPES):
+        input, gate = probe.input.view(*leading, *probe.row), probe.gate.view(*leading, *probe.row) if gated else None
         try:
             wanted = probe.theirs(input, gate)
         except Unrecognised:
@@ -138,29 +147,14 @@ def _check_behaviour(probe: _Probe, recipe: Recipe) -> None:
         raise Unrecognised("its gradient is not that of its formula")
 
 
-class _NativeNorms(torch.overrides.TorchFunctionMode):
-    seen = False
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        self.seen |= func in (torch.rms_norm, torch.nn.functional.rms_norm)
-        return func(*args, **kwargs or {})
-
-
 def _order(probe: _Probe, recipe: Recipe) -> Order:
     """torch's own RMSNorm keeps an input's order on some devices, and not on others."""
     input = probe.input.transpose(0, 1)
     try:
-        with _NativeNorms() as native:
-            result = probe.theirs(input, input if recipe.gate else None)
+        result = probe.theirs(input, input if recipe.gate else None)
     except RuntimeError:  # such as from `view`
         return "unknown"
-    if native.seen:
+    if "rms_norm" in probe.ops.seen:
         return "unknown"
     return "contiguous" if result.is_contiguous() else "kept" if result.stride() == input.stride() else "unknown"
 
@@ -177,26 +171,32 @@ def _rounding(probe: _Probe, recipe: Recipe) -> Rounding:
 
 
 def _dtypes(probe: _Probe, recipe: Recipe) -> dict[Situation, torch.dtype]:
-    """Autocast has other rules on each kind of device, so it is tried on each that is in use."""
-    found = {}
-    settings = [("cpu", None), *itertools.product(device_kinds(), (torch.bfloat16, torch.float16))]
+    """The dtype that the module returns in each situation in which it computes the formula, on each device in use."""
+    found: dict[Situation, set[torch.dtype | None]] = {}
+    kinds = device_kinds() if "device" in probe.ops.seen else ["cpu"]
+    settings = [*itertools.product(kinds, [None]), *itertools.product(device_kinds(), (torch.bfloat16, torch.float16))]
+    tame = _random(probe.input.shape, 0)  # since 16 bits hold neither the largest squares nor the smallest
     for (kind, autocast), weight in itertools.product(settings, FLOATS):
         for dtype in FLOATS if autocast is None else FLOATS[:3]:
-            try:
-                probe.set_dtype(weight, kind)
-                input = probe.input.to(kind, dtype)
-                with torch.autocast(kind, autocast, enabled=autocast is not None):
-                    result = probe.theirs(input, input if recipe.gate else None)
-                    found[situation(input, operands(probe.twin, recipe)[0])] = result.dtype
-            except Exception:
-                continue  # a mix of dtypes that the module refuses; it will go on doing so
-    return found
+            if kind != "cpu" and torch.float64 in (weight, dtype):  # which not every GPU has
+                continue
+            probe.set_dtype(weight, kind)
+            with torch.autocast(kind, autocast, enabled=autocast is not None):
+                input = tame.to(kind, dtype)
+                gate, key = input if recipe.gate else None, situation(input, operands(probe.twin, recipe)[0])
+                try:
+                    result = probe.theirs(input, gate)
+                except Exception:  # a mix of dtypes that the module refuses, or for which it does something else
+                    result = None
+            agrees = result is not None and probe.agrees(recipe, result, input, gate, _ROUNDED_TOLERANCE)
+            found.setdefault(key, set()).add(result.dtype if result is not None and agrees else None)
+    return {key: dtype for key, (dtype, *others) in found.items() if dtype is not None and not others}
 
 
 def recognise(
     reader: Reader, kind: type[torch.nn.Module]
-) -> tuple[Recipe, dict[Situation, torch.dtype], tuple[int, ...] | None]:
-    """The formula, the dtypes that it returns, and the shape of its rows if it has one. Raises Unrecognised."""
+) -> tuple[Recipe, dict[Situation, torch.dtype], tuple[int, ...] | None, tuple[str, ...] | None]:
+    """The formula, and then the `dtypes`, `row` and `devices` of a `NormState`. Raises Unrecognised."""
     try:
         with (
             warnings.catch_warnings(),
@@ -220,7 +220,9 @@ def recognise(
                 recipe = recipe._replace(gate_is_optional=optional)
             _check_behaviour(probe, recipe)
             recipe = recipe._replace(order=_order(probe, recipe))
-            return recipe._replace(rounding=_rounding(probe, recipe)), _dtypes(probe, recipe), probe.own_row
+            recipe = recipe._replace(rounding=_rounding(probe, recipe))
+            dtypes, devices = _dtypes(probe, recipe), tuple(device_kinds()) if "device" in probe.ops.seen else None
+            return recipe, dtypes, probe.own_row, devices
     except Unrecognised:
         raise
     except Exception:

@@ -1,62 +1,17 @@
-"""Notes what a forward reads from its module while it is probed, so that a later change is noticed.
-
-What a probe found holds only for as long as all of that stays the same.
-"""
+"""Runs a forward on a twin of its module, and notes all that it reads, so that a later change is noticed."""
 
 import contextlib
 import copy
-import enum
 import types
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import torch
 
-Path = tuple[str, ...]  # ("config", "scale") is module.config.scale
+from . import outside
+from .listed import ListedOps, Unrecognised
+from .watches import Missing, Path, Reads, is_constant, is_plain
+
 _BOOKKEEPING = frozenset([*vars(torch.nn.Module()), "__class__", "__dict__"])  # with `training`, which probes vary
-
-
-class Unrecognised(Exception):
-    """With the reason, as the report gives it."""
-
-
-class _Missing:
-    """Stands for an attribute that was looked for and not found."""
-
-
-def is_plain(value: object) -> bool:
-    if isinstance(value, (tuple, list)):
-        return all(map(is_plain, value))
-    return value is None or isinstance(value, (bool, int, float, str, torch.dtype))
-
-
-def _follow(found: object, path: Path) -> object:
-    for name in path:
-        found = getattr(found, name, _Missing)
-    return found
-
-
-class Reads(NamedTuple):
-    equal: tuple[tuple[Path, object], ...]
-    same: tuple[tuple[Path, object], ...]  # functions, and other things that have no equality to go by
-    methods: tuple[tuple[str, object], ...]  # the class's functions that it called on itself
-
-    def hold_for(self, module: torch.nn.Module) -> bool:
-        for path, value in self.equal:
-            found = _follow(module, path)
-            if isinstance(found, torch.Tensor) or found != value:
-                return False
-        for path, value in self.same:
-            if _follow(module, path) is not value:
-                return False
-        for name, function in self.methods:
-            if name in module.__dict__ or getattr(type(module), name, None) is not function:
-                return False
-        return True
-
-    def without(self, *names: str | None) -> "Reads":
-        """For attributes that are read anew at each call, or that make no difference."""
-        return self._replace(equal=tuple(read for read in self.equal if read[0] not in [(name,) for name in names]))
 
 
 class Reader:
@@ -65,19 +20,27 @@ class Reader:
     def __init__(self, module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
         self._equal: dict[Path, object] = {}
         self._same: dict[Path, object] = {}
-        self._methods: dict[str, object] = {}
-        self._forward, self._running = kind.forward, False
+        self._methods: dict[str, Callable[..., object]] = {}
+        self._kind, self._lines, self._running = kind, outside.Lines(), False
         self.twin: torch.nn.Module = object.__new__(self._watched_class(kind))
         vars(self.twin).update(
             {name: copy.copy(v) if isinstance(v, (dict, list)) else v for name, v in vars(module).items()}
         )
 
-    def run(self, *args: object, **kwargs: object) -> object:
-        with self._noting():
-            return self._forward(self.twin, *args, **kwargs)
+    def run(self, ops: ListedOps, /, *args: object, **kwargs: object) -> object:
+        with ops.watching(), self._noting(), self._lines.noting():
+            return self._kind.forward(self.twin, *args, **kwargs)
+
+    def own_reads(self) -> Reads:
+        """What the forward has read from its module."""
+        equal, same = (tuple(((None, path), v) for path, v in each.items()) for each in (self._equal, self._same))
+        return Reads(equal, same, tuple(self._methods.items()))
 
     def reads(self) -> Reads:
-        return Reads(tuple(self._equal.items()), tuple(self._same.items()), tuple(self._methods.items()))
+        """All that the forward has read. Raises Unrecognised if some of that cannot be watched."""
+        called = [("forward", self._kind.forward), *((".".join(path), each) for path, each in self._same.items())]
+        own, found = self.own_reads(), outside.reads(self._kind, [*called, *self._methods.items()], self._lines)
+        return Reads(own.equal + found.equal, own.same + found.same, own.methods)
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:
@@ -98,7 +61,7 @@ class Reader:
                 try:
                     value = kind.__getattr__(twin, name)
                 except AttributeError:
-                    self._same[(name,)] = _Missing
+                    self._same[(name,)] = Missing
                     raise
                 if isinstance(value, (torch.nn.Parameter, torch.nn.Module)):  # which the probe put there
                     return value
@@ -120,7 +83,7 @@ class Reader:
             self._equal[path] = copy.deepcopy(value)
         elif isinstance(value, (torch.Tensor, types.MethodType)) or not (callable(value) or hasattr(value, "__dict__")):
             raise Unrecognised(f"its forward depends on {'.'.join(path)}, which could change unnoticed")
-        elif callable(value) or isinstance(value, enum.Enum):
+        elif callable(value) or is_constant(value):
             self._same[path] = value
         else:
             return self._watched(path, value)
@@ -133,7 +96,7 @@ class Reader:
             if name == "__class__":
                 return type(target)
             if not hasattr(target, name):
-                self._same[(*path, name)] = _Missing
+                self._same[(*path, name)] = Missing
             return self._note((*path, name), getattr(target, name))
 
         return type("Watched", (), {"__getattribute__": get})()

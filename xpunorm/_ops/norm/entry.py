@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from ... import _compat
 from ..._backends.torch import formulas
 from ..._backends.torch.backend import without_autocast
 from ..._core.layout import Tensors
@@ -17,6 +18,7 @@ from .shapes import Forward, result_names
 from .validate_rotation import sides_differ
 
 _IN_PLACE = {name: NORM_RESULTS[name].may_replace[0] for name in DESTINATIONS}
+_AFFINE = ("weight", "bias")
 
 
 def norm(call: NormCall, arguments: route.Arguments) -> Tensors:
@@ -76,6 +78,8 @@ def _traced(call: NormCall, arguments: route.Arguments) -> Tensors:
     call = checks.with_numbers(call)
     if nested.is_nested(arguments):
         return _nested(call, arguments)
+    if any(_compat.is_per_sample_weight(arguments.get(name)) for name in _AFFINE):
+        return _with_per_sample_weights(call, arguments)
     forward, tensors = _checked(call, arguments), route.present(arguments)
     if sides_differ(tensors):
         return _one_side_at_a_time(call, arguments)
@@ -117,6 +121,27 @@ def _is_torchs_layer_norm(call: NormCall, arguments: route.Arguments) -> bool:
     as_torch = NormCall("layer_norm", call.eps, 0.0, call.backend, call.normalized_shape)
     more = route.present(arguments).keys() - {"input", "weight", "bias"}
     return call == as_torch and not more and selection.requested(call.backend) in (None, "torch")
+
+
+def _with_per_sample_weights(call: NormCall, arguments: route.Arguments) -> Tensors:
+    """Under `call_for_per_sample_grads`, the weight and the bias must reach `F.layer_norm` themselves."""
+    tensors = route.present(arguments)
+    spec = _checked(call, {name: getattr(each, "orig_weight", each) for name, each in tensors.items()}).spec
+    if not spec.center or spec.group_size or NORM_OPS[call.op].quantised:
+        raise NotImplementedError(f"{call.op}: torch has per-sample gradients only for a LayerNorm with no groups")
+    terms = {name: each for name, each in tensors.items() if name in ("input", "residual", "input_bias", "input_scale")}
+    total, results = tensors["input"], {}
+    if spec.sum_dtype is not None:
+        adding = NormSpec(0.0, spec.sum_dtype, normalise=False, input_factor=spec.input_factor)
+        total = results["residual_out"] = _in_torch_ops(adding, terms, {})["out"]
+    weight, bias = map(tensors.get, _AFFINE)
+    rows, row = total.to(tensors["bias" if weight is None else "weight"].dtype), total.shape[-spec.dims :]
+    out = F.layer_norm(rows, row, weight, bias, spec.eps)
+    if weight is not None and spec.weight_offset:
+        out = out + spec.weight_offset * F.layer_norm(rows, row, eps=spec.eps)
+    if "modulation_scale" in tensors:
+        out = out * (tensors["modulation_scale"] + spec.modulation_offset)
+    return {"out": (out + tensors.get("modulation_shift", 0)).to(spec.out_dtype), **results}
 
 
 def _sharded(call: NormCall, spec: NormSpec, tensors: Tensors, written: Tensors) -> Tensors:
