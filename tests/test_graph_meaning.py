@@ -212,6 +212,8 @@ def test_dropout_of_zero_returns_its_operand(dropout):
 
 @pytest.mark.parametrize("check", ["assert int(mask.sum()) == 3", "torch._check(mask.nonzero().size(0) == 3)"])
 def test_an_assertion_still_raises(either, check):
+    if either is backends.xpunorm_inductor and "_check" in check and torch.__version__ < "2.13":
+        pytest.skip("Inductor itself drops this check")
     exec(f"def function(mask):\n {check}\n return mask * 2", names := {"torch": torch})  # past pytest's own `assert`
     fast = torch.compile(names["function"], backend=either, fullgraph=True)
     assert fast(torch.tensor([1, 1, 1, 0])).tolist() == [2, 2, 2, 0]

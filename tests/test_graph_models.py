@@ -8,6 +8,7 @@ import torch
 import whole_models
 from compiled import assert_agree, compiled, error, fresh_dynamo, output_and_gradients  # noqa: F401
 from torch.fx import GraphModule
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import xpunorm
 from xpunorm._bench import hub, model_tasks
@@ -64,6 +65,8 @@ def _devices():
 
 
 @pytest.mark.parametrize(("name", "place"), _devices())
+# Not cuDNN's attention: in torch 2.11, its backward gives the stock Flux NaN gradients.
+@sdpa_kernel([each for each in SDPBackend.__members__.values() if each.name not in ("CUDNN_ATTENTION", "ERROR")])
 def test_a_family_is_fused_and_agrees_with_stock(family, dtype, name, place):
     model, inputs = whole_models.build(family, dtype, place)
     before = copy.deepcopy(model.state_dict())
