@@ -8,15 +8,18 @@ import io
 import json
 import pickle
 import sys
+import zipfile
 from pathlib import Path
 
 import release_interface
 import release_models
+import release_programs
 import torch
 
 import xpunorm
 from xpunorm import ipex, nn
 from xpunorm._cli.main import main
+from xpunorm._tables import tuning
 
 
 class EveryOp(torch.nn.Module):
@@ -65,6 +68,7 @@ def pickles(x):
         "nn.LayerNorm": nn.LayerNorm((3, 8), memory_efficient=True),
         "nn.RMSNormLinear": nn.RMSNormLinear(8, 4, True, 1e-3, fuse=False),
         "nn.LinearRMSNorm": nn.LinearRMSNorm(8, 4, weight_offset=1.0),
+        "modulated": nn.RMSNorm(8, modulation_offset=0.5),
         "ipex.RMSNorm": ipex.RMSNorm(8),
         "ipex.FastLayerNorm": ipex.FastLayerNorm(8, 1e-3, torch.nn.Parameter(torch.ones(8))),
     }
@@ -73,13 +77,42 @@ def pickles(x):
         yield name, {"file": as_text(pickle.dumps(module)), "state": state, **outcome(module, x)}
 
 
+def compressed(archive):
+    """The same zip archive, deflated, and without TorchScript's source maps, which hold this machine's paths."""
+    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as copy:
+        for name in source.namelist():
+            if not name.endswith(".debug_pkl"):
+                copy.writestr(name, source.read(name))
+    return file.getvalue()
+
+
+def modules_to_trace():
+    return {
+        "EveryOp": randomised(EveryOp()),
+        "Inference": Inference(),
+        "steps": release_programs.Joined(release_programs.steps, trains=True),
+        "inference steps": release_programs.Joined(release_programs.inference_steps),
+    }
+
+
 def programs(x):
-    for module in (randomised(EveryOp()), Inference()):
-        program, file = torch.export.export(module, (x,)), io.BytesIO()
+    more = {
+        "public ops": release_programs.Joined(release_programs.public_ops),
+        "backward": release_programs.with_its_backward(x),
+    }
+    for name, module in (modules_to_trace() | more).items():
+        program = torch.export.export(module, (x,))
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # which holds this machine's paths
-        torch.export.save(program, file)
-        yield type(module).__name__, {"file": as_text(file.getvalue()), **outcome(module, x)}
+        torch.export.save(program, file := io.BytesIO())
+        yield name, {"file": as_text(compressed(file)), **outcome(module, x)}
+
+
+def traces(x):
+    for name, module in modules_to_trace().items():
+        if "inference" not in name.lower():  # TorchScript cannot trace an op that returns nothing
+            torch.jit.save(torch.jit.trace(module, (x,)), file := io.BytesIO())
+            yield name, {"file": as_text(compressed(file)), **outcome(module, x)}
 
 
 def write(path, document):
@@ -93,10 +126,15 @@ if __name__ == "__main__":
     x = torch.randn(3, 8)
     write(folder / "pickles.json", {"input": x.tolist(), **dict(pickles(x))})
     write(folder / "programs.json", {"input": x.tolist(), "torch": torch.__version__, **dict(programs(x))})
+    write(folder / "traces.json", {"input": x.tolist(), "torch": torch.__version__, **dict(traces(x))})
     write(folder / "signatures.json", release_interface.signatures())
     write(folder / "flags.json", release_interface.flags())
     (folder / "schemas.txt").write_text("".join(f"{schema}\n" for schema in release_interface.schemas()))
-    shapes = ["--device", "cpu", "--shape", "8x64", "3x64x32", "--op", "rms_norm", "rms_norm_linear"]
+    shapes = ["--device", "cpu", "--shape", "8x64", "3x128x32", "--weights", "plain", "int4", "--glu", "--op"]
+    shapes += ["rms_norm", "qk_norm_rope", "glu", "rms_norm_linear", "add_rms_norm_linear", "linear_rms_norm"]
     assert main(["tune", *shapes, "--output", str(folder / "tuning.json")]) == 0
+    for table in Path(tuning.__file__).with_name("shipped").glob("*.json"):  # what its tuner wrote on GPUs
+        tuning.merge(folder / "tuning.json", json.loads(table.read_text())["entries"][::7])
+    (folder / ".tuning.json.lock").unlink(missing_ok=True)
     bench = ["bench", *shapes, "--no-compile", "--suite", "memory", "--commit", folder.name]
     assert main([*bench, "--output", str(folder / "results.json")]) == 0

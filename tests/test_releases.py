@@ -9,6 +9,8 @@ import io
 import json
 import pickle
 import pickletools
+import re
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -31,7 +33,7 @@ each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: pat
 def stored(name):
     """Each item of that file in each release, with the input that it was run on."""
     for release in RELEASES:
-        document = json.loads((release / name).read_text())
+        document = json.loads((release / name).read_text()) if (release / name).exists() else {}
         for key, item in document.items():
             if isinstance(item, dict):
                 item |= {"input": document["input"], "torch": document.get("torch")}
@@ -81,17 +83,19 @@ def test_an_exported_program_runs(name, item):
     assert_gives_what_it_gave(torch.export.load(io.BytesIO(base64.b64decode(item["file"]))).module(), item)
 
 
-def test_the_backward_op_of_6525e32_runs():
-    x, grad = torch.randn(2, 3, 8)
-    weight, spec = torch.randn(8, requires_grad=True), (False, 1, 0, 1e-6, 0.0, x.dtype, None, None, None, False, False)
-    out, _, stats, _, _ = torch.ops.xpunorm._norm(
-        x.requires_grad_(), None, None, weight, *[None] * 3, *spec, False, True, None
-    )
-    wanted = torch.autograd.grad(out, (x, weight), grad)
-    with torch.no_grad():
-        dtypes = (x.dtype, None, x.dtype, None, None)
-        got = torch.ops.xpunorm._norm_backward(grad, None, x, None, weight, None, stats, *spec, False, *dtypes, None)
-    torch.testing.assert_close((got[0], got[3]), wanted)
+@pytest.mark.parametrize(("name", "item"), stored("traces.json"))
+def test_a_torchscript_trace_runs(name, item):
+    assert_gives_what_it_gave(torch.jit.load(io.BytesIO(base64.b64decode(item["file"]))), item)
+
+
+def test_the_stored_programs_of_0862dbd_hold_each_of_its_ops():
+    release, named = Path(__file__).parent / "data" / "0862dbd", set()
+    for item in json.loads((release / "programs.json").read_text()).values():
+        if isinstance(item, dict):
+            archive = zipfile.ZipFile(io.BytesIO(base64.b64decode(item["file"])))
+            text = b"".join(map(archive.read, archive.namelist())).decode("latin-1")
+            named |= {name.removesuffix(".default") for name in re.findall(r'"torch.ops.xpunorm.([\w.]+)"', text)}
+    assert named == set(re.findall(r"^xpunorm::([a-z][\w.]*)", (release / "schemas.txt").read_text(), re.MULTILINE))
 
 
 @each_release
