@@ -23,7 +23,7 @@ torch.set_num_threads(1)
 from xpunorm import testing  # noqa: E402
 from xpunorm._backends.sycl import launcher  # noqa: E402
 from xpunorm._build import launchers  # noqa: E402
-from xpunorm._runtime import cache, observe, selection  # noqa: E402
+from xpunorm._runtime import cache, native, observe, selection, shortcuts  # noqa: E402
 
 _ran = Counter()
 
@@ -39,9 +39,20 @@ def pytest_addoption(parser):
     parser.addoption("--every-model", action="store_true", help="compile each family of models in each dtype")
     parser.addoption("--programs", type=int, default=60, help="how many random programs to compile")
     parser.addoption("--require-sycl", help="fail unless sycl runs on the CPU device: 'any', or a runtime's version")
+    parser.addoption("--require-all", action="store_true", help="fail, and not skip, without a backend or a model")
+
+
+def _missing_backends():
+    """Why each backend that runs on no device here does not."""
+    absent = selection.BACKENDS.keys() - {backend for backend, _ in _pairs()}
+    return {name: selection.BACKENDS[name].unavailable(torch.device("cpu")) for name in sorted(absent)}
 
 
 def pytest_sessionstart(session):
+    if session.config.getoption("--require-all") and (missing := _missing_backends()):
+        raise pytest.UsageError(
+            "; ".join(f"the {name} backend is required, and {why}" for name, why in missing.items())
+        )
     if wanted := session.config.getoption("--require-sycl"):
         if reason := selection.BACKENDS["sycl"].unavailable(torch.device("cpu")):
             raise pytest.UsageError(f"the sycl backend is required, and {reason}")
@@ -56,8 +67,10 @@ def pytest_generate_tests(metafunc):
         cases = testing.cases()[:: 1 if metafunc.config.getoption("--every-plan") else 20]
         metafunc.parametrize("planned_case", cases, ids=lambda case: case.name)
     for name in {"backend", "kernels"} & set(metafunc.fixturenames):
-        pairs = [pair for pair in _pairs() if name == "backend" or pair[0] != "torch"]
-        metafunc.parametrize((name, "device"), pairs, ids=["-".join(pair) for pair in pairs])
+        pairs = [pytest.param(*pair, id="-".join(pair)) for pair in _pairs() if name == "backend" or pair[0] != "torch"]
+        for backend, why in _missing_backends().items():
+            pairs.append(pytest.param(backend, "cpu", id=f"{backend}-cpu", marks=pytest.mark.skip(reason=why)))
+        metafunc.parametrize((name, "device"), pairs)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -87,10 +100,26 @@ def _quicker_interpreter():
 
 @pytest.fixture(autouse=True)
 def _note_what_runs(request):
-    """So that a test of one backend fails if it launched nothing there."""
+    """Notes each backend that launches, so that a test of one backend fails if it launched nothing there.
+
+    A watcher would turn off the shortcuts that users get. So this sees only the calls that go through Python, and each
+    test starts with no shortcuts, which makes the first of each kind of call one of those.
+    """
     ran = set()
+
+    def noting(run):
+        def run_and_note(prepared, tensors, sizes):
+            ran.add((prepared.program.explanation.backend, prepared.program.problem.device.type))
+            return run(prepared, tensors, sizes)
+
+        return run_and_note
+
     torch.manual_seed(0)
-    with observe.watching(lambda call: ran.add((call.explanation.backend, call.program.problem.device.type))):
+    cache.shortcuts.clear()
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(cache, "UNOBSERVED", noting(lambda prepared, *arguments: prepared.execute(*arguments)))
+        patches.setattr(cache.Prepared, "run", cache.UNOBSERVED)
+        patches.setattr(observe, "_observed", noting(observe._observed))
         request.node.user_properties.append(("ran", ran))
         yield
     request.node.user_properties[:] = []
@@ -134,6 +163,18 @@ def fresh_plans():
     cache.forget()
     yield
     cache.forget()
+
+
+@pytest.fixture(params=["native executor", "Python executor"])
+def each_executor(request, monkeypatch, fresh_plans):
+    """Runs a test under both, since each has guards of its own."""
+    if request.param == "Python executor":
+        monkeypatch.setattr(native, "_loaded", lambda: "the test says so")
+    elif reason := native.why_not():
+        (pytest.fail if request.config.getoption("--require-all") else pytest.skip)(reason)
+    shortcuts.caller.cache_clear()
+    yield
+    shortcuts.caller.cache_clear()
 
 
 @pytest.fixture

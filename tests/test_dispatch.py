@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import xpunorm
 from xpunorm._core.errors import Unsupported
 from xpunorm._core.layout import Layout
-from xpunorm._core.problem import NormProblem
+from xpunorm._core.problem import Problem
 from xpunorm._core.program import Explanation, Program
 from xpunorm._core.spec import NormSpec
 from xpunorm._runtime import observe, selection
@@ -91,7 +91,7 @@ def test_a_gpu_whose_kernel_does_not_build_falls_back_and_warns_once(monkeypatch
         monkeypatch.setattr(backend, "program", prepare)
     monkeypatch.setattr(selection, "_warned", set())
     given = {"input": Layout.dense((4, 64), torch.float32, torch.device("xpu", 0))}
-    problem = NormProblem(given, {}, NormSpec(1e-6, torch.float32))
+    problem = Problem(NormSpec(1e-6, torch.float32), given, {})
     with pytest.warns(UserWarning, match="using its triton backend.*out of registers"):
         assert selection.program(problem, None).explanation.backend == "triton"
     with warnings.catch_warnings():

@@ -249,11 +249,11 @@ COMPILED = """
     import os, torch, xpunorm
     from torch._dynamo.utils import counters
     from xpunorm._ops import registry
-    from xpunorm._ops.norm import autograd
+    from xpunorm._ops.norm import backward
 
     if os.environ["UPGRADED"]:
-        gradients = autograd._gradients
-        autograd._gradients = lambda *arguments: gradients(*arguments)[:1] + [None]
+        gradients = backward._gradients
+        backward._gradients = lambda *arguments: {"grad_input": gradients(*arguments)["grad_input"]}
         registry.__version__ = "later"
     x, w = torch.randn(2, 8, requires_grad=True), torch.ones(8, requires_grad=True)
     torch.compile(lambda x, w: torch.ops.xpunorm.rms_norm(x, [8], w, backend="torch"))(x, w).backward(x.detach())
@@ -268,3 +268,15 @@ def test_an_upgrade_does_not_run_a_backward_from_torchs_cache(python, tmp_path):
         "TORCHINDUCTOR_CACHE_DIR": str(tmp_path),
     }
     assert [python(COMPILED, UPGRADED=flag, **caches) for flag in ("", "", "1")] == ["0 True", "1 True", "0 False"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("weight_shape", [(8,), (2, 8)])
+def test_rope_traces_with_torchscript(weight_shape):
+    """There a tensor's sizes are tensors, and the default `rotary_dim` is one of them."""
+
+    def rotate(q, cos, weight):
+        return X.qk_norm_rope(q, None, cos, cos.flip(0), weight)[0]
+
+    inputs = torch.randn(3, 2, 8), torch.randn(3, 1, 8), torch.randn(weight_shape)
+    torch.testing.assert_close(torch.jit.trace(rotate, inputs)(*inputs), rotate(*inputs))

@@ -16,8 +16,9 @@ from torch.overrides import TorchFunctionMode
 import xpunorm as X
 from xpunorm import _compat
 from xpunorm._backends.sycl import launcher, queues
-from xpunorm._runtime import cache, native, observe, selection
+from xpunorm._runtime import cache, native, selection
 from xpunorm._schema import abi
+from xpunorm.testing._routes import tracing
 
 D = 64
 
@@ -32,19 +33,6 @@ def _reading_tensors_by(request, monkeypatch, fresh_plans):
         monkeypatch.setattr(_compat, "dlpack_exchange", lambda: None)
     elif _compat.dlpack_exchange() is None:
         pytest.skip("this torch is read through attributes")
-
-
-@pytest.fixture
-def unwatched(monkeypatch):
-    """A function that takes away the suite's own watcher, which keeps a call from running wholly in C."""
-    watchers = list(observe.watchers)
-
-    def stop_watching():
-        observe.watchers.clear()
-        monkeypatch.setattr(cache.Prepared, "run", cache.UNOBSERVED)
-
-    yield stop_watching
-    observe.watchers[:] = watchers
 
 
 def python_calls(function):
@@ -76,10 +64,9 @@ def calls_on(device):
     ]
 
 
-def test_a_repeated_call_gives_the_same_and_runs_no_more_python(kernels, device, unwatched):
+def test_a_repeated_call_gives_the_same_and_runs_no_more_python(kernels, device):
     calls = [partial(call, backend=kernels) for call in calls_on(device)]
     firsts = [call() for call in calls]
-    unwatched()
     for call, first in zip(calls, firsts, strict=True):
         again, entered = python_calls(call)
         assert type(again) is type(first)
@@ -89,10 +76,9 @@ def test_a_repeated_call_gives_the_same_and_runs_no_more_python(kernels, device,
     assert again.scale is call.keywords["scale"]
 
 
-def test_a_repeated_backward_takes_a_shortcut(sycl_cpu, unwatched):
+def test_a_repeated_backward_takes_a_shortcut(sycl_cpu):
     x, w, grad = torch.randn(3, D, requires_grad=True), torch.randn(D, requires_grad=True), torch.randn(3, D)
     wanted = torch.autograd.grad(F.rms_norm(x, (D,), w), (x, w), grad)
-    unwatched()
     for _ in range(2):
         got, entered = python_calls(lambda: torch.autograd.grad(X.rms_norm(x, (D,), w), (x, w), grad))
         torch.testing.assert_close(got, wanted)
@@ -101,8 +87,7 @@ def test_a_repeated_backward_takes_a_shortcut(sycl_cpu, unwatched):
     assert torch.autograd.grad(X.rms_norm(x, (D,), w), x, grad, create_graph=True)[0].requires_grad
 
 
-def test_a_result_owns_storage_that_can_be_resized(sycl_cpu, unwatched):
-    unwatched()
+def test_a_result_owns_storage_that_can_be_resized(sycl_cpu):
     for _ in range(2):
         out = X.rms_norm(torch.ones(2, D), (D,))
         assert out.resize_(100, D).untyped_storage().nbytes() == 400 * D and out._base is None and out._version <= 1
@@ -111,11 +96,10 @@ def test_a_result_owns_storage_that_can_be_resized(sycl_cpu, unwatched):
 
 
 @pytest.mark.parametrize("kind", [torch.as_tensor, partial(torch.nn.Parameter, requires_grad=False)])
-def test_the_guards_hold_on_a_shortcut(sycl_cpu, unwatched, kind):
+def test_the_guards_hold_on_a_shortcut(sycl_cpu, kind):
     """The executor keeps each type's methods apart."""
     x, w = kind(torch.randn(4, D)), kind(torch.randn(D))
     call, wanted = partial(X.rms_norm, x, (D,), w), F.rms_norm(x, (D,), w)
-    unwatched()
     assert torch.equal(call(), call())
     torch.testing.assert_close(X.rms_norm(x, (D,), kind(w._neg_view())), -wanted)
     torch.testing.assert_close(X.rms_norm(torch._efficientzerotensor(4, D), (D,), w), torch.zeros(4, D))
@@ -151,9 +135,8 @@ def test_a_tensor_that_is_passed_twice_teaches_nothing(sycl_cpu):
         torch.testing.assert_close(X.glu(a, b), F.silu(a) * b)
 
 
-def test_a_shortcut_in_place_still_checks_and_counts(sycl_cpu, unwatched):
+def test_a_shortcut_in_place_still_checks_and_counts(sycl_cpu):
     x, r = torch.randn(2, D), torch.randn(2, D)
-    unwatched()
     for version in (1, 2, 3):
         out, total = X.add_rms_norm(x, r, inplace=True)
         assert out is x and total is r and x._version == r._version == version
@@ -186,17 +169,17 @@ def test_what_surrounds_a_call_is_still_heeded(sycl_cpu, monkeypatch):
     class Subclass(torch.Tensor):
         pass
 
-    for mode in (Mode(), _compat.dispatch_watcher(seen.append)):
-        with mode:
-            norm()
-    assert sum("traced_norm" in str(each) for each in seen) == 2
+    with Mode():
+        norm()
+    with tracing() as dispatched:
+        norm()
+    assert sum("traced_norm" in str(each) for each in (*seen, *dispatched)) == 2
     assert type(X.rms_norm(x.as_subclass(Subclass), (D,))) is Subclass
 
 
-def test_the_profiler_sees_the_allocation_and_the_kernel(kernels, device, unwatched):
+def test_the_profiler_sees_the_allocation_and_the_kernel(kernels, device):
     call = partial(X.rms_norm, torch.randn(2, D, device=device), (D,), backend=kernels)
     call()
-    unwatched()
     with torch.profiler.profile(profile_memory=True) as run:
         out = call()
         getattr(torch, device).synchronize()
@@ -204,7 +187,7 @@ def test_the_profiler_sees_the_allocation_and_the_kernel(kernels, device, unwatc
     assert device == "cpu" or any("forward" in each.name for each in run.events())
 
 
-def test_threads_share_programs_while_they_are_dropped(sycl_cpu, unwatched):
+def test_threads_share_programs_while_they_are_dropped(sycl_cpu):
     def work(seed):
         for step in range(150):
             x = torch.full((1 + (seed + step) % 5, D), seed + 1.0)
@@ -212,7 +195,6 @@ def test_threads_share_programs_while_they_are_dropped(sycl_cpu, unwatched):
             if step % 40 == seed:
                 cache.forget()
 
-    unwatched()
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(4))) == [None] * 4
 
@@ -223,11 +205,10 @@ def launches_by(sycl_cpu, monkeypatch):
     return lambda function: monkeypatch.setattr(launcher.library(), "xpunorm_submit", function)
 
 
-def test_a_failed_launch_raises_and_keeps_nothing(launches_by, unwatched):
+def test_a_failed_launch_raises_and_keeps_nothing(launches_by):
     message, failures = ctypes.create_string_buffer(b"out of resources"), []
     launches_by(ctypes.CFUNCTYPE(ctypes.c_void_p)(lambda: ctypes.addressof(message) if failures else None))
     x = torch.randn(2, D)
-    unwatched()
     X.rms_norm(x, (D,))
     failures.append(True)
     with pytest.raises(RuntimeError, match=r"launching forward.* failed: out of resources"):
@@ -258,10 +239,9 @@ def test_each_launch_asks_for_its_queue_and_passes_a_high_address(launches_by, m
     assert submitted == [(streams[1], high), (streams[0], high), (streams[1], high)]
 
 
-def test_a_million_calls_leak_nothing(launches_by, unwatched, request):
+def test_a_million_calls_leak_nothing(launches_by, request):
     launches_by(ctypes.CDLL("libm.so.6").fegetround)  # which returns 0
     x, w = torch.randn(2, D), torch.randn(D)
-    unwatched()
 
     def held(calls):
         for _ in range(calls):

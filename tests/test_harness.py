@@ -1,12 +1,18 @@
 """The table of cases, on every backend and device."""
 
 import math
+import os
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
 from xpunorm import functional, testing
+from xpunorm._core.errors import NoFloat64
+from xpunorm._runtime import cache, native, selection
 
 
 def is_spared_the_interpreter(case):
@@ -72,3 +78,75 @@ def test_the_harness_catches_a_wrong_op(monkeypatch, spoil, complaint):
     monkeypatch.setattr(functional, "rms_norm", wrong)
     with pytest.raises(AssertionError, match=complaint):
         testing.check(testing.Case("rms_norm", (4, 64), torch.bfloat16, {"weight": None}, grads="none"), "torch", "cpu")
+
+
+class ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 1.03
+
+
+@pytest.mark.parametrize("slot", ["input", "weight"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_harness_catches_a_wrong_gradient(monkeypatch, slot, dtype):
+    right, case = functional.rms_norm, testing.Case("rms_norm", (4, 64), dtype, {"weight": None})
+    testing.check(case, "torch", "cpu")
+    monkeypatch.setattr(functional, "rms_norm", lambda **a: right(**a | {slot: ScaledGradient.apply(a[slot])}))
+    with pytest.raises(AssertionError, match=f"the gradient of {slot} is off by"):
+        testing.check(case, "torch", "cpu")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        testing.Case("rms_norm", (4, 64), torch.bfloat16, {"weight": None}, grads="none"),
+        testing.Case("layer_norm", (4, 64), torch.bfloat16, {"weight": None, "bias": None}, grads="none"),
+        testing.Case("rms_norm_linear", (4, 64), torch.bfloat16, {"norm_weight": None}, outputs=(64,), grads="none"),
+    ],
+    ids=lambda case: case.op,
+)
+def test_the_harness_catches_a_result_that_is_truncated_and_not_rounded(monkeypatch, case):
+    right = getattr(functional, case.op)
+
+    def truncated(**arguments):
+        wide = right(**{name: each.float() if torch.is_tensor(each) else each for name, each in arguments.items()})
+        return (wide.view(torch.int32) & -(2**16)).view(torch.float32).bfloat16()
+
+    testing.check(case, "torch", "cpu")
+    monkeypatch.setattr(functional, case.op, truncated)
+    with pytest.raises(AssertionError, match="rounded towards zero"):
+        testing.check(case, "torch", "cpu")
+
+
+def test_the_harness_skips_float64_only_on_a_device_that_has_none(sycl_cpu, fresh_plans, monkeypatch):
+    def refuse(*arguments):
+        raise NoFloat64("this device has no float64")
+
+    monkeypatch.setattr(selection.SYCL, "plan", refuse)
+    with pytest.raises(NoFloat64):
+        testing.check(case := testing.Case("rms_norm", (4, 64), torch.float64), "sycl", "cpu")
+    monkeypatch.setattr(selection.SYCL, "has_float64", lambda device: False)
+    with pytest.raises(testing.SkipCase):
+        testing.check(case, "sycl", "cpu")
+
+
+def test_the_harness_runs_a_case_by_its_shortcut(sycl_cpu, monkeypatch):
+    if reason := native.why_not():
+        pytest.skip(reason)
+    through_python, execute = [], cache.UNOBSERVED
+    monkeypatch.setattr(cache, "UNOBSERVED", lambda *arguments: through_python.append(1) or execute(*arguments))
+    testing.check(testing.Case("rms_norm", (4, 64), torch.float32, grads="none"), "sycl", "cpu")
+    assert not through_python
+
+
+@pytest.mark.parametrize(("option", "status", "says"), [("-rs", 0, "SKIPPED"), ("--require-all", 4, "is required")])
+def test_a_missing_triton_skips_its_tests_or_fails_the_run(option, status, says):
+    test = "tests/test_odd_memory.py::test_a_lazily_negated_input"
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "ZE_AFFINITY_MASK": "99"}
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "triton", option, test]
+    done = subprocess.run(command, cwd=Path(__file__).parent.parent, env=environment, capture_output=True, text=True)
+    assert done.returncode == status and says in done.stdout + done.stderr

@@ -11,6 +11,8 @@ import xpunorm as X
 from xpunorm._runtime import cache, observe
 from xpunorm.testing._routes import tracing
 
+pytestmark = pytest.mark.usefixtures("each_executor")
+
 CALLS = {
     "rms_norm": lambda x, r, w, b, m, **o: X.rms_norm(x, x.shape[-1:], w, bias=b, **o),
     "layer_norm": lambda x, r, w, b, m, **o: X.layer_norm(x, x.shape[-1:], w, b, **o),

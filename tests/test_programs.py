@@ -14,6 +14,8 @@ from xpunorm._core.program import Address, Allocate, Launch, Ref
 from xpunorm._core.sizes import Size, Symbol, clamp, divide_up, evaluate, formula_of
 from xpunorm._runtime import cache, observe
 
+pytestmark = pytest.mark.usefixtures("each_executor")
+
 pytestmark = pytest.mark.usefixtures("fresh_plans")
 
 

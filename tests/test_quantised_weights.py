@@ -137,7 +137,7 @@ def test_a_traced_call_takes_torchaos_weight_apart_only_where_it_will_fuse(
         fast(x := torch.randn(rows, 128))
         out, (call,) = launched(partial(fast, x))
         torch.testing.assert_close(out, layer(F.rms_norm(x, (128,))), atol=1e-4, rtol=1e-4)
-        assert ("weight0" in call.tensors) == (rows == 1) and "vendor" not in call.explanation.kernel
+        assert ("weight0" in call.tensors) == (rows == 1) and call.program.fused == (rows == 1)
 
 
 def test_torchao_is_not_imported(python):

@@ -146,6 +146,8 @@ def test_each_op_takes_what_it_did(release):
     """A schema gains only arguments with defaults, at its end."""
     for text in (release / "schemas.txt").read_text().splitlines():
         then = torch._C.parse_schema(text)
+        if then.name == "xpunorm::_norm_backward":  # private, and no file that a user could save names it
+            continue
         now = getattr(getattr(torch.ops.xpunorm, then.name.partition("::")[2]), then.overload_name or "default")._schema
         assert str(now).startswith(text.partition(") ->")[0]) and str(now).endswith(text.partition(") ->")[2])
         assert all(each.has_default_value() for each in now.arguments[len(then.arguments) :])

@@ -1,4 +1,4 @@
-"""A real model's weights and activations. These skip where the model cannot be downloaded."""
+"""A real model's weights and activations. Where it cannot be downloaded, these skip, unless `--require-all`."""
 
 import copy
 
@@ -15,13 +15,21 @@ from xpunorm.testing._check import Run, compare, name_results, references
 transformers = pytest.importorskip("transformers")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _download(pytestconfig):
+    """Only a hub that cannot be reached is a reason to skip. Any other error, such as a damaged file, fails."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        snapshot_download(demo.MODEL, allow_patterns=["config.json", "model.safetensors"])
+    except errors.LocalEntryNotFoundError as reason:
+        (pytest.fail if pytestconfig.getoption("--require-all") else pytest.skip)(str(reason))
+
+
 @pytest.fixture(scope="module")
 def layer():
     """The layer with the largest input, and what entered its first norm, its second, and its last GEMM."""
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(demo.MODEL, dtype=torch.float32)
-    except OSError as reason:
-        pytest.skip(str(reason))
+    model = transformers.AutoModelForCausalLM.from_pretrained(demo.MODEL, dtype=torch.float32)
     inputs = {}
     for module in model.model.layers.modules():
         module.register_forward_pre_hook(lambda module, args: inputs.update({module: args[0][0]} if args else {}))

@@ -149,7 +149,7 @@ def test_the_registered_route_gives_the_eager_routes_bits(backend, device):
         eager = results()
         with tracing() as seen:
             traced = results()
-    assert {"xpunorm.traced_norm_backward.default", "xpunorm.traced_gemm.default"} <= set(seen)
+    assert {"xpunorm.traced_norm_backward.v3", "xpunorm.traced_gemm.v3"} <= set(seen)
     torch.testing.assert_close(traced, eager, rtol=0, atol=0)
 
 

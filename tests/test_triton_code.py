@@ -73,8 +73,8 @@ def test_no_stride_of_one_is_left_for_triton_to_make_a_constant_of(monkeypatch):
     case = next(each for each in testing.cases() if "modulation_scale@xx1" in each.name and each.differentiable)
     call, layouts = planned(case)
     monkeypatch.setattr(launch._function(call), "warmup", lambda *arguments, **_: arguments, raising=False)
-    monkeypatch.setattr(launch._compat, "triton_specialised_parameters", lambda function: function.arg_names)
-    monkeypatch.setattr(launch._compat, "triton_lanes_option", lambda: None)
+    monkeypatch.setattr(launch.compat, "specialised_parameters", lambda function: function.arg_names)
+    monkeypatch.setattr(launch.compat, "lanes_option", lambda: None)
     strides = [each for each in launch.compile_call(call, layouts) if type(each) is tuple]
     assert 1 in call.values["modulation_scale_strides"] and strides and not any(1 in each for each in strides)
 

@@ -16,7 +16,9 @@ from tools import problems
 from tools.gpus import GPUS, H100
 from xpunorm import testing
 from xpunorm._backends.sycl import backend as sycl
-from xpunorm._backends.sycl import plan_gemm, plan_norm
+from xpunorm._backends.sycl import plan_gemm
+from xpunorm._backends.sycl.policy.base import Policy
+from xpunorm._backends.sycl.policy.cpu import Cpu
 from xpunorm._backends.tuned import arrange
 from xpunorm._bench import timing
 from xpunorm._bench.workload import Workload
@@ -262,7 +264,7 @@ def test_tune_gives_rounds_to_few_configurations_of_a_long_call(sycl_cpu, fresh_
     work = Workload("rms_norm", "backward", "bfloat16", 8, 64)
     tuning.merge(path := tmp_path / "t.json", [])
     job = tuner.Job(work, torch.device("cpu"), "sycl", (), path)
-    every, outcome = list(tuner._field(job).settings), tuner.tune(job)
+    every, outcome = list(tuner._contest(job).settings), tuner.tune(job)
     assert len(every) > 4 and sorted(outcome.times) == sorted(every) and next(iter(outcome.times)) == every[0]
     assert in_rounds[0] == (every if seconds < 1 else [every[0], *every[-3:]])
     assert tuner._name(outcome.config) == every[-1]
@@ -373,7 +375,7 @@ def test_settings_outlive_a_kernels_own_limit_or_are_passed_over_aloud(tuned, mo
         return bind(call, pack)
 
     # As on a GPU, where the default puts narrow rows together in a group of 128.
-    monkeypatch.setattr(plan_norm, "_rows_for", lambda task, lanes, limits: min(128, limits.max_group) // lanes)
+    monkeypatch.setattr(Cpu, "rows_per_group", Policy.rows_per_group)
     monkeypatch.setattr(runtime, "bind", limited)
     tuned(NORM | {"config": {"vectors": 8} | ({"lanes": lanes, "rows": 1} if lanes else {})})
     assert norm_kernel(1) == kernel

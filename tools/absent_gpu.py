@@ -29,7 +29,7 @@ CPU = torch.device("cpu")
 
 
 def command(python: Path) -> Command:
-    """That Python, on the driver's C library."""
+    """Returns the command that runs that Python on the driver's C library."""
     return (*debian.loader(python.parent.parent / "lib"), python)
 
 
@@ -45,7 +45,7 @@ def prepare(folder: Path) -> None:
 
 
 def variables(gpu: str, adapter: int, folder: Path) -> dict[str, str]:
-    """The environment of a process that sees that GPU. The driver keeps what it compiles in `folder`."""
+    """Returns the environment of a process that sees that GPU. The driver keeps what it compiles in `folder`."""
     (compiled := folder / gpu).mkdir(exist_ok=True)
     return {
         "ZE_ENABLE_ALT_DRIVERS": str(folder / "driver.so" if adapter == 2 else debian.libraries() / _DRIVER),
@@ -69,12 +69,12 @@ def variables(gpu: str, adapter: int, folder: Path) -> dict[str, str]:
 
 
 def cases() -> tuple[testing.Case, ...]:
-    """Those of the harness that the checks launch."""
+    """Returns those of the harness's cases that the checks launch."""
     return testing.cases()[:: int(os.environ.get(CASE_STRIDE, 1))]
 
 
 def name() -> str:
-    """Of the GPU that this process was started with. Without it, a queue could be on a real one."""
+    """Returns the name of the GPU that this process was started with. Raises if a queue could be on a real one."""
     if os.environ.get("SetCommandStreamReceiver") != _NULL_RECEIVER:
         raise RuntimeError("this runs only under `make driver`")
     return os.environ["ProductFamilyOverride"]
@@ -102,7 +102,7 @@ def device_memory(size: int) -> int:
 
 @contextlib.contextmanager
 def serving_cpu_tensors(current_queue: Callable[[], int] = queue) -> Iterator[QueueRuntime]:
-    """Calls of the `sycl` backend go to the driver, as on an XPU. Their results are left unwritten."""
+    """Sends the `sycl` backend's calls on CPU tensors to the driver, as on an XPU. Results stay unwritten."""
     runtime = QueueRuntime(current_queue, "intel", wait=False)
     programs.forget()
     with mock.patch.dict(backend.BACKEND.runtimes, {CPU: runtime}):

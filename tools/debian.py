@@ -23,7 +23,7 @@ _APT_STATE = {
 
 
 def _fetch(root: Path) -> None:
-    """Through a private apt state, in which nothing is installed, so that the C library comes too."""
+    """Downloads and unpacks the packages. The apt state is private and empty, so that the C library comes too."""
     targets = ("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)")
     listed = run(*targets) if shutil.which("apt-get") else ""
     mirror = next((uri for uri in listed.split() if uri.rstrip("/").endswith("/debian")), None)
@@ -45,7 +45,7 @@ def _fetch(root: Path) -> None:
 
 @cache
 def root() -> Path:
-    """The unpacked `/usr`."""
+    """Returns the unpacked `/usr`, after fetching it if need be."""
     folder = paths.user_cache() / f"intel-gpu-{_SUITE}"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
@@ -60,6 +60,6 @@ def libraries() -> Path:
 
 
 def loader(*more_libraries: Path) -> tuple[str, ...]:
-    """What goes before a program, so that it runs on the packages' own C library."""
+    """Returns the words that go before a program, so that it runs on the packages' own C library."""
     search = ":".join(map(str, (libraries(), *more_libraries)))
     return str(libraries() / "ld-linux-x86-64.so.2"), "--library-path", search

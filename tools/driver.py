@@ -30,7 +30,7 @@ _VALIDATED_AND_LOGGED = {
 
 
 class Checks:
-    """They share one folder, so that a GPU's kernels are compiled once, and then come from the driver's cache."""
+    """The checks on the driver. They share one folder, so that each GPU's kernels are compiled only once."""
 
     def __init__(self, folder: Path, versions: list[str]) -> None:
         self._folder, self._versions = folder, versions

@@ -21,7 +21,7 @@ from . import absent_gpu, problems
 
 
 def first_calls(limits: Limits) -> list[list[KernelCall]]:
-    """The kernels of each distinct forward or backward of the harness's cases."""
+    """Returns the kernels of each distinct forward or backward of the harness's cases."""
     found = {}
     for problem in problems.problems_of(absent_gpu.cases()):
         try:
@@ -33,7 +33,7 @@ def first_calls(limits: Limits) -> list[list[KernelCall]]:
 
 
 def compile_seconds(share: int, shares: int) -> dict[str, float]:
-    """For this process's share of the kernels."""
+    """Returns how long the driver takes to compile each kernel in this process's share of them."""
     with absent_gpu.serving_cpu_tensors() as runtime:
         kernels = {str(call.variant): call for calls in first_calls(runtime.limits) for call in calls}
         seconds = {}
@@ -45,7 +45,7 @@ def compile_seconds(share: int, shares: int) -> dict[str, float]:
 
 
 def median_and_worst(seconds: dict[str, float], limits: Limits) -> tuple[float, float]:
-    """Of the first calls, each as if it had to compile all its kernels."""
+    """Returns the median and the worst time of a first call, if each had to compile all its kernels."""
     totals = [sum(seconds[str(call.variant)] for call in calls) for calls in first_calls(limits)]
     return statistics.median(totals), max(totals)
 

@@ -13,7 +13,7 @@ TRITON_XPU = "triton-xpu==3.3.0b1"  # the later ones are not on PyPI
 
 
 def python_with(name: str, *requirements: str, on_top: bool = True) -> Path:
-    """`on_top` puts the environment in front of this one, so that torch is not installed again."""
+    """Returns a Python that has those packages. With `on_top` it sees ours too, so torch is not installed again."""
     prefix = paths.user_cache() / "matrix" / name
     python, stamp = prefix / "bin" / "python", prefix / "complete"
     site = Path(sysconfig.get_path("purelib", vars={"base": str(prefix)}))
@@ -29,7 +29,7 @@ def python_with(name: str, *requirements: str, on_top: bool = True) -> Path:
 
 
 def runtime_python(version: str) -> Path:
-    """With that SYCL runtime and its CPU device."""
+    """Returns a Python that has that SYCL runtime and its CPU device."""
     dpctl = [f"dpctl=={RUNTIMES[version]}"] if RUNTIMES[version] else []
     return python_with(f"sycl-{version}", f"intel-sycl-rt=={version}", f"intel-opencl-rt=={version}", *dpctl)
 

@@ -17,19 +17,19 @@ from xpunorm._build import catalog, spirv
 from xpunorm._core.errors import Unsupported
 from xpunorm._schema.abi import Phase
 from xpunorm._schema.operands import SUMMED_GRADIENTS
-from xpunorm._schema.ops import NORM_FIRST, NORM_LAST
+from xpunorm._schema.ops import LINEAR_NORM, NORM_LINEAR
 
 from . import ocloc, problems
 from .gpus import GPUS
 
 # Variants of an image that agree on these hold the same arrays in registers.
-_STRUCTURE = ("center", "gate_first", "from_output", "phase", "norm_first", "norm_last", "gate_type", "residual_type")
+_STRUCTURE = ("center", "gate_first", "from_output", "phase", "input_norm", "output_norm", "gate_type", "residual_type")
 # With one of these steps, the planner's choice of image follows the accumulators, and only these still matter.
 _STEPS = ("input_scale_type", "modulation_scale_type", "modulation_shift_type", "cos_type", "block_lanes", "in_blocks")
 _STEP_STRUCTURE = ("phase", "dense_tables", "block_lanes", "in_blocks")
 _ACCUMULATORS = [f"{name}_type" for name in SUMMED_GRADIENTS]
 _SIZES = ("exact", "full", "head_dim", "rotary_dim", "group", "splits", "across", "down")
-_GEMM_STRUCTURE = ("weight_type", "norm_first", "norm_last", "gated")
+_GEMM_STRUCTURE = ("weight_type", "input_norm", "output_norm", "gated")
 _MANY_REGISTERS = 256
 _PER_DPAS = 6  # the most instructions, in the K loop for many rows
 
@@ -43,7 +43,7 @@ def planned_calls(limits: Limits) -> Iterator[KernelCall]:
 
 
 def _heaviest(calls: list[KernelCall], one_of_each: bool) -> list[KernelCall]:
-    """For each image, and unless `one_of_each` for each structure, the variant with the most options on."""
+    """Returns the variant with the most options on: for each structure, or with `one_of_each` for each image."""
 
     def structure(call: KernelCall) -> tuple[object, ...]:
         if one_of_each:
@@ -66,7 +66,7 @@ def _heaviest(calls: list[KernelCall], one_of_each: bool) -> list[KernelCall]:
 
 
 def _unpicked(calls: list[KernelCall], limits: Limits) -> Iterator[KernelCall]:
-    """The images that only a tuning file can ask for, each with the constants of a sibling."""
+    """Yields the images that only a tuning file can ask for, each with the constants of a sibling."""
     for kernel in catalog.KERNELS:
         usable = ("f64" not in kernel.name or limits.float64) and (not kernel.on_the_engine or limits.matrix_types)
         if limits.target in kernel.targets and usable and all(call.kernel != kernel for call in calls):
@@ -74,7 +74,7 @@ def _unpicked(calls: list[KernelCall], limits: Limits) -> Iterator[KernelCall]:
 
 
 def _has_block_loop(call: KernelCall) -> bool:
-    """Arc A has no block loads."""
+    """Whether the call's main loop should use 2D block loads. Arc A has none."""
     return call.kernel.header == "gemm/many_rows.hpp" and call.target is catalog.SPIRV16
 
 
@@ -109,7 +109,7 @@ def faults(call: KernelCall, image: bytes, code: ocloc.MachineCode, limits: Limi
 
 
 def audit(gpu: str, everything: bool, quick: bool = False) -> tuple[list[object], list[str]]:
-    """The GPU's row of the summary, and what is wrong."""
+    """Returns the GPU's row of the summary, and what is wrong."""
     limits = GPUS[gpu]
     calls = list({call.variant: call for call in planned_calls(limits)}.values())
     picked = calls if everything else _heaviest(calls, quick)
@@ -150,7 +150,7 @@ def audit(gpu: str, everything: bool, quick: bool = False) -> tuple[list[object]
     print(f"\n{gpu} ({limits.name})\n{table}")
     for call, code in zip(picked, codes, strict=False):
         if _has_block_loop(call) and (loop := ocloc.Loop(*code.loop)).dpas:
-            op = NORM_FIRST if call.constants["norm_first"] else NORM_LAST
+            op = NORM_LINEAR if call.constants["input_norm"] else LINEAR_NORM
             print(f"K loop of {call}, in {op}: {loop.instructions / loop.dpas:.1f} instructions for each dpas; {loop}")
     with_dpas = sum(group[0].dpas > 0 for group in by_kernel.values())
     return [gpu, len({call.kernel for call in chosen}), len(picked), *extremes(codes[: len(picked)]), with_dpas], wrong

@@ -65,7 +65,7 @@ def _ipex() -> Outcome:
 
 @cache
 def _newest_python() -> Path:
-    """With vLLM, which brings the newest torch that is supported, and with xpunorm's entry points."""
+    """Returns a Python with xpunorm's entry points and with vLLM, which brings the newest supported torch."""
     packages = ("vllm==0.33.0", "torch==2.14.0", "comfy-kitchen==0.2.44", "hypothesis", "pytest")
     runtime = ("intel-sycl-rt==2026.0.0", "intel-opencl-rt==2026.0.0")
     return python_with("newest", *packages, *runtime, "--editable", str(ROOT), on_top=False)

@@ -26,7 +26,7 @@ _COLOURS = {
 
 
 def _speed_ups(records: Sequence[OverheadResult]) -> dict[str, tuple[float, dict[str, float]]]:
-    """For each piece of work: stock's milliseconds, and the speed-up of each side that ran."""
+    """Returns, for each piece of work, stock's milliseconds and the speed-up of each side that ran."""
     found = {record["name"]: record["values"] for record in records}
     return {
         work: (times[STOCK], {side: times[STOCK] / times[side] for side in _COLOURS if side in times})

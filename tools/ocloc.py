@@ -60,7 +60,7 @@ class Loop(NamedTuple):
 
 
 def _multiplying_loop(assembly: str) -> Loop:
-    """From the last label before the first `dpas`, that a later jump goes back to."""
+    """Counts the instructions of the main loop, which is the innermost loop around the first `dpas`."""
     # Panther Lake's listing names a block load only in its comment.
     code = re.sub(r"send\.ugm.*//.*\b(load_block2d\.)", r"\1", assembly)
     lines = [text for line in code.splitlines() if (text := line.partition("//")[0].strip())]
@@ -111,7 +111,7 @@ def _read(folder: Path) -> MachineCode:
 
 
 def compile_image(image: bytes, gpu: str) -> MachineCode:
-    """Cached by the image, the GPU, the compiler's version and this file."""
+    """Compiles an image for a GPU. The result is cached by both, by the compiler's version and by this file."""
     digest = hashlib.sha256(image + f"{gpu}{version()}".encode() + Path(__file__).read_bytes()).hexdigest()[:24]
     cached = paths.user_cache() / "isa" / f"{digest}.json"
     if cached.exists():

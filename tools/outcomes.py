@@ -32,7 +32,7 @@ def of_module(python: Command, *arguments: str, **variables: str) -> Outcome:
 
 
 def of_tests(python: Command, *arguments: str, **variables: str) -> Outcome:
-    """Skipped if most of the tests were: the rest then show no more than that something compiles."""
+    """Runs tests. They count as skipped if most were, since the rest then show only that something compiles."""
     with tempfile.TemporaryDirectory() as folder:
         report = f"{folder}/report.xml"
         if (outcome := of_module(python, "pytest", "-q", f"--junitxml={report}", *arguments, **variables)).detail:
@@ -45,7 +45,7 @@ def of_tests(python: Command, *arguments: str, **variables: str) -> Outcome:
 
 
 def run_all(checks: Mapping[str, Check]) -> list[Outcome]:
-    """Ends with a line for each."""
+    """Runs the checks, and ends by printing a line for each."""
     outcomes, lines = [], []
     for name, check in checks.items():
         print(f"\n== {name}", flush=True)

@@ -22,7 +22,7 @@ _HEADS = (12, 40, 300)
 
 
 def call(case: Case, backend: str, device: torch.device) -> None:
-    """The forward and the backward, with no check of their results."""
+    """Runs the case's forward and backward, with no check of their results."""
     results = getattr(functional, case.op)(**arguments(case, make_tensors(case, device, torch.empty)), backend=backend)
     if case.differentiable:
         results = list(name_results(case, results).values())

@@ -29,7 +29,7 @@ PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm")  # every op through which
 
 
 def _multiply_on_the_host() -> torch.library.Library:
-    """Racecheck itself crashes in cuBLAS's kernels, even when it is told to leave them out."""
+    """Moves torch's matrix products to the CPU. Racecheck crashes in cuBLAS, even when told to leave it out."""
     library = torch.library.Library("aten", "IMPL")
 
     def on_host(name: str, *tensors: torch.Tensor, **scalars: float) -> torch.Tensor:
@@ -44,7 +44,7 @@ def _multiply_on_the_host() -> torch.library.Library:
 
 
 def launch(shard: int, shards: int, backends: list[str]) -> None:
-    """On buffers of their exact size: the harness's canaries would hide a stray read."""
+    """Launches a shard of the cases on buffers of their exact size. The harness's canaries would hide a stray read."""
     _replaced_while_this_lives = _multiply_on_the_host()
     with observe.recording() as calls:
         for case in testing.cases()[shard::shards]:

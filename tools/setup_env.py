@@ -27,7 +27,7 @@ _ASK_WINDOWS = ("powershell.exe", "-NoProfile", "-Command", "(Get-CimInstance Wi
 
 
 def _gpus() -> list[tuple[int, int]]:
-    """The PCI vendor and device of each. WSL2 shows Linux none, so there Windows is asked."""
+    """Returns the PCI vendor and device of each GPU. WSL2 shows Linux none, so there Windows is asked."""
     vendors = _DRM.glob("renderD*/device/vendor")
     ids = [(vendor.read_text(), vendor.with_name("device").read_text()) for vendor in vendors]
     if shutil.which(_ASK_WINDOWS[0]):
@@ -37,7 +37,7 @@ def _gpus() -> list[tuple[int, int]]:
 
 
 def choose_torch() -> tuple[str, str]:
-    """The build, and why."""
+    """Returns which build of torch to install, and why."""
     if named := os.environ.get("XPUNORM_TORCH", "").strip().lower():
         if named not in INDEXES:
             sys.exit(f"XPUNORM_TORCH must be one of {', '.join(INDEXES)}, got {named!r}")
@@ -53,7 +53,7 @@ def choose_torch() -> tuple[str, str]:
 
 
 def _ask(expression: str) -> str:
-    """The value of an expression in the environment; empty if it raises."""
+    """Returns the value of an expression in the environment; empty if it raises."""
     code = f"import importlib.metadata, importlib.util; print({expression} or '')"
     return subprocess.run([PYTHON, "-c", code], capture_output=True, text=True).stdout.strip()
 

@@ -13,8 +13,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from xpunorm import _compat, testing
-from xpunorm._backends.triton import backend, direct, launch
+from xpunorm import testing
+from xpunorm._backends.triton import backend, compat, direct, launch
 from xpunorm._backends.triton.kernel_call import KernelCall, Limits, intel_limits
 from xpunorm._backends.tuned import arrange
 from xpunorm._build import spirv
@@ -40,7 +40,7 @@ _OTHER_GPUS = {
             227 * _KB,
             native_fp8=True,
             descriptors=True,
-            short_tiles=_compat.triton_pads_rows(),
+            short_tiles=compat.pads_rows(),
         ),
     ),
 }
@@ -53,7 +53,7 @@ Variant = tuple[KernelCall, Layouts]
 
 
 class _AbsentDevice:
-    """All that Triton asks of its driver in order to compile."""
+    """A stand-in for Triton's driver, with all that Triton asks of one in order to compile."""
 
     def __init__(self, target: GPUTarget) -> None:
         self._target = target
@@ -69,7 +69,7 @@ class _AbsentDevice:
 
 
 def intel_properties(gpu: str) -> dict[str, object]:
-    """As `torch.xpu.get_device_capability` gives them."""
+    """Returns that GPU's properties, as `torch.xpu.get_device_capability` would give them."""
     profile, (slices, cores, _) = GPUS[gpu], TOPOLOGIES[gpu]
     xmx = bool(profile.matrix_types)
     return {
@@ -95,7 +95,7 @@ def limits_of(gpu: str) -> Limits:
 
 @cache
 def pretend(gpu: str) -> None:
-    """From now on, this process's Triton compiles for that GPU."""
+    """Makes this process's Triton compile for that GPU from now on."""
     if gpu in GPUS:
         names = triton.backends.backends["intel"].compiler.__init__.__globals__
         # Triton-XPU would build a helper against the SYCL runtime, only to learn this name.
@@ -135,14 +135,14 @@ def _structure(call: KernelCall, with_tiles: bool) -> tuple[object, ...]:
 
 
 def _weight(variant: Variant) -> tuple[int, int]:
-    """What makes one call of a structure need more registers than another."""
+    """Returns a rank for a call: of two with one structure, the higher needs more registers."""
     call, layouts = variant
     tensors = sum(layouts[name].dtype.itemsize + 4 for name in call.tensors.values() if name in layouts)
     return tensors, sum(bool(value) for value in call.flat_values.values())
 
 
 def variants(gpu: str, everything: bool = False) -> list[Variant]:
-    """The heaviest of each structure. Where spills are looked for, each shape of tile is a structure too."""
+    """Returns the heaviest call of each structure. Where spills are looked for, each shape of tile is a structure."""
     limits, intel = limits_of(gpu), gpu in GPUS
     found = []
     for problem in problems.all_problems() if intel else problems.problems_of(testing.cases()):
@@ -191,13 +191,13 @@ def _faults(compiled: Any, variant: Variant, gpu: str) -> list[str]:  # noqa: AN
     else:
         checks["has no machine code"] = not compiled.asm["hsaco" if limits_of(gpu).kind == "hip" else "cubin"]
     if limits_of(gpu).kind == "cuda" and not call.descriptors:
-        plain, arguments = _compat.triton_cuda_launch(compiled), list(launch.launch_arguments(call, layouts).values())
+        plain, arguments = compat.cuda_launch(compiled), list(launch.launch_arguments(call, layouts).values())
         checks["has no native launch"] = plain is None or direct.block_of(*plain[:2], arguments) is None
     return [fault for fault, found in checks.items() if found]
 
 
 def audit(job: tuple[str, Variant]) -> str:
-    """What is wrong, if anything."""
+    """Returns what is wrong, if anything."""
     gpu, (call, layouts) = job
     pretend(gpu)
     try:

@@ -26,7 +26,7 @@ from .functional import (
     scaled_add,
 )
 
-# Which is what their pickles then name.
+# Their pickles then name this module, and not a private one.
 Explanation.__module__ = FusionReport.__module__ = PatchReport.__module__ = QuantizedWeight.__module__ = __name__
 
 __all__ = [

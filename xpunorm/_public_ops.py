@@ -6,15 +6,13 @@ underscore, a number as `input_scale` is the `.scalar` overload, and the number 
 """
 
 import inspect
-import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from . import functional
 from ._core.spec import Activation, GluActivation, HeadNorm, Rounding
-from ._ops.registry import SCHEMA_TYPES, Keyword, define_composite
+from ._ops.registry import SCHEMA_TYPES, Keyword, define_composite, schema_default
 from ._schema.ops import NORM_OPS, NormOp
 
 _TYPES = SCHEMA_TYPES | {Sequence[int]: "SymInt[]", Tensor | float | None: "Tensor?", HeadNorm: "str?"}
@@ -35,17 +33,18 @@ def _define(
     run: Callable[..., object] | None = None,
     more: Sequence[str] = (),
 ) -> None:
-    """`types` replace those of the signature, `run` takes the function's place, and has `more` keywords."""
+    """Defines an op from a function's signature.
+
+    `types` replace the signature's own. `run` takes the function's place, and may have `more` keywords.
+    """
     words: list[str] = []
     for each in inspect.signature(function).parameters.values():
         if each.kind is each.KEYWORD_ONLY and "*" not in words:
             words += ["*", *more]
         if each.name not in without:
             kind = (types or {}).get(each.name) or _TYPES[each.annotation]
-            default = json.dumps(each.default) if isinstance(each.default, str) else repr(each.default)
-            default = "float" if each.default is torch.float32 else default
             required = each.default is each.empty or "!" in kind or (each.default is None and "?" not in kind)
-            words.append(f"{kind} {each.name}" if required else f"{kind} {each.name}={default}")
+            words.append(f"{kind} {each.name}" if required else f"{kind} {each.name}={schema_default(each.default)}")
     define_composite(f"{name}({', '.join(words)}) -> {returns}", run or function)
 
 

@@ -1,24 +1,103 @@
-"""The private names that files of release 6525e32 hold: ops in exported programs, and modules in pickles.
+"""Opens what earlier releases stored, by translating their names to today's. No other module knows those names.
 
-Files that are written now name only the traced ops and `xpunorm.saved`, so nothing is ever added here.
+Exported programs name ops, pickles name modules and attributes, and tuning files name settings.
 """
 
 import sys
 from collections.abc import Callable
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
-from . import saved
-from ._core.spec import NormSpec
+from . import nn, saved
+from ._core.results import result_names
+from ._core.spec import GELUS, GemmSpec, NormSpec
 from ._integrations.patch.patching import PatchReport
-from ._ops import route
-from ._ops.gemm import traced as gemm
-from ._ops.norm import traced as norm
-from ._ops.registry import Keyword, define_composite
+from ._ops import dispatch, route
+from ._ops.registry import Keyword, define_composite, named
 from ._runtime.observe import Explanation
+from ._schema.ops import GEMM_OPS
+from ._tables import tuning
 
-_Arguments = dict[str, Keyword]
+_Keywords = dict[str, Keyword]
+_ops = torch.ops.xpunorm
+
+# Exported programs of version 2 (release 0862dbd) hold the default overloads of the traced ops.
+
+_NORM_KEYWORDS = (
+    "float eps, ScalarType out_dtype, bool center=False, int dims=1, int group_size=0, float weight_offset=0.0,"
+    " ScalarType? sum_dtype=None, ScalarType? normalised_dtype=None, ScalarType? product_dtype=None,"
+    " bool gate_first=False, bool silu=False, str? gelu=None, bool normalise=True, float input_factor=1.0,"
+    " float modulation_offset=1.0, int block_size=0, ScalarType? scale_dtype=None, int rotary_dim=0,"
+    " bool interleaved=False"
+)
+_GEMM_KEYWORDS = (
+    "bool? fuse=None, bool keep_sum=False, bool keep_stats=False, float eps, ScalarType out_dtype, bool norm_first,"
+    " float weight_offset=0.0, float alpha=1.0, float beta=1.0, ScalarType? sum_dtype=None, str? glu=None,"
+    " ScalarType? operand_dtype=None"
+)
+_GELU_NAMES = {approximate: name for name, approximate in GELUS.items()}
+
+
+def _norm_keywords(silu: bool = False, gelu: str | None = None, keep_stats: bool = False, **same: Keyword) -> _Keywords:
+    activation = _GELU_NAMES[gelu] if gelu else "silu" if silu else "sigmoid"
+    return {**same, "activation": activation, "trainable": keep_stats}
+
+
+def _gemm_arguments(
+    tensors: list[Tensor],
+    names: str,
+    *,
+    norm_first: bool,
+    keep_sum: bool = False,
+    keep_stats: bool = False,
+    sum_dtype: torch.dtype | None = None,
+    operand_dtype: torch.dtype | None = None,
+    **same: Keyword,
+) -> tuple[str, _Keywords]:
+    """Returns today's names and keywords. `norm_first` said on which side of the product the norm and its add were."""
+    side = "input" if norm_first else "output"
+    keywords = {
+        "operand_dtype": operand_dtype or named(tensors, names)["weight0"].dtype,
+        f"{side}_norm": True,
+        f"{side}_sum_dtype": sum_dtype if norm_first or keep_sum else None,
+        "trainable": not same.get("glu") if norm_first else keep_stats,
+    }
+    renamed = [f"{side}_{name}" if name in ("residual", "norm_weight") else name for name in names.split()]
+    return " ".join(renamed), same | keywords
+
+
+def _traced_gemm(tensors: list[Tensor], names: str, **old: Keyword) -> list[Tensor]:
+    names, keywords = _gemm_arguments(tensors, names, **old)
+    return _ops.traced_gemm.v3(tensors, names, **keywords)
+
+
+def _define_traced(name: str, keywords: str, run: Callable[..., object]) -> None:
+    destinations, returns = ("Tensor(a!)[] destinations, ", "()") if name.endswith("_into") else ("", "Tensor[]")
+    arguments = f"Tensor[] tensors, {destinations}str names, *, {keywords}"
+    define_composite(f"{name}({arguments}) -> {returns}", run)
+
+
+def _define_traced_norm(name: str, own_keywords: str) -> None:
+    def run(*args: Keyword, **old: Keyword) -> object:
+        return getattr(_ops, name).v3(*args, **_norm_keywords(**old))
+
+    _define_traced(name, f"str? backend=None, {own_keywords}{_NORM_KEYWORDS}", run)
+
+
+_define_traced_norm("traced_norm", "bool keep_sum=False, bool keep_stats=False, ")
+_define_traced_norm("traced_norm_into", "")
+_define_traced_norm("traced_norm_backward", "str wanted, bool from_output=False, ")
+_define_traced("traced_gemm", f"str? backend=None, {_GEMM_KEYWORDS}", _traced_gemm)
+_define_traced(
+    "traced_dequantise",
+    "ScalarType dtype, str? backend=None",
+    lambda *args, dtype, backend=None: _ops.traced_dequantise.v3(*args, out_dtype=dtype, backend=backend),
+)
+
+# Exported programs of version 1 (release 6525e32) hold ops that take every argument by position.
+
 _NORM_INPUTS = (
     "Tensor input, Tensor? residual, Tensor? gate, Tensor? weight, Tensor? bias, Tensor? input_bias, Tensor? scale"
 )
@@ -28,75 +107,64 @@ _NORM_SPEC = (
 )
 
 
-def _op(
-    name: str, tensors: str, others: str, results: str, run: Callable[[_Arguments, _Arguments], route.Arguments | None]
-) -> None:
-    """`run` takes the tensors and the other arguments by name. A result that is absent is an empty tensor."""
+def _define_positional(name: str, tensors: str, others: str, results: str, run: Callable[..., _Keywords]) -> None:
+    """Defines an op for which `run` gets the tensors by name. A result that `run` lacks becomes an empty tensor."""
     tensor_names, other_names = ([each.split()[-1] for each in words.split(",")] for words in (tensors, others))
 
     def by_position(*args: Keyword) -> tuple[Tensor, ...] | None:
         given = route.present(dict(zip(tensor_names, args, strict=False)))
-        made = run(given, dict(zip(other_names, args[len(tensor_names) :], strict=True))) or {}
-        return tuple(made[name] if name in made else args[0].new_empty(0) for name in results.split()) or None  # type: ignore[misc]
+        made = run(given, **dict(zip(other_names, args[len(tensor_names) :], strict=True)))
+        return tuple(made[name] if name in made else args[0].new_empty(0) for name in results.split()) or None
 
     define_composite(f"{name}({tensors}, {others}) -> ({', '.join('Tensor' for _ in results.split())})", by_position)
 
 
-def _norm(tensors: _Arguments, options: _Arguments) -> route.Arguments:
-    backend = options.pop("backend")
-    return norm.norm(norm.forward_of(**options), tensors, backend)
+def _norm(tensors: _Keywords, backend: str | None, **old: Keyword) -> _Keywords:
+    keywords = _norm_keywords(**old)
+    results = _ops.traced_norm.v3(list(tensors.values()), " ".join(tensors), backend=backend, **keywords)
+    return dict(zip(result_names(NormSpec(**keywords), tensors), results, strict=True))
 
 
-def _norm_into(tensors: _Arguments, options: _Arguments) -> None:
-    backend, written = options.pop("backend"), {name: tensors.pop(name, None) for name in ("out", "residual_out")}
-    norm.norm_into(NormSpec(**options), tensors, route.present(written), backend)
+def _norm_into(tensors: _Keywords, backend: str | None, **old: Keyword) -> _Keywords:
+    written: _Keywords = {name: tensors.pop(name) for name in ("out", "residual_out") if name in tensors}
+    return dispatch.call_op_into(NormSpec(**_norm_keywords(**old)), tensors, written, backend)
 
 
-def _norm_backward(tensors: _Arguments, options: _Arguments) -> route.Arguments:
-    dtypes = {name: options.pop(name) for name in list(options) if name.startswith("grad_")}
-    dtypes["grad_gate"] = tensors["gate"].dtype if "gate" in tensors else None
-    backend, from_output = options.pop("backend"), options.pop("from_output")
-    wanted = tuple((name, dtype) for name, dtype in dtypes.items() if dtype is not None)
-    return norm.norm_backward(norm.Backward(NormSpec(**options), wanted, from_output), tensors, backend)
+def _gemm(tensors: _Keywords, backend: str | None, stage: str, **old: Keyword) -> _Keywords:
+    listed = list(tensors.values())
+    names, keywords = _gemm_arguments(listed, " ".join(tensors), norm_first=stage == "rms_norm_linear", **old)
+    results = _ops.traced_gemm.v3(listed, names, backend=backend, **keywords)
+    return dict(zip(result_names(GemmSpec(**keywords), named(listed, names)), results, strict=True))
 
 
-def _gemm(tensors: _Arguments, options: _Arguments) -> route.Arguments:
-    backend, norm_first = options.pop("backend"), options.pop("stage") == "rms_norm_linear"
-    return gemm.run(gemm.gemm_of(norm_first=norm_first, **options), tensors, backend)
-
-
-_op(
+_define_positional(
     "_norm",
     _NORM_INPUTS,
     f"{_NORM_SPEC}, bool keep_sum, bool keep_stats, str? backend",
     "out residual_out stats row_scale amax",
     _norm,
 )
-_op(
+_define_positional(
     "_norm_into",
     f"{_NORM_INPUTS}, Tensor(a!) out, Tensor(b!)? residual_out",
     f"{_NORM_SPEC}, str? backend",
     "",
     _norm_into,
 )
-_op(
-    "_norm_backward",
-    "Tensor grad_out, Tensor? grad_residual_out, Tensor source, Tensor? gate, Tensor? weight,"
-    " Tensor? bias, Tensor stats",
-    f"{_NORM_SPEC}, bool from_output, ScalarType grad_input, ScalarType? grad_residual, ScalarType? grad_weight,"
-    " ScalarType? grad_bias, ScalarType? grad_input_bias, str? backend",
-    "grad_input grad_residual grad_gate grad_weight grad_bias grad_input_bias",
-    _norm_backward,
-)
-_op(
+_define_positional(
     "_gemm",
     "Tensor input, Tensor? norm_weight, Tensor? residual, Tensor weight0, Tensor? weight1, Tensor? weight2,"
     " Tensor? weight3, Tensor? bias0, Tensor? bias1, Tensor? bias2, Tensor? bias3",
     "str stage, float eps, float weight_offset, ScalarType out_dtype, float alpha, float beta, ScalarType? sum_dtype,"
     " bool keep_sum, bool keep_stats, bool? fuse, str? backend",
-    "residual_out stats out0 out1 out2 out3",
+    "output_sum stats out0 out1 out2 out3",
     _gemm,
 )
+
+# Pickles of version 1 name private modules, and their norms have no `modulation_offset`.
+
+for _kind in (nn.RMSNorm, nn.LayerNorm):
+    _kind.modulation_offset = 1.0  # type: ignore[union-attr]
 
 
 class _Unused:
@@ -127,3 +195,15 @@ _MODULES: dict[str, dict[str, object]] = {
 for _module, _names in _MODULES.items():
     sys.modules[f"{__package__}.{_module}"] = _shim = ModuleType(f"{__package__}.{_module}")
     vars(_shim).update(_names)
+
+
+# Tuning files of release 6525e32 may name a tile of a SYCL GEMM that no longer exists.
+
+
+def _without_old_tile(backend: str, op: str, settings: dict[str, int]) -> dict[str, int]:
+    """Keeps only the choice of the matrix engine from such settings."""
+    is_old = backend == "sycl" and op in GEMM_OPS and settings.keys() & {"rows", "columns", "depth"}
+    return {name: value for name, value in settings.items() if name == "matrix"} if is_old else settings
+
+
+tuning.MIGRATIONS.append(_without_old_tile)

@@ -28,14 +28,14 @@ llm = functional = modules = _sys.modules[__name__]
 
 
 def rms_norm(hidden_states: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """RMSNorm over the last dimension."""
+    """Returns the RMSNorm over the last dimension."""
     return _ours.rms_norm(hidden_states, getattr(hidden_states, "shape", ())[-1:], weight, eps)
 
 
 def fast_layer_norm(
     hidden_states: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    """LayerNorm over `normalized_shape`."""
+    """Returns the LayerNorm over `normalized_shape`."""
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
     return _ours.layer_norm(hidden_states, shape, weight, bias, eps)
 
@@ -64,14 +64,14 @@ def _add_norm(
 def add_rms_norm(
     residual: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add_back: bool = False
 ) -> Tensor:
-    """RMSNorm of `residual + x`, plus `bias`. `add_back` writes the sum into `residual`; `x` is unchanged."""
+    """Returns the RMSNorm of `residual + x`, plus `bias`. `add_back` writes the sum into `residual`, never into `x`."""
     return _add_norm(_ours.add_rms_norm, residual, x, weight, bias, eps, add_back)
 
 
 def add_layer_norm(
     residual: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add_back: bool = False
 ) -> Tensor:
-    """As `add_rms_norm`, with LayerNorm."""
+    """Does what `add_rms_norm` does, with LayerNorm."""
     return _add_norm(_ours.add_layer_norm, residual, x, weight, bias, eps, add_back)
 
 
@@ -90,7 +90,7 @@ class RMSNorm(torch.nn.Module):
 
 
 class FastLayerNorm(torch.nn.Module):
-    """`weight` and `bias` are used as they are given."""
+    """A LayerNorm module that uses `weight` and `bias` as they are given."""
 
     apply_function = staticmethod(fast_layer_norm)
 

@@ -13,7 +13,7 @@ from ._core.spec import InPlace as _InPlace
 from ._core.spec import Rounding as _Rounding
 from ._ops import checks as _checks
 from ._schema.operands import BROADCAST as _BROADCAST
-from .functional import _OneOrSeveral
+from .functional._public import OneOrSeveral as _OneOrSeveral
 
 __all__ = ["LayerNorm", "LinearRMSNorm", "RMSNorm", "RMSNormLinear"]
 
@@ -37,7 +37,6 @@ class _Options(_NotScriptable):
     weight: torch.nn.Parameter
     bias: torch.nn.Parameter
     weight_offset: float = 0.0  # torch's constructor resets the parameters before the options are set
-    modulation_offset: float = 1.0  # which a module pickled by an earlier release lacks
 
     def _configure(self, **options: object) -> None:
         _checks.choice(type(self).__name__, "rounding", options["rounding"], ("once", "llama"))
@@ -204,9 +203,12 @@ class _GemmOptions(TypedDict):
 
 
 class _NormAndLinear(_NotScriptable):
-    """Not a subclass of `nn.Linear`, so that tools which replace those do not drop the norm."""
+    """A norm with a linear.
 
-    _norm_first: bool
+    It is no subclass of `nn.Linear`, so that tools which replace those do not drop the norm.
+    """
+
+    _normalises_input: bool  # or else the linear's output
 
     def __init__(
         self,
@@ -233,7 +235,7 @@ class _NormAndLinear(_NotScriptable):
         self.weight = parameter(out_features, in_features)
         self.bias: Tensor | None
         self.register_parameter("bias", parameter(out_features) if bias else None)
-        self.norm_weight = parameter(in_features if self._norm_first else out_features)
+        self.norm_weight = parameter(in_features if self._normalises_input else out_features)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -255,7 +257,7 @@ class _NormAndLinear(_NotScriptable):
 class RMSNormLinear(_NormAndLinear):
     """An RMSNorm and then an `nn.Linear`. Its keys are `weight`, `bias` and `norm_weight`."""
 
-    _norm_first = True
+    _normalises_input = True
 
     def forward(self, input: Tensor) -> Tensor:
         return _functional.rms_norm_linear(input, self.norm_weight, self.weight, self.bias, self.eps, **self._options())
@@ -267,7 +269,7 @@ class LinearRMSNorm(_NormAndLinear):
     `forward(input)` returns `out`, and `forward(input, residual)` returns `(out, residual_out)`.
     """
 
-    _norm_first = False
+    _normalises_input = False
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> _OneOrSeveral:
         return _functional.linear_rms_norm(

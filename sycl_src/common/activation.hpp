@@ -14,8 +14,8 @@ XPUNORM_INLINE Real polynomial(Real u, Real highest, Rest... rest) {
   return total;
 }
 
-// The normal distribution's tail beyond x >= 0, over exp(-x^2 / 2). That is P(u) / (x + k), with
-// u = (x - k) / (x + k). P is a Chebyshev fit, within 7e-8 up to x = 14, or for doubles 2e-17 up to 39.
+// Returns the normal distribution's tail beyond x >= 0, divided by exp(-x^2 / 2). That is P(u) / (x + k),
+// with u = (x - k) / (x + k). P is a Chebyshev fit, within 7e-8 up to x = 14, or for doubles 2e-17 up to 39.
 template <class Real>
 XPUNORM_INLINE Real scaled_tail(Real x) {
   constexpr Real kPivot = sizeof(Real) == 8 ? 5 : 4;
@@ -35,7 +35,7 @@ XPUNORM_INLINE Real scaled_tail(Real x) {
   }
 }
 
-// With kGelu false, the code of the two GELUs is left out.
+// The activation of E gate values, and its slope. With kGelu false, the code of the two GELUs is left out.
 template <class Real, int E, bool kGelu>
 class Gate {
   using Values = Pack<Real, E>;

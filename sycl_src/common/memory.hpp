@@ -46,7 +46,7 @@ struct Packed {
   }
 };
 
-// Element i of 16-bit elements that lie two to a word.
+// Returns element i of 16-bit elements that lie two to a word.
 template <int Words>
 XPUNORM_INLINE float unpack(Type type, const Pack<uint32_t, Words>& words, int i) {
   const uint32_t word = words[i / 2];
@@ -112,11 +112,12 @@ XPUNORM_INLINE void store_quantised(Type type, void* base, int64_t index, const 
   });
 }
 
-// A place in a row. With 64 bits, NVIDIA's assembler sees that a lane's vectors lie a constant apart, and
-// keeps one address for all. On Intel GPUs they would only take more registers.
+// The index of an element within its row. With 64 bits, NVIDIA's assembler sees that a lane's vectors lie a
+// constant apart, and keeps one address for all. On Intel GPUs 64 bits would only take more registers.
 using Column = std::conditional_t<kSubGroup == 32, int64_t, int>;
 
-// Elements of one type, counted from `start`. An absent operand has a null base and is never read.
+// One row of a tensor, which begins at element `start` and is read N elements at a time. An absent operand
+// has a null base and is never read.
 template <class Real, int N, bool kWantsOneAddress = true>
 struct Operand {
   static constexpr bool kOneAddress = kSubGroup == 32 && kWantsOneAddress;
@@ -131,11 +132,12 @@ struct Operand {
   XPUNORM_INLINE void put(Column column, const Pack<Real, N>& x) const {
     store(type, from(), index(column), x);
   }
-  XPUNORM_INLINE void fetch_soon(Column column) const {
+  XPUNORM_INLINE void prefetch_at(Column column) const {
     if (*this) prefetch(global<char>(from()) + index(column) * size_of(type));
   }
 
-  // For the one address that `Column` speaks of, `start` is added first.
+  // `start` is added to the base first where that lets all of a lane's vectors share one address. See
+  // `Column`.
   XPUNORM_INLINE void* from() const {
     return kOneAddress ? static_cast<char*>(base) + start * size_of(type) : base;
   }

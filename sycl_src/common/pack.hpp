@@ -22,12 +22,12 @@ XPUNORM_INLINE void repeat(Body body) {
     body(i);
 }
 
-// As `repeat`, but never a loop. DPC++ unrolls no large body, and for SPIR-V leaves unrolling to the driver,
-// by when a variable index has sent the matrices to memory.
+// Does what `repeat` does, with no loop for a compiler to unroll. DPC++ unrolls no large body, and for SPIR-V
+// leaves unrolling to the driver, by when a variable index has sent the matrices to memory.
 template <int N, class Body>
-XPUNORM_INLINE void spell_out(Body body) {
+XPUNORM_INLINE void repeat_inline(Body body) {
   if constexpr (N > 0) {
-    spell_out<N - 1>(body);
+    repeat_inline<N - 1>(body);
     [[clang::always_inline]] body(N - 1);
   }
 }
@@ -55,7 +55,7 @@ XPUNORM_ELEMENTWISE(-)
 XPUNORM_ELEMENTWISE(*)
 #undef XPUNORM_ELEMENTWISE
 
-// a * b + c with one rounding. The compiler fuses nothing across the operators above, which keeps
+// Computes a * b + c with one rounding. The compiler fuses nothing across the operators above, which keeps
 // every rounding where the source shows it.
 template <class T, int N>
 XPUNORM_INLINE Pack<T, N> multiply_add(const Pack<T, N>& a, const Pack<T, N>& b, const Pack<T, N>& c) {

@@ -6,7 +6,8 @@
 
 namespace xpunorm {
 
-// Small enough that the squares of any finite row have a finite sum, and exact, as a power of two.
+// Returns the factor by which a row is scaled if its squares overflow. It is small enough that the squares of
+// any finite row have a finite sum, and exact, as a power of two.
 template <class Real>
 XPUNORM_INLINE constexpr Real shrink_factor() {
   if constexpr (sizeof(Real) == 8) {
@@ -23,7 +24,7 @@ struct Add {
   }
 };
 
-// Of magnitudes, so that zero is its identity too. It keeps a NaN.
+// The maximum of magnitudes, whose identity is zero, as that of a sum is. It keeps a NaN.
 struct Max {
   template <class T>
   XPUNORM_INLINE T operator()(T a, T b) const {
@@ -31,7 +32,7 @@ struct Max {
   }
 };
 
-// Over each run of `lanes` lanes of the sub-group, a power of two. Every lane gets the result.
+// Reduces over each run of `lanes` lanes of the sub-group, a power of two. Every lane gets the result.
 template <class T, class Op = Add>
 XPUNORM_INLINE T reduce_lanes(T value, int lanes = kSubGroup, Op op = {}) {
   XPUNORM_UNROLL
@@ -47,7 +48,7 @@ template <class Real>
 class Team {
   static constexpr int kMaxValues = 2;
   static constexpr int kBuffer = kMaxValues * kMaxGroup / kSubGroup;
-  // Two buffers, used in turn: the barrier of one reduction then also ends the reads of the last.
+  // Two buffers are used in turn, so that the barrier of one reduction also ends the reads of the last.
   Local<Real>* const buffers_ = local_array<Real, 2 * kBuffer>();
   int turn_ = 0;
 
@@ -68,7 +69,7 @@ class Team {
     barrier();
     const int parts = lanes / kSubGroup;
     x = {};
-    // Each run of `span` lanes adds up all the parts, so a small team takes few steps.
+    // Each run of `span` lanes adds up all the parts, so that a small team needs few shuffles.
     const int span = parts <= 2                     ? 2
                      : parts <= 4                   ? 4
                      : parts <= 8 || kSubGroup == 8 ? 8

@@ -33,7 +33,7 @@ inline constexpr bool kKeepsRoundTrips = true;
 inline constexpr bool kKeepsRoundTrips = false;
 #endif
 
-// A value that the host fixes when it loads the image. Branches on it cost nothing.
+// Returns a value that the host fixes when it loads the image. Branches on it cost nothing.
 template <int Id>
 XPUNORM_INLINE int constant() {
 #ifdef __NVPTX__
@@ -88,7 +88,7 @@ XPUNORM_INLINE void prefetch(Global<char>* address) {
 #endif
 }
 
-// 16 bytes that no other work-group will want. On NVIDIA they then push nothing out of the first cache.
+// Reads 16 bytes that no other work-group will want. On NVIDIA they then push nothing out of the L1 cache.
 template <class Words>
 XPUNORM_INLINE Words read_once(Global<char>* address) {
 #ifdef __NVPTX__
@@ -149,7 +149,7 @@ XPUNORM_INLINE double exponential(double x) {
 }
 
 #ifdef __NVPTX__
-// Two floats as two float8, saturating. The host makes comments of these lines for an older GPU.
+// Converts two floats to two float8, saturating. For an older GPU, the host turns these lines into comments.
 XPUNORM_INLINE uint32_t pack_float8(bool e4m3, float low, float high) {
   uint16_t pair;
   if (e4m3) {
@@ -161,7 +161,7 @@ XPUNORM_INLINE uint32_t pack_float8(bool e4m3, float low, float high) {
 }
 #endif
 
-// Two floats as two bfloat16 in one word, rounded to nearest even.
+// Converts two floats to two bfloat16 in one word, rounded to nearest even.
 XPUNORM_INLINE uint32_t pack_bfloat16(float low, float high) {
 #ifdef __NVPTX__
   uint32_t word;

@@ -7,7 +7,7 @@ namespace {
 
 using Arguments = PyObject* const*;
 
-// Makes a function of Python's, for `Count` arguments. Its `self` is a capsule, or the module.
+// Wraps `Body` as a Python function of `Count` arguments. Its `self` is a capsule, or the module.
 template <int Count, Object (*Body)(PyObject*, Arguments)>
 PyMethodDef method(const char* name) {
   PyObject* (*const guarded)(PyObject*, Arguments, Py_ssize_t) = [](PyObject* self, Arguments args,
@@ -48,7 +48,7 @@ Object call_public(PyObject* self, Arguments args) {
 PyMethodDef of_a_program[] = {method<1, match>("match"), method<2, execute>("execute")};
 PyMethodDef of_the_shortcuts = method<3, call_public>("call");
 
-// Gives `match` and `execute`, whose `__self__` is the program.
+// Returns the Python functions `match` and `execute`, whose `__self__` is the program.
 Object make_program(PyObject*, Arguments args) {
   const Object program = make_capsule<Program>(args[0]);
   return make_tuple(
@@ -57,7 +57,7 @@ Object make_program(PyObject*, Arguments args) {
 
 Object make_shortcut(PyObject*, Arguments args) { return make_capsule<Shortcut>(args[0]); }
 
-// Gives `call(function, args, kwargs)`.
+// Returns the Python function `call(function, args, kwargs)`, which takes a shortcut if it knows one.
 Object make_caller(PyObject*, Arguments args) {
   return Object::own(PyCFunction_NewEx(&of_the_shortcuts, make_capsule<Shortcuts>(args[0]), nullptr));
 }

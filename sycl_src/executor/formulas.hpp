@@ -1,4 +1,4 @@
-// A program's formulas and guards, as steps on an array of integers.
+// A program's formulas and guards, as instructions on an array of integer registers.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@ namespace xpunorm {
 
 inline constexpr int kMaxRegisters = 1024;
 
-// As OPERATORS in _runtime/native_program.py. A comparison is a guard, and has no result.
+// The order is that of OPERATORS in _runtime/native_program.py. A comparison is a guard, and has no result.
 enum class Operator : int64_t {
   constant,
   add,
@@ -26,14 +26,14 @@ enum class Operator : int64_t {
 
 struct Step {
   Operator op;
-  int64_t result, left, right;  // registers; a constant is `left` itself
+  int64_t result, left, right;  // indices of registers, but for a constant `left` is the value itself
 
   void read(Items items) {
     op = Operator(items.next<int64_t>());
     items.into(result, left, right);
   }
 
-  // False if a guard fails, or if the result is not what Python's would be.
+  // Returns false if a guard fails, or if the result is not what Python's would be.
   bool run(int64_t* registers) const {
     int64_t& out = registers[result];
     if (op == Operator::constant) return out = left, true;

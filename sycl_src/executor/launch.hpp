@@ -9,7 +9,7 @@ namespace xpunorm {
 
 inline constexpr int kMaxBlock = 4096, kMaxParameters = 128;
 
-// A wait, or a full queue, must not hold up other threads.
+// Runs `body` without the GIL, since a wait, or a full queue, must not hold up other threads.
 template <class Body>
 auto without_gil(Body body) {
   PyThreadState* const state = PyEval_SaveThread();
@@ -18,7 +18,7 @@ auto without_gil(Body body) {
   return result;
 }
 
-// As `CudaTarget` in _core/direct.py.
+// Has the fields of `CudaTarget` in _core/direct.py.
 struct CudaTarget {
   int64_t launch, get_context, push_context, pop_context, context, function, shared_bytes;
   std::vector<int64_t> parameters;
@@ -44,11 +44,11 @@ struct CudaTarget {
   }
 };
 
-// As `QueueTarget` in _core/direct.py.
+// Has the fields of `QueueTarget` in _core/direct.py.
 struct QueueTarget {
   int64_t enqueue, wait;
   Object kernel_for;
-  mutable int64_t last_queue = 0, last_kernel = 0;  // under the GIL
+  mutable int64_t last_queue = 0, last_kernel = 0;  // read and written only under the GIL
 
   void read(Items items) { items.into(enqueue, wait, kernel_for); }
 
@@ -65,7 +65,7 @@ struct QueueTarget {
 
 // A number of the argument block that differs from call to call.
 struct Field {
-  int64_t offset, bytes, least, most, source;  // the last is a register
+  int64_t offset, bytes, least, most, source;  // `source` is the index of a register
 
   void read(Items items) { items.into(offset, bytes, least, most, source); }
 
@@ -77,9 +77,10 @@ struct Field {
 };
 
 struct Launch {
-  Object constants, stream, fail;  // the block with all else zero, and two functions
+  // `constants` is the argument block with its fields zero. The other two are functions.
+  Object constants, stream, fail;
   std::vector<Field> fields;
-  int64_t groups, group_size;       // the first is a register
+  int64_t groups, group_size;       // `groups` is the index of a register
   std::vector<CudaTarget> on_cuda;  // one of these two has one item
   std::vector<QueueTarget> on_queue;
 

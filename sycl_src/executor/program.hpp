@@ -25,7 +25,7 @@ struct Frame {
 // One of a frame's tensors.
 struct Named {
   Object name;
-  int64_t tensor, address;  // the latter is a register, or -1 if no launch reads it
+  int64_t tensor, address;  // `address` is a register's index, or -1 if no launch reads it
 
   void read(Items items) { items.into(name, tensor, address); }
 
@@ -62,7 +62,7 @@ struct Compute {
   }
 };
 
-// One of the three has one item.
+// One thing that a program does. Exactly one of these vectors has an item.
 struct Action {
   std::vector<Allocate> allocate;
   std::vector<Compute> compute;
@@ -85,7 +85,8 @@ struct Program {
     items.into(device, operands, guards, formulas, arguments, allocator, actions, results);
   }
 
-  // Whether it serves the frame's operands. One that has no strides, or no storage, is for Python to report.
+  // Returns whether the program serves the frame's operands. One that has no strides, or no storage, is left
+  // for Python to report.
   bool match(Frame& frame) const {
     try {
       for (size_t at = 0; at < operands.size(); ++at) {
@@ -103,7 +104,7 @@ struct Program {
     }
   }
 
-  // Gives the results, by name.
+  // Runs the program, and returns a dict of its results.
   Object execute(Frame& frame) const {
     if (!run(formulas, frame.registers))
       raise(PyExc_OverflowError, "xpunorm: a tensor's sizes are too large");

@@ -12,7 +12,7 @@
 
 namespace xpunorm {
 
-struct Raised {};  // Python's error is set
+struct Raised {};  // thrown once Python's error has been set
 
 [[noreturn]] inline void raise(PyObject* type, const char* message) {
   PyErr_SetString(type, message);
@@ -36,7 +36,7 @@ class Object {
     if (object_ && Py_IsInitialized()) Py_DECREF(object_);
   }
 
-  // Of what a function of Python's returned: a new reference, or null after an error.
+  // Takes over what a function of Python's API returned: a new reference, or null after an error.
   static Object own(PyObject* object) { return object ? Object(object) : throw Raised{}; }
   static Object share(PyObject* object) { return own(Py_XNewRef(object)); }
 
@@ -63,17 +63,17 @@ class Method {
   };
   static constexpr int kMaxTypes = 4;
   Known known_[kMaxTypes] = {};
-  int count_ = 0;  // under the GIL
+  int count_ = 0;  // read and written only under the GIL
   PyObject* name_;
 
-  // Null where the method must be called through Python.
+  // Returns the method's C function, or null if it must be called through Python.
   PyCFunction function_for(PyObject* object) {
     PyObject* const type = reinterpret_cast<PyObject*>(Py_TYPE(object));
     for (int at = 0; at < count_; ++at) {
       if (known_[at].type == type) return known_[at].function;
     }
     if (count_ == kMaxTypes) return nullptr;
-    // The type's own, since what one object holds under that name says nothing of the others.
+    // It is looked up on the type, since what one object holds under that name says nothing of the others.
     const Object method = attribute(type, name_);
     PyCFunction function = nullptr;
     if (Py_IS_TYPE(method, &PyMethodDescr_Type)) {

@@ -19,7 +19,7 @@ struct Shortcut {
   static constexpr const char* kName = "xpunorm.Shortcut";
   Object function;                // kept, since its address is in the key
   Object program;                 // a capsule
-  std::vector<int64_t> operands;  // leaves, in the program's order
+  std::vector<int64_t> operands;  // indices of the call's tensor arguments, in the program's order
   std::vector<Source> tensors;    // in the order of the function's own dict
   Object finish;                  // takes that dict and the program's arguments, and gives the results
   int64_t is_direct;              // `finish` would only run the program
@@ -73,12 +73,12 @@ class Key {
     put(function), put(has_gradients_);
   }
 
-  // False for anything but a plain value.
+  // Adds a value to the key. Returns false for anything but a plain value.
   bool add(PyObject* value, int depth = 0) {
     PyTypeObject* const type = Py_TYPE(value);
     PyObject* const kind = reinterpret_cast<PyObject*>(type);
     if (value == Py_None || type == &PyBool_Type || kind == known_.dtype_type)
-      return put(value);  // one of each
+      return put(value);  // there is one object for each such value
     if (is_among(kind, known_.tensor_types)) {
       leaves.push_back(Object::share(value));
       return put(intptr_t(has_gradients_ && is_true(attribute(value, names.requires_grad))));
@@ -124,7 +124,8 @@ class Key {
   }
 };
 
-// `form` is None, a result's name, a leaf's number, or a tuple of forms, which may be a named one.
+// Builds what the function returns. `form` is None, a result's name, a tensor argument's index, or a tuple of
+// forms, which may be a named one.
 inline Object rebuilt(PyObject* form, PyObject* results, const std::vector<Object>& leaves) {
   if (form == Py_None) return Object::share(form);
   if (PyUnicode_Check(form)) return Object::own(PyObject_GetItem(results, form));
@@ -134,7 +135,7 @@ inline Object rebuilt(PyObject* form, PyObject* results, const std::vector<Objec
   return Object::own(PyObject_Call(reinterpret_cast<PyObject*>(Py_TYPE(form)), items, nullptr));
 }
 
-// Nothing, if the shortcut's program does not serve these tensors.
+// Makes the call by the shortcut. Returns nothing if its program does not serve these tensors.
 inline Object take(const Shortcut& shortcut, const std::vector<Object>& leaves, bool is_watched) {
   const Program& program = in_capsule<Program>(shortcut.program);
   Frame frame;

@@ -59,7 +59,7 @@ struct Operand {
 
   void read(Items items) { items.into(name, dtype, element_bytes, rank, first_register); }
 
-  // False if it has another dtype, device or rank.
+  // Reads the tensor's numbers into the registers. Returns false if it has another dtype, device or rank.
   bool load(PyObject* tensor, const Device& device, int64_t* registers) const {
     int64_t *const address = registers + first_register, *const sizes = address + 1,
                    *const strides = sizes + rank;
@@ -86,7 +86,8 @@ struct Operand {
     return true;
   }
 
-  // It may be negated lazily, have no memory at all, or have had its storage freed. See _runtime/memory.py.
+  // Returns false if it is negated lazily, has no memory at all, or has had its storage freed. See
+  // _runtime/memory.py.
   bool has_memory(PyObject* tensor, const int64_t* registers) const {
     const int64_t *const address = registers + first_register, *const sizes = address + 1,
                          *const strides = sizes + rank;

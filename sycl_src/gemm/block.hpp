@@ -30,7 +30,7 @@ class Block {
   const int down = option::down() == 1 ? 0 : uint32_t(sub_group_id()) / option::across();
   const int split = option::splits() == 1 ? 0 : uint32_t(sub_group_id()) / option::across();
   int batch, first_row, first_column;
-  uint32_t number;  // among the args.tiles blocks of these rows
+  uint32_t number;  // this block's index among the args.tiles that have these rows
 
   // Columns vary fastest, so that work-groups that run together share their input rows in cache. Each weight
   // begins a new block.
@@ -38,22 +38,23 @@ class Block {
     const uint32_t row_blocks = divide_up(args.m, rows), above = group_id() / uint32_t(args.tiles);
     batch = option::batched() ? above / row_blocks : 0;
     first_row = (above - batch * row_blocks) * rows;
-    int own = number = group_id() - above * args.tiles;
+    int in_weight = number = group_id() - above * args.tiles;
     repeat<kMaxWeights - 1>([&](int i) {
       if (option::gated() || i + 1 >= option::weights()) return;
       const int blocks = divide_up(first_.n, outputs);
-      const bool past = own >= blocks;
-      own -= past ? blocks : 0;
+      const bool past = in_weight >= blocks;
+      in_weight -= past ? blocks : 0;
       first_ = pick(past, first_, args.products[i + 1]);
     });
-    first_column = own * outputs;
+    first_column = in_weight * outputs;
   }
 
   XPUNORM_INLINE ProductArgs product(int half) const {
     return pick(half && option::gated(), first_, second_);
   }
 
-  // Where this sub-group's share of a half begins: among the block's columns, and among its weight's rows.
+  // These say where this sub-group's share of a half begins: among the block's columns, and among its
+  // weight's rows.
   XPUNORM_INLINE int tile_column(int half) const { return (half * columns + across * option::columns()) / 2; }
   XPUNORM_INLINE int weight_row(int half) const {
     return first_column + tile_column(option::gated() ? 0 : half);

@@ -10,7 +10,7 @@
 
 namespace xpunorm {
 
-// Some rows of a block. Each has a partial sum from each split of K.
+// The float32 sums of some rows of a block, in local memory. Each split of K has a partial sum of its own.
 struct Sums {
   Local<float>* const first;
   const int rows, pitch;
@@ -54,7 +54,8 @@ struct Sums {
   }
 };
 
-// Row `r` of the sums is row `row` of the result. One that is not `live` only takes part in the reductions.
+// Finishes row `r` of the sums, which is row `row` of the result. A row that is not `live` only takes part in
+// the reductions.
 template <int N>
 XPUNORM_INLINE void finish_row(const GemmArgs& args, const Block& block, const Sums& sums, int r, int row,
                                bool live, float scale) {
@@ -74,7 +75,7 @@ XPUNORM_INLINE void finish_row(const GemmArgs& args, const Block& block, const S
     const auto x = sums.total<N>(r, half * block.outputs + column) * scale;
     return bias && bias.base ? x + bias[column] : x;
   };
-  if (option::norm_first()) {
+  if (option::input_norm()) {
     return each_vector([&](int column) XPUNORM_LAMBDA {
       const auto x = biased(0, column);
       out.put(column, option::gated() ? Gate<float, N, true>(x).value() * biased(1, column) : x);
@@ -82,20 +83,21 @@ XPUNORM_INLINE void finish_row(const GemmArgs& args, const Block& block, const S
   }
 
   constexpr float kShrink = shrink_factor<float>();
-  const Tensor residual_out{type::residual_out(), args.residual_out, start};
-  const Tensor residual{type::residual(), args.residual,
-                        block.batch * args.residual_batch + row * args.residual_pitch + block.first_column};
+  const Tensor sum{type::output_sum(), args.output_sum, start};
+  const Tensor residual{
+      type::output_residual(), args.output_residual,
+      block.batch * args.output_residual_batch + row * args.output_residual_pitch + block.first_column};
   float squares = 0, small_squares = 0;  // the second serves if the first overflows
   each_vector([&](int column) XPUNORM_LAMBDA {
     auto x = biased(0, column);
     if (residual) x = x + residual[column] * args.beta;
-    if (!option::norm_last()) return out.put(column, x);
-    if (residual_out) residual_out.put(column, x);
-    x = round_to(residual_out.type, x);
+    if (!option::output_norm()) return out.put(column, x);
+    if (sum) sum.put(column, x);
+    x = round_to(sum.type, x);
     sums.replace(r, column, x);  // each work-item reads back only what it wrote, so no barrier is needed
     squares += dot(x, x), small_squares += dot(x * kShrink, x * kShrink);
   });
-  if (!option::norm_last()) return;
+  if (!option::output_norm()) return;
 
   squares = reduce_lanes(squares, option::lanes()),
   small_squares = reduce_lanes(small_squares, option::lanes());
@@ -103,23 +105,26 @@ XPUNORM_INLINE void finish_row(const GemmArgs& args, const Block& block, const S
   const float rstd = inverse_root(finite ? squares / product.n + args.eps : small_squares / product.n) *
                      (finite ? 1 : kShrink);
   if (type::stats() != Type::absent && live && lane == 0) global<float>(args.stats)[index] = rstd;
-  const Tensor norm_weight{type::norm_weight(), args.norm_weight, block.batch * args.norm_weight_batch};
+  const Tensor norm_weight{type::output_norm_weight(), args.output_norm_weight,
+                           block.batch * args.output_norm_weight_batch};
   each_vector([&](int column) XPUNORM_LAMBDA {
     const auto y = sums.part<N>(0, r, column) * rstd;
     out.put(column, norm_weight ? y * (norm_weight[column] + args.weight_offset) : y);
   });
 }
 
-// row_of(r) is the row of the result, or -1 if another has it. scale_of(r) is the input row's rstd, or alpha.
+// Finishes all the rows of the sums. row_of(r) is the row of the result, or -1 if another block has it.
+// scale_of(r) is the input row's rstd, or alpha.
 template <class RowOf, class ScaleOf>
 XPUNORM_INLINE void finish(const GemmArgs& args, const Block& block, const Sums& sums, RowOf row_of,
                            ScaleOf scale_of) {
   const int teams = kSubGroup / option::lanes();  // in a sub-group
   XPUNORM_NO_UNROLL
   for (int first = sub_group_id() * teams; first < sums.rows; first += block.sub_groups * teams) {
-    const int own = first + uint32_t(sub_group_lane()) / option::lanes(), r = smaller(own, sums.rows - 1);
+    const int wanted = first + uint32_t(sub_group_lane()) / option::lanes(),
+              r = smaller(wanted, sums.rows - 1);
     const int row = row_of(r);
-    const bool live = own == r && row >= 0 && row < args.m;
+    const bool live = wanted == r && row >= 0 && row < args.m;
     const float scale = scale_of(r);
     if (option::vectors()) {
       finish_row<kChunk>(args, block, sums, r, row, live, scale);

@@ -27,9 +27,10 @@ XPUNORM_INLINE void few_rows(const GemmArgs& args) {
   constexpr int kTileFloats = std::max(kRows * (Tile::kColumns + kSumPadding), Tile::kScratch);
   static_assert(SubGroups * (kTileFloats + kRows) * sizeof(float) == LocalBytes);
   Local<float>* const row_values =
-      local_array<float, LocalBytes / sizeof(float)>();  // each split's squares, or rstd
+      local_array<float, LocalBytes / sizeof(float)>();  // each split's sums of squares, or each row's rstd
   Local<float>* const shared =
-      row_values + SubGroups * kRows;  // last, since PTX is cut down to what a plan uses
+      // this comes last, since a PTX image's local memory is cut down to what its plan uses
+      row_values + SubGroups * kRows;
 
   const Block block(args);
   const Input<kAligned> input(args, block);
@@ -52,9 +53,9 @@ XPUNORM_INLINE void few_rows(const GemmArgs& args) {
 
   // In float16, input * weight overflows for large rows and vanishes for small ones, where the
   // normalised value does neither. So there, rstd is taken first and applied before the rounding.
-  const bool early = Tile::kElement == Type::float16 && option::norm_first();
+  const bool rstd_first = Tile::kElement == Type::float16 && option::input_norm();
   Pack<float, kLaneRows> rstds = {}, squares = {};
-  if (early) {
+  if (rstd_first) {
     XPUNORM_NO_UNROLL
     for (int r = sub_group_id(); r < block.rows; r += block.sub_groups) {
       const float rstd = input.measured(block.first_row + r, kSubGroup);
@@ -66,39 +67,40 @@ XPUNORM_INLINE void few_rows(const GemmArgs& args) {
 
   Tile tile(shared + sub_group_id() * kTileFloats);
   const int64_t matrix = block.batch * args.weight_batch;
-  const int access = kDepthLanes * Weights::size(), step = option::splits() * option::accesses() * access;
-  const int own = block.split * option::accesses() * access + depth_lane * Weights::size();
-  const auto is_made = [](int a)
-                           XPUNORM_LAMBDA { return a == 0 || (a < option::accesses() && !has_scales()); };
+  const int access = kDepthLanes * Weights::size(), stride = option::splits() * option::accesses() * access;
+  const int lane_start = block.split * option::accesses() * access + depth_lane * Weights::size();
+  const auto is_issued = [](int a)
+                             XPUNORM_LAMBDA { return a == 0 || (a < option::accesses() && !has_scales()); };
   XPUNORM_NO_UNROLL
-  for (int start = 0; start < args.k; start += step) {
+  for (int start = 0; start < args.k; start += stride) {
     Weights pieces[Tile::kAccesses][kLaneColumns];
     each_column([&](int j, const ProductArgs& w, int row) {
       repeat<Tile::kAccesses>([&](int a) {
-        if (is_made(a)) pieces[a][j] = Weights(w, matrix, row, start + own + a * access, args.k);
+        if (is_issued(a)) pieces[a][j] = Weights(w, matrix, row, start + lane_start + a * access, args.k);
       });
     });
-    if (const int ahead = start + own + option::prefetch() * step; option::prefetch() && ahead < args.k) {
+    if (const int ahead = start + lane_start + option::prefetch() * stride;
+        option::prefetch() && ahead < args.k) {
       each_column(
           [&](int, const ProductArgs& w, int row) { prefetch(Weights::address(w, matrix, row, ahead)); });
     }
     // A quantised weight has one access of several chunks, and any other has one chunk in each access.
-    spell_out<Weights::kMostChunks + Tile::kAccesses - 1>([&](int at) {
+    repeat_inline<Weights::kMostChunks + Tile::kAccesses - 1>([&](int at) {
       const int a = larger(at + 1 - Weights::kMostChunks, 0), chunk = a ? 0 : at;
-      if (!is_made(a) || chunk >= Weights::chunks()) return;
-      const int k = start + own + a * access + chunk * kChunk;
+      if (!is_issued(a) || chunk >= Weights::chunks()) return;
+      const int k = start + lane_start + a * access + chunk * kChunk;
       Pack<Chunk, kLaneRows> rows = {};
       each_row([&](int i, int r) {
         const Chunk x = input.source(block.first_row + r, k);
         squares[i] += dot(x, x);
-        rows[i] = input.weighted(early ? x * rstds[i] : x, k);
+        rows[i] = input.weighted(rstd_first ? x * rstds[i] : x, k);
       });
       tile.multiply(rows, pieces[a], chunk);
     });
   }
 
-  const bool late = option::norm_first() && !early;
-  if (late) {
+  const bool rstd_last = option::input_norm() && !rstd_first;
+  if (rstd_last) {
     each_row([&](int i, int r) {
       const float total = reduce_lanes(squares[i], kDepthLanes);
       if (depth_lane == 0 && block.across == 0) row_values[block.split * kRows + r] = total;
@@ -110,7 +112,7 @@ XPUNORM_INLINE void few_rows(const GemmArgs& args) {
   barrier();
   const auto row_of = [&](int r) XPUNORM_LAMBDA { return block.first_row + r; };
   finish(args, block, sums, row_of, [&](int r) XPUNORM_LAMBDA {
-    if (!late) return args.alpha;
+    if (!rstd_last) return args.alpha;
     float total = 0;
     XPUNORM_NO_UNROLL
     for (int split = 0; split < option::splits(); ++split) total += row_values[split * kRows + r];

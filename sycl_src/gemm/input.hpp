@@ -20,7 +20,8 @@ class Input {
         [&](int i) { return load<float, 1>(type, base, start + smaller(k + i, args_.k - 1))[0]; });
   }
 
-  // Every `step`th chunk's, from chunk `first` on, with `AtOnce` reads in flight.
+  // Returns the sum of squares of every `step`th chunk of a row, from chunk `first` on, with `AtOnce` reads
+  // in flight.
   template <int AtOnce>
   XPUNORM_INLINE float squares(int row, float scale, int first, int step) const {
     float total = 0;
@@ -38,48 +39,46 @@ class Input {
  public:
   XPUNORM_INLINE Input(const GemmArgs& args, const Block& block) : args_(args), block_(block) {}
 
-  static XPUNORM_INLINE bool adds() { return option::norm_first() && type::residual() != Type::absent; }
-  static XPUNORM_INLINE bool has_weight() {
-    return option::norm_first() && type::norm_weight() != Type::absent;
-  }
-  static XPUNORM_INLINE bool keeps_sum() {
-    return option::norm_first() && type::residual_out() != Type::absent;
-  }
+  static XPUNORM_INLINE bool adds() { return type::input_residual() != Type::absent; }
+  static XPUNORM_INLINE bool has_weight() { return type::input_norm_weight() != Type::absent; }
+  static XPUNORM_INLINE bool keeps_sum() { return type::input_sum() != Type::absent; }
 
   XPUNORM_INLINE int64_t start(int row) const {
     return block_.batch * args_.input_batch + smaller(row, args_.m - 1) * args_.input_pitch;
   }
 
-  // What is normalised: the input, or its rounded sum with the residual.
+  // Returns a chunk of what is normalised: the input, or its rounded sum with the residual.
   XPUNORM_INLINE Chunk source(int row, int k) const {
     Chunk x = read(type::input(), args_.input, start(row), k);
     if (adds())
-      x = x + read(type::residual(), args_.residual, smaller(row, args_.m - 1) * args_.residual_pitch, k);
-    if (keeps_sum()) x = round_to(type::residual_out(), x);
+      x = x + read(type::input_residual(), args_.input_residual,
+                   smaller(row, args_.m - 1) * args_.input_residual_pitch, k);
+    if (keeps_sum()) x = round_to(type::input_sum(), x);
     if (option::exact()) return x;
     return generate<kChunk>([&](int i) { return (kAligned ? k : k + i) < args_.k ? x[i] : 0.0f; });
   }
 
   XPUNORM_INLINE Chunk weighted(const Chunk& x, int k) const {
     if (!has_weight()) return x;
-    const Chunk w = read(type::norm_weight(), args_.norm_weight, 0, k);
+    const Chunk w = read(type::input_norm_weight(), args_.input_norm_weight, 0, k);
     return x * (option::offset() ? w + args_.weight_offset : w);
   }
 
-  // From a row's sum of squares. In the rare row where that overflowed, this work-item takes it again by
-  // itself.
+  // Returns a row's rstd, from its sum of squares. In the rare row where that overflowed, this work-item
+  // measures the row again by itself.
   XPUNORM_INLINE float rstd(int row, float total) const {
     constexpr float kShrink = shrink_factor<float>();
     if (total <= std::numeric_limits<float>::max()) return inverse_root(total / args_.k + args_.eps);
     return inverse_root(squares<1>(row, kShrink, 0, 1) / args_.k) * kShrink;
   }
 
-  // A row's rstd by a pass of its own, which each run of `lanes` lanes makes together.
+  // Returns a row's rstd by a pass of its own, which each run of `lanes` lanes makes together.
   XPUNORM_INLINE float measured(int row, int lanes) const {
     return rstd(row, reduce_lanes(squares<4>(row, 1, uint32_t(sub_group_lane()) % lanes, lanes), lanes));
   }
 
-  // The blocks that have these rows share the work, a chunk to each work-item.
+  // Stores the sum of the input and the residual. The blocks that have these rows share the work, a chunk to
+  // each work-item.
   XPUNORM_INLINE void store_sum() const {
     const uint32_t chunks = divide_up(args_.k, kChunk), items = block_.sub_groups * kSubGroup;
     const uint32_t count = chunks * smaller(block_.rows, args_.m - block_.first_row);
@@ -90,11 +89,10 @@ class Input {
       const Chunk x = source(row, k);
       const int64_t index = int64_t(row) * args_.k + k;
       if constexpr (kAligned) {
-        store(type::residual_out(), args_.residual_out, index, x);
+        store(type::input_sum(), args_.input_sum, index, x);
       } else {
         repeat<kChunk>([&](int i) {
-          if (k + i < args_.k)
-            store(type::residual_out(), args_.residual_out, index + i, Pack<float, 1>{x[i]});
+          if (k + i < args_.k) store(type::input_sum(), args_.input_sum, index + i, Pack<float, 1>{x[i]});
         });
       }
     }

@@ -11,8 +11,9 @@
 
 namespace xpunorm {
 
-// The tile runs the loop over K, on the operands as they are stored. Of a norm before the product, the weight
-// is already in the GEMM's, and the epilogue takes rstd from the input, which is then still in cache.
+// The tile runs the loop over K, on the operands as they are stored. If there is a norm before the product,
+// its weight has already been multiplied into the GEMM's, and the epilogue takes rstd from the input, which
+// is then still in cache.
 template <class Tile, int LocalBytes>
 XPUNORM_INLINE void many_rows(const GemmArgs& args) {
   static_assert(Tile::kLocalFloats * sizeof(float) == LocalBytes);
@@ -29,7 +30,7 @@ XPUNORM_INLINE void many_rows(const GemmArgs& args) {
   tile.multiply(args, block, first_row, tile_row(block.down), shared);
 
   const Sums sums(shared, Tile::kPassRows * option::down(), block, Tile::kPadding);
-  spell_out<Tile::kRows / Tile::kPassRows>([&](int pass) {
+  repeat_inline<Tile::kRows / Tile::kPassRows>([&](int pass) {
     barrier();
     tile.unload(pass, block, sums);
     barrier();
@@ -39,7 +40,7 @@ XPUNORM_INLINE void many_rows(const GemmArgs& args) {
       return row >= larger(block.first_row, first_row + down * Tile::kRows) ? row : -1;
     };
     finish(args, block, sums, row_of, [&](int r) XPUNORM_LAMBDA {
-      return option::norm_first() ? input.measured(larger(row_of(r), 0), option::lanes()) : args.alpha;
+      return option::input_norm() ? input.measured(larger(row_of(r), 0), option::lanes()) : args.alpha;
     });
   });
 }

@@ -21,7 +21,8 @@ XPUNORM_INLINE void multiply_16x8x16(Pack<float, 4>& sums, Quad a, uint32_t b0, 
 #undef XPUNORM_MULTIPLY
 }
 
-// Four matrices of 8 rows. Each lane names one row, and gets a word of each matrix, as the engine takes them.
+// Loads four matrices of 8 rows. Each lane names one row, and gets a word of each matrix, as the engine takes
+// them.
 XPUNORM_INLINE Quad load_matrices(Local<Quad>* row) {
   uint32_t a, b, c, d;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -31,13 +32,13 @@ XPUNORM_INLINE Quad load_matrices(Local<Quad>* row) {
   return {a, b, c, d};
 }
 
-XPUNORM_INLINE void copy_soon(Local<Quad>* target, Global<uint16_t>* source) {
+XPUNORM_INLINE void start_copy(Local<Quad>* target, Global<uint16_t>* source) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(uint32_t(uintptr_t(target))),
                "l"(source)
                : "memory");
 }
 
-// The copies since the last call become a group.
+// Makes a group of the copies that were started since the last call.
 XPUNORM_INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the last `Pending` groups of this work-item.

@@ -12,7 +12,7 @@
 
 namespace xpunorm {
 
-// 16 rows and 8 columns of sums. A lane has part of row lane_row(), and of the eighth after it.
+// The sums of 16 rows and 8 columns. A lane has part of row lane_row(), and of the eighth row after it.
 template <Type Element>
 class Fragment {
   Pack<float, 4> sums_ = {};
@@ -62,31 +62,34 @@ class FewRowsTile {
   }
 };
 
-// Four sub-groups down and two across. Both operands are copied to local memory, two steps ahead.
+// A work-group has four of these tiles down and two across. Both operands are copied to local memory, two
+// iterations of the K loop ahead.
 template <Type Element, int Rows, int Columns, int SubGroups>
 class ManyRowsTile {
   using Part = Fragment<Element>;
   static constexpr int kStages = 3, kRowQuads = kEngineDepth / kChunk;
   static constexpr int kBurst = 128;  // the elements of a row that a copy brings into the cache
-  static constexpr int kItems = SubGroups * kSubGroup, kCopies = 4;  // each item's, of a stage
+  // copies that each work-item makes for one stage
+  static constexpr int kItems = SubGroups * kSubGroup, kCopies = 4;
   static constexpr int kCopyRows = kItems / kRowQuads, kStageQuads = kCopies * kItems;
   static_assert(SubGroups == 8 && 4 * Rows == 2 * kCopyRows && Columns == kCopyRows);
 
   Part fragments_[Rows / 16][Columns / 8];
 
-  // In a stage. The same quads of eight rows then lie in different banks.
+  // Returns where a row's quad lies in a stage. The swizzle puts the same quad of eight rows in different
+  // banks.
   static XPUNORM_INLINE uint32_t place(uint32_t row, uint32_t quad) {
     return row * kRowQuads + (quad ^ row / 2 % kRowQuads);
   }
 
-  // The epilogue would otherwise wait for each of its rows in turn. Asking earlier, or for more of
-  // each row, holds up the main loop's own reads.
+  // Prefetches the residual, for whose rows the epilogue would otherwise wait in turn. Asking earlier, or for
+  // more of each row, holds up the main loop's own reads.
   static XPUNORM_INLINE void fetch_residual(const GemmArgs& args, const Block& block, int block_row) {
     const int row = smaller<int>(block_row + uint32_t(local_id()) / 2, args.m - 1);
-    const int64_t start = block.batch * args.residual_batch + row * args.residual_pitch;
+    const int64_t start = block.batch * args.output_residual_batch + row * args.output_residual_pitch;
     repeat<2>([&](int i) {
       const int column = block.first_column + uint32_t(local_id()) % 2 * Columns + i * (Columns / 2);
-      Operand<float, 1>{type::residual(), args.residual, start}.fetch_soon(
+      Operand<float, 1>{type::output_residual(), args.output_residual, start}.prefetch_at(
           smaller(column, block.product(0).n - 1));
     });
   }
@@ -113,7 +116,7 @@ class ManyRowsTile {
     });
     const auto copy = [&](int stage, int k) XPUNORM_LAMBDA {
       Local<Quad>* const target = stages + stage * kStageQuads + place(copy_row, Part::lane_quad());
-      if (k < args.k) repeat<kCopies>([&](int i) { copy_soon(target + i * kItems, sources[i] + k); });
+      if (k < args.k) repeat<kCopies>([&](int i) { start_copy(target + i * kItems, sources[i] + k); });
       close_copies();
     };
     repeat<kStages - 1>([&](int stage) { copy(stage, stage * kEngineDepth); });

@@ -9,7 +9,7 @@ XPUNORM_INLINE bool has_scales() { return type::weight_scale() != Type::absent; 
 XPUNORM_INLINE bool is_packed() { return type::weight() == Type::uint8; }
 XPUNORM_INLINE bool is_float8() { return type::weight() == Type::float8_e4m3fn; }
 
-// `into`, whose byte `place` is zero, with byte i of `word` there.
+// Returns `into` with byte i of `word` at byte `place`, which must be zero in `into`.
 XPUNORM_INLINE uint32_t with_byte(uint32_t into, int place, uint32_t word, int i) {
 #ifdef __NVPTX__
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(word) : "r"(into), "r"(0x7654 + ((i - 4 - place) << 4 * place)));
@@ -19,22 +19,23 @@ XPUNORM_INLINE uint32_t with_byte(uint32_t into, int place, uint32_t word, int i
 #endif
 }
 
-// Byte i of a word, plus kByteBias. NVIDIA's conversions from integers are slow, so there the byte is put in
-// a float's low bits.
+// `biased_byte` returns byte i of a word, plus kByteBias. NVIDIA's conversions from integers are slow, so
+// there the byte is put in a float's low bits.
 inline constexpr float kByteBias = kSubGroup == 32 ? 0x1p23f : 0;
 XPUNORM_INLINE float biased_byte(uint32_t word, int i) {
   const float byte = word >> 8 * i & 0xff;
   return kByteBias ? float_of(with_byte(0x4b000000, 0, word, i)) : byte;
 }
 
-// Half of nibble i of a word, plus kNibbleBias: it is put just below a float's exponent.
+// `biased_nibble` returns half of nibble i of a word, plus kNibbleBias, by putting it just below a float's
+// exponent.
 inline constexpr float kNibbleBias = 8;
 XPUNORM_INLINE float biased_nibble(uint32_t word, int i) {
   return float_of(with_byte(0x41000000, 2, (i % 2 ? word >> 1 : word << 3) & 0x78787878, i / 2));
 }
 
-// Byte i of a word as float8_e4m3fn, over 256: its bits as a float16's. A carry out of NaN's fills the
-// exponent.
+// Returns byte i of a word as a float8_e4m3fn, divided by 256, by reading its bits as a float16's. For NaN, a
+// carry fills the exponent.
 XPUNORM_INLINE float float8_byte(uint32_t word, int i) {
   const uint32_t high = i % 2 ? word : word << 8, magnitudes = high & 0x7f007f00;
   const uint32_t halves = (magnitudes | ((magnitudes + 0x01000100) & 0x80008000)) >> 1 | (high & 0x80008000);
@@ -50,7 +51,8 @@ XPUNORM_INLINE float read_number(Type type, const void* base, int64_t index) {
 
 // The scale and the zero point of one group of a quantised weight, which is `values * scale`.
 class Quantisation {
-  float whole_ = 0, rest_ = 0;  // what is taken from a biased code, in two steps so that the first is exact
+  // Both are subtracted from a biased code, `whole_` first, since that subtraction is exact.
+  float whole_ = 0, rest_ = 0;
 
   static XPUNORM_INLINE bool has_rest() {
     return type::zero_point() != Type::absent && (type::zero_point() <= Type::float64 || is_float8());
@@ -79,8 +81,8 @@ class Quantisation {
   }
   XPUNORM_INLINE Chunk of_nibbles(uint32_t word) const { return less_rest(biased_nibbles(word) - whole_); }
 
-  // dot(x, of_nibbles(word)), with one subtraction and not eight. The bias is small, and so costs only two
-  // bits.
+  // Computes dot(x, of_nibbles(word)) with one subtraction and not eight. The bias is small, and so costs
+  // only two bits.
   XPUNORM_INLINE float dot_nibbles(const Chunk& x, uint32_t word) const {
     const Chunk biased = biased_nibbles(word);
     float total = -(has_rest() ? whole_ + rest_ : whole_) * sum(x);
@@ -118,7 +120,8 @@ class Piece {
   static XPUNORM_INLINE int chunks() { return !kAligned || !has_scales() ? 1 : is_packed() ? 4 : 2; }
   static XPUNORM_INLINE int size() { return chunks() * kChunk; }
 
-  // `start` is the offset of the batch's matrix, and `k` a multiple of size().
+  // Returns the address of element k of a row. `start` is the offset of the batch's matrix, and `k` a
+  // multiple of size().
   static XPUNORM_INLINE Global<char>* address(const ProductArgs& w, int64_t start, int row, int k) {
     const int bytes = has_scales() ? 1 : size_of(type::weight());
     return global<char>(w.weight) + (start + row * w.pitch + (is_packed() ? k >> 1 : k)) * bytes;
@@ -159,7 +162,7 @@ class Piece {
     return dot(x, values(chunk));
   }
 
-  // As a matrix engine takes it.
+  // Returns a chunk of the weight in the 16-bit type that a matrix engine takes.
   XPUNORM_INLINE Quad narrowed(Type element, int chunk) const {
     return chunk || has_scales() ? narrow(element, values(chunk) * scale())
                                  : Quad{words_[0], words_[1], words_[2], words_[3]};

@@ -43,14 +43,15 @@ class FewRowsTile {
   static constexpr int kScratch = (Columns + kRows) * kEngineDepth / 2;
 
  private:
-  // In words: [step][column][pair] and [step][pair][row].
+  // The two operands in local memory, in words: [step][column][pair] and [step][pair][row]. A step is one
+  // instruction's depth along K.
   Local<uint32_t>* const weight_;
   Local<uint32_t>* const input_ = weight_ + Columns * kEngineDepth / 2;
   typename E::Total totals_[kTotals];
 
  public:
   XPUNORM_INLINE explicit FewRowsTile(Local<float>* scratch) : weight_((Local<uint32_t>*)scratch) {
-    spell_out<kTotals>([&](int i) { joint_matrix_fill(sub_group(), totals_[i], 0.0f); });
+    repeat_inline<kTotals>([&](int i) { joint_matrix_fill(sub_group(), totals_[i], 0.0f); });
   }
 
   XPUNORM_INLINE void multiply(const Pack<Chunk, kRows / kOtherLanes>& rows, const Piece<true>* pieces,
@@ -72,10 +73,10 @@ class FewRowsTile {
     const auto elements = [](Local<uint32_t>* words) XPUNORM_LAMBDA {
       return sycl::decorated_local_ptr<typename E::T>((Local<typename E::T>*)words);
     };
-    spell_out<kSteps>([&](int s) {
+    repeat_inline<kSteps>([&](int s) {
       typename E::Right right;
       joint_matrix_load(sub_group(), right, elements(input_ + s * kStepWords * kRows), 2 * kRows);
-      spell_out<kTotals>([&](int i) {
+      repeat_inline<kTotals>([&](int i) {
         typename E::Left left;
         joint_matrix_load(sub_group(), left, elements(weight_ + (s * Columns + i * E::kM) * kStepWords),
                           E::kK);
@@ -84,12 +85,13 @@ class FewRowsTile {
     });
   }
 
-  // The totals are (column, row). They turn in the scratch, which other sub-groups' sums then overwrite.
+  // The totals are (column, row), so they are transposed in the scratch, which other sub-groups' sums then
+  // overwrite.
   XPUNORM_INLINE void unload(const Block& block, const Sums& sums) const {
     static_assert(Columns * kRows <= kScratch && kRows == kSubGroup);
     Local<float>* const turned = (Local<float>*)weight_;
     sycl::group_barrier(sub_group());
-    spell_out<kTotals>([&](int i) { E::store(totals_[i], turned + i * E::kM * kRows, kRows); });
+    repeat_inline<kTotals>([&](int i) { E::store(totals_[i], turned + i * E::kM * kRows, kRows); });
     sycl::group_barrier(sub_group());
     const auto own = generate<Columns>([&](int i) { return float(turned[i * kRows + sub_group_lane()]); });
     barrier();
@@ -111,8 +113,8 @@ class ManyRowsTile {
 
   typename E::Total totals_[kDown][kAcross];
 
-  // Every row begins a cache line, and a step is one line. A compiler that sees so needs no arithmetic for a
-  // load.
+  // Every row begins a cache line, and an iteration of the K loop reads one line. A compiler that sees this
+  // needs no arithmetic for a load.
   static constexpr uintptr_t kLine = kEngineDepth * sizeof(T);
   static XPUNORM_INLINE uintptr_t first_line(Global<T>* row) { return uintptr_t(row) & -kLine; }
 
@@ -129,7 +131,7 @@ class ManyRowsTile {
   static constexpr int kLocalFloats = SubGroups * kPassRows * Columns;
 
   XPUNORM_INLINE void multiply(const GemmArgs& args, const Block& block, int, int tile_row, Local<float>*) {
-    spell_out<kDown * kAcross>(
+    repeat_inline<kDown * kAcross>(
         [&](int at) { joint_matrix_fill(sub_group(), totals_[at / kAcross][at % kAcross], 0.0f); });
     const auto input_rows = [&](int row) XPUNORM_LAMBDA {
       return first_line(global<T>(args.input) + Input<true>(args, block).start(tile_row + row));
@@ -153,26 +155,26 @@ class ManyRowsTile {
     const uint32_t steps = args.k / kEngineDepth;
     uint32_t step = 0;
     XPUNORM_NO_UNROLL
-    do {  // a way round this loop would make the compiler keep a second copy of the totals
+    do {  // a branch that skipped this loop would make the compiler keep two copies of the totals
       if (const uintptr_t ahead = smaller(step + option::prefetch(), steps - 1) * kLine; option::prefetch())
         prefetch((Global<char>*)(own_input + ahead)), prefetch((Global<char>*)(other + ahead));
-      spell_out<kEngineDepth / E::kK>([&](int part) {
+      repeat_inline<kEngineDepth / E::kK>([&](int part) {
         typename E::Left left[kDown];
-        spell_out<kDown>([&](int i) { load_part(left[i], inputs[i], part, args.input_pitch); });
-        spell_out<kAcross>([&](int j) {
+        repeat_inline<kDown>([&](int i) { load_part(left[i], inputs[i], part, args.input_pitch); });
+        repeat_inline<kAcross>([&](int j) {
           typename E::Right right;
           load_part(right, weights[j], part, block.product(j % 2).pitch);
-          spell_out<kDown>(
+          repeat_inline<kDown>(
               [&](int i) { joint_matrix_mad(sub_group(), totals_[i][j], left[i], right, totals_[i][j]); });
         });
       });
-      spell_out<kDown>([&](int i) { inputs[i] += kLine; });
-      spell_out<kAcross>([&](int j) { weights[j] += kLine; });
+      repeat_inline<kDown>([&](int i) { inputs[i] += kLine; });
+      repeat_inline<kAcross>([&](int j) { weights[j] += kLine; });
     } while (++step < steps);
   }
 
   XPUNORM_INLINE void unload(int pass, const Block& block, const Sums& sums) const {
-    spell_out<kAcross>([&](int j) {
+    repeat_inline<kAcross>([&](int j) {
       E::store(totals_[pass][j], sums.at(0, block.down * kPassRows, block.tile_column(j % 2) + j / 2 * E::kN),
                sums.pitch);
     });

@@ -41,7 +41,7 @@ struct Loaded {
   sycl::kernel kernel;
 };
 
-// Never destroyed: at exit the runtime may be gone before our destructors run.
+// The loaded kernels are never destroyed, since at exit the runtime may be gone before our destructors run.
 auto& loaded = *new std::multimap<std::vector<std::byte>, Loaded>;
 std::mutex loaded_lock;
 
@@ -66,7 +66,7 @@ Loaded& find_or_build(const sycl::queue& queue, const std::vector<std::byte>& im
   for (auto [at, end] = loaded.equal_range(image); at != end; ++at) {
     if (at->second.context == context && at->second.device == device) return at->second;
   }
-  // For this device alone: the context may hold another GPU that cannot compile the image.
+  // It is built for this device alone, since the context may hold another GPU that cannot compile the image.
   auto source = syclex::create_kernel_bundle_from_source(context, syclex::source_language::spirv, image);
   auto bundle = syclex::build(source, std::vector<sycl::device>{device});
   const sycl::kernel kernel = bundle.ext_oneapi_get_kernel(entry);
@@ -76,7 +76,8 @@ Loaded& find_or_build(const sycl::queue& queue, const std::vector<std::byte>& im
 
 }  // namespace
 
-// On Intel's runtime: another that is installed, such as PoCL, also offers the CPU, and rejects the images.
+// Makes a queue on Intel's CPU runtime. Another runtime, such as PoCL, may also offer the CPU, and rejects
+// the images.
 XPUNORM_API xpunorm_cpu_queue(sycl::queue** queue) {
   const auto score = [](const sycl::device& device) {
     const std::string vendor = device.get_platform().get_info<sycl::info::platform::vendor>();
@@ -85,7 +86,7 @@ XPUNORM_API xpunorm_cpu_queue(sycl::queue** queue) {
   return guarded([&] { *queue = new sycl::queue(score, sycl::property::queue::in_order()); });
 }
 
-// One "key=value" line for each fact that the planner needs.
+// Describes the queue's device, with one "key=value" line for each fact that the planner needs.
 XPUNORM_API xpunorm_describe(const sycl::queue* queue, const char** text) {
   return guarded([&] {
     namespace info = sycl::info::device;
@@ -116,8 +117,8 @@ XPUNORM_API xpunorm_load(const sycl::queue* queue, const std::byte* image, size_
   });
 }
 
-// The runtime copies `args` before this returns. Only the CPU queue is waited on: a wait on a GPU's
-// would stall the host, and throws during graph capture.
+// Launches a kernel. The runtime copies `args` before this returns. Only the CPU queue is waited on: a wait
+// on a GPU's would stall the host, and throws during graph capture.
 XPUNORM_API xpunorm_submit(sycl::queue* queue, const sycl::kernel* kernel, const void* args, size_t size,
                            size_t groups, size_t group_size, int wait) {
   return guarded([&] {

@@ -9,11 +9,12 @@
 
 namespace xpunorm {
 
-// For SPIR-V the driver unrolls this, which keeps the images small. For PTX, DPC++ unrolls no large body.
+// Calls body(0) ... body(V - 1). For SPIR-V the driver unrolls the loop, which keeps the images small. For
+// PTX it is written out, since DPC++ unrolls no large body.
 template <int V, class Body>
 XPUNORM_INLINE void each_vector(Body body) {
   if constexpr (kSubGroup == 32) {
-    spell_out<V>(body);
+    repeat_inline<V>(body);
   } else {
     repeat<V>(body);
   }
@@ -40,21 +41,21 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
   const Columns<E> columns(tile * team.lanes * E * V, team.lane, team.lanes, width);
 
   const Tensor weight{only_if(has::kWeight, type::weight()), args.weight, group * width};
-  const Tensor bias{only_if(has::kAll, type::bias()), args.bias, group * width};
+  const Tensor bias{only_if(has::kNorm, type::bias()), args.bias, group * width};
   const Tensor input_bias{type::input_bias(), args.input_bias, group * width};
   const Real inverse_width = 1 / Real(width);
-  // A wide row and the summed gradients do not both fit in the registers.
-  const bool reread = has::kAll && V >= 4 && E > 1 && option::reread();
-  constexpr int kReadAhead = 3;  // vectors, since no load passes a store
-  const bool gate_first = has::kAll && option::gate_first();
+  // A wide row is read twice, since it and the summed gradients do not both fit in the registers.
+  const bool reread = has::kNorm && V >= 4 && E > 1 && option::reread();
+  constexpr int kReadAhead = 3;  // vectors are read this far ahead, since no load moves past a store
+  const bool gate_first = has::kNorm && option::gate_first();
   Sum grad_weight(only_if(has::kWeight, type::grad_weight()), args.grad_weight);
-  Sum grad_bias(only_if(has::kAll, type::grad_bias()), args.grad_bias);
+  Sum grad_bias(only_if(has::kNorm, type::grad_bias()), args.grad_bias);
   Sum grad_input_bias(only_if(has::kSum, type::grad_input_bias()), args.grad_input_bias);
   Sum grad_input_scale(only_if(has::kSum, type::grad_input_scale()), args.grad_input_scale,
                        Summing(option::summing_input_scale()));
-  Sum grad_scale(only_if(has::kAll, type::grad_modulation_scale()), args.grad_modulation_scale,
+  Sum grad_scale(only_if(has::kNorm, type::grad_modulation_scale()), args.grad_modulation_scale,
                  Summing(option::summing_modulation_scale()));
-  Sum grad_shift(only_if(has::kAll, type::grad_modulation_shift()), args.grad_modulation_shift,
+  Sum grad_shift(only_if(has::kNorm, type::grad_modulation_shift()), args.grad_modulation_shift,
                  Summing(option::summing_modulation_shift()));
 
   struct Inputs {
@@ -64,60 +65,60 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
   const auto inputs_at = [&](const Place& place) XPUNORM_LAMBDA {
     return Inputs{
         {type::grad_out(), args.grad_out, place.offset(args.grad_out_strides)},
-        {only_if(has::kAll, type::grad_residual_out()), args.grad_residual_out,
+        {only_if(has::kNorm, type::grad_residual_out()), args.grad_residual_out,
          place.offset(args.grad_residual_out_strides)},
         {type::source(), args.source, place.offset(args.source_strides)},
         {only_if(has::kGate, type::gate()), args.gate, place.offset(args.gate_strides)},
         {only_if(bool(grad_input_scale), type::input()), args.input, place.offset(args.input_strides)},
         {only_if(has::kSum, type::input_scale()), args.input_scale, place.offset(args.input_scale_strides),
          bool(option::flat_input_scale())},
-        {only_if(has::kAll, type::modulation_scale()), args.modulation_scale,
+        {only_if(has::kNorm, type::modulation_scale()), args.modulation_scale,
          place.offset(args.modulation_scale_strides), bool(option::flat_modulation_scale())}};
   };
   const auto read_if = [&](bool wanted, const auto& tensor) XPUNORM_LAMBDA {
     return wanted && tensor ? generate<V>([&](int v) { return tensor[columns[v]]; }) : Pack<Values, V>{};
   };
 
-  const Steps steps(args, block);
+  const RowWalk walk(args, block);
   XPUNORM_NO_UNROLL
-  for (int64_t first = steps.first; first < steps.count; first += steps.stride) {
-    const Place place = steps.place(first + team.slot, group);
+  for (int64_t first = walk.first; first < walk.count; first += walk.stride) {
+    const Place place = walk.place(first + team.slot, group);
     const Inputs in = inputs_at(place);
     const Tensor grad_input{type::grad_input(), args.grad_input, place.index * width};
-    const Tensor grad_residual{only_if(has::kAll, type::grad_residual()), args.grad_residual,
+    const Tensor grad_residual{only_if(has::kNorm, type::grad_residual()), args.grad_residual,
                                place.index * width};
     const Tensor grad_gate{type::grad_gate(), args.grad_gate, place.index * width};
     const auto moments = has::statistics() ? Moments<Real>::load(args.stats, place.index) : Moments<Real>{1};
 
-    // All loads come before any use, so that they are in flight together. `early` adds those whose use is far
-    // off, and those that a store would hold back.
+    // All loads come before any use, so that they are in flight together. With `early`, so do the loads whose
+    // use is far off, and those that a store would hold back.
     const bool early = option::early(), early_scale = early && grad_scale.stores_each_row();
     auto xhat = read_if(!reread && (has::statistics() || in.gate), in.source),
          g = read_if(!reread, in.grad_out);
     const auto grad_sums = read_if(early, in.grad_residual_out), inputs = read_if(early, in.input);
     const auto scales = read_if(early_scale, in.scale);
     const auto fetch_next = [&]() XPUNORM_LAMBDA {
-      const Inputs next =
-          inputs_at(steps.place(first + team.slot + steps.stride * option::prefetch(), group));
+      const Inputs next = inputs_at(walk.place(first + team.slot + walk.stride * option::prefetch(), group));
       // With single elements, one for each lane reaches every line of the tile.
       repeat<E == 1 ? 1 : V>([&](int v) {
         if (reread && v >= V / 2) return;  // all of it would push this row out of the cache
         const Column column = E == 1 ? smaller((tile * team.lanes + team.lane) * V, width - 1) : columns[v];
-        next.source.fetch_soon(column);
-        next.grad_out.fetch_soon(column);
-        next.gate.fetch_soon(column);
-        next.input.fetch_soon(column);
-        if (phase != Phase::measure) next.grad_residual_out.fetch_soon(column);
+        next.source.prefetch_at(column);
+        next.grad_out.prefetch_at(column);
+        next.gate.prefetch_at(column);
+        next.input.prefetch_at(column);
+        if (phase != Phase::measure) next.grad_residual_out.prefetch_at(column);
       });
     };
     if (option::prefetch() && !reread) fetch_next();
 
-    // Turns the source into xhat, and dy into g. The first time, it also gives the gradients on the way.
+    // Turns the source into xhat, the normalised value, and dy into g. The first time, it also adds to the
+    // gradients of the operands that it passes.
     const auto prepare = [&](int v, Values& xhat, Values& g, bool first_time) XPUNORM_LAMBDA {
       const Column column = columns[v];
-      const bool gives = first_time && place.live;
+      const bool adds_gradients = first_time && place.live;
       const Values w = weight ? with_offset(weight[column], args.weight_offset) : filled<E>(Real(1));
-      if (has::kAll && option::from_output()) {
+      if (has::kNorm && option::from_output()) {
         if (bias) xhat = xhat - bias[column];
         xhat = xhat * generate<E>([&](int e) { return reciprocal(w[e]); });
       } else if (has::statistics()) {
@@ -127,19 +128,19 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
       const auto weighted = [&]() XPUNORM_LAMBDA {
         return bias ? multiply_add(xhat, w, bias[column]) : xhat * w;
       };
-      if constexpr (has::kRotation) g = Rotation<Real, E>(tables, place)[column].backward(g);
-      if (grad_shift && gives) grad_shift.add(place, columns, v, g);
-      if (grad_scale && gives) grad_scale.add(place, columns, v, g, weighted());
+      if constexpr (has::kRotation) g = RowTables<Real, E>(tables, place)[column].backward(g);
+      if (grad_shift && adds_gradients) grad_shift.add(place, columns, v, g);
+      if (grad_scale && adds_gradients) grad_scale.add(place, columns, v, g, weighted());
       if (in.scale)
         g = g * ((early_scale ? scales[v] : in.scale[column]) + real_of<Real>(args.modulation_offset));
       if (in.gate && !gate_first) {
         const Act activation(in.gate[column]);
-        if (phase != Phase::measure && gives && columns.inside(v)) {
+        if (phase != Phase::measure && adds_gradients && columns.inside(v)) {
           grad_gate.put(column, g * weighted() * activation.slope());
         }
         g = g * activation.value();
       }
-      if (gives) {
+      if (adds_gradients) {
         grad_weight.add(place, columns, v, g, xhat);
         grad_bias.add(place, columns, v, g);
       }
@@ -154,7 +155,8 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
       if (columns.inside(v)) sums = sums + Pack<Real, 2>{dot(g[v], xhat[v]), sum(g[v])};
     });
 
-    if (option::prefetch() && reread) fetch_next();  // for while the row is read again, from the cache
+    // this arrives while the row is read again, from the cache
+    if (option::prefetch() && reread) fetch_next();
 
     Global<Real>* row_sums = global<Real>(args.row_sums) + place.index * tiles * 2;
     if (phase == Phase::apply) {
@@ -212,15 +214,15 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
   }
 
   const int64_t row_width = int64_t(groups) * width;
-  typename Sum::Ends ends{args, local_array<Real, kMaxSharedGroup * E>(), block * row_width + group * width,
-                          args.blocks * row_width};
-  const auto finish = [&](auto&... each) XPUNORM_LAMBDA { (each.finish(team, columns, ends), ...); };
+  typename Sum::Destinations destinations{args, local_array<Real, kMaxSharedGroup * E>(),
+                                          block * row_width + group * width, args.blocks * row_width};
+  const auto finish = [&](auto&... each) XPUNORM_LAMBDA { (each.finish(team, columns, destinations), ...); };
   finish(grad_weight, grad_bias, grad_input_bias, grad_input_scale, grad_scale, grad_shift);
 }
 
 template <class Real, int E, int V, Family F>
 XPUNORM_INLINE void backward(const BackwardSides& sides) {
-  on_own_side(sides, [](const BackwardArgs& args, const RotationArgs& tables, uint32_t id) {
+  on_q_or_k(sides, [](const BackwardArgs& args, const RotationArgs& tables, uint32_t id) {
     backward<Real, E, V, F>(args, tables, id);
   });
 }

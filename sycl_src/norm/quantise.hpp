@@ -5,20 +5,21 @@
 
 namespace xpunorm {
 
-// What one unit of the result is worth, in a row or a block whose largest magnitude is known.
-class Unit {
+// The scale of a quantised row or block, worked out from its largest magnitude.
+class QuantisationScale {
   const bool power_of_two_ = type::row_scale() == Type::float8_e8m0fnu;
   float scale_ = 1;
   uint32_t exponent_ = 0;  // biased, as in a float
 
  public:
   // Zeros get a scale of one, and no scale is too small to invert.
-  XPUNORM_INLINE Unit(float largest, const ForwardArgs& args) {
+  XPUNORM_INLINE QuantisationScale(float largest, const ForwardArgs& args) {
     const float limit = largest_value(type::out());
     if (type::scale() != Type::absent) {
       scale_ = *global<float>(args.scale);
     } else if (power_of_two_) {
-      // The difference of the exponents, and one more where the first mantissa is the larger.
+      // The ratio's exponent is the difference of the two exponents, plus one if the first mantissa is the
+      // larger.
       const int32_t bits = magnitude_bits(largest), infinity = 0xff << 23;
       const int32_t ratio = ((bits - int32_t(bits_of(limit)) + 0x7fffff) >> 23) + 127;
       exponent_ = bits == 0 ? 127 : bits > infinity ? 255 : bits == infinity ? 254 : larger(ratio, 0);
@@ -65,11 +66,12 @@ XPUNORM_INLINE void raise_amax(const ForwardArgs& args, uint32_t bits) {
   sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device,
                    sycl::access::address_space::global_space>
       amax(*static_cast<uint32_t*>(args.amax));
-  // Reading first keeps most rows off the atomic unit.
+  // Reading first keeps most rows off the atomic scale.
   if (bits > amax.load()) amax.fetch_max(bits);
 }
 
-// Each block of a held row lies in one vector of a few neighbouring lanes. Gives this lane's largest bits.
+// Quantises a row that is in registers, where each block lies in one vector of a few neighbouring lanes.
+// Returns the bits of this lane's largest magnitude.
 template <int V, int E, class Values, class Put>
 XPUNORM_INLINE uint32_t quantise_held_blocks(const Values& row, const Columns<E>& columns, Put put,
                                              const ForwardArgs& args, const Place& place) {
@@ -83,14 +85,15 @@ XPUNORM_INLINE uint32_t quantise_held_blocks(const Values& row, const Columns<E>
         reduce_lanes(columns.inside(v) ? largest_bits(y) : 0, option::block_lanes(), Larger{});
     most = larger(most, bits);
     if (!place.live || !columns.inside(v)) return;
-    const Unit unit(float_of(bits), args);
-    put(y, column, unit.inverse());
-    if (column % size == 0) unit.store(args, first_block + column / size);
+    const QuantisationScale scale(float_of(bits), args);
+    put(y, column, scale.inverse());
+    if (column % size == 0) scale.store(args, first_block + column / size);
   });
   return most;
 }
 
-// Blocks of any size. Each sub-group of the team takes one at a time, and makes its values twice.
+// Quantises a streamed row, in blocks of any size. Each sub-group of the team takes one block at a time, and
+// makes its values twice.
 template <int E, class Real, class Values, class Put>
 XPUNORM_INLINE uint32_t quantise_streamed_blocks(const Team<Real>& team, const Values& row, Put put,
                                                  const ForwardArgs& args, const Place& place) {
@@ -112,12 +115,12 @@ XPUNORM_INLINE uint32_t quantise_streamed_blocks(const Team<Real>& team, const V
     each([&](const auto& y, int) { bits = largest_bits(y, bits); });
     bits = reduce_lanes(bits, lanes, Larger{});
     most = larger(most, bits);
-    const Unit unit(float_of(bits), args);
-    const float factor = unit.inverse();
+    const QuantisationScale scale(float_of(bits), args);
+    const float factor = scale.inverse();
     each([&](const auto& y, int column) {
       if (place.live) put(y, column, factor);
     });
-    if (place.live && lane == 0 && block < blocks) unit.store(args, place.index * blocks + block);
+    if (place.live && lane == 0 && block < blocks) scale.store(args, place.index * blocks + block);
   }
   return most;
 }
@@ -140,10 +143,10 @@ XPUNORM_INLINE void quantise(Team<Real>& team, const Values& row, const Columns<
   const float largest = team.reduce(Pack<Real, 1>{float_of(bits)}, Max{})[0];
   if (!place.live) return;
   if (!in_blocks) {
-    const Unit unit(largest, args);
-    const float factor = unit.inverse();
+    const QuantisationScale scale(largest, args);
+    const float factor = scale.inverse();
     row.each([&](const auto& y, Column column) { put(y, column, factor); });
-    if (team.lane == 0) unit.store(args, place.index);
+    if (team.lane == 0) scale.store(args, place.index);
   }
   if (team.lane == 0) raise_amax(args, magnitude_bits(largest));
 }

@@ -11,7 +11,7 @@
 
 namespace xpunorm {
 
-// Where the vector of N elements at some column lies.
+// Locates the vector of N elements at some column. It is two runs of N / 2 neighbouring elements.
 template <int N>
 struct Runs {
   static constexpr int kRun = N / 2;
@@ -40,7 +40,8 @@ XPUNORM_INLINE Pack<Real, 2 * Run> joined(const Pack<Real, Run>& first, const Pa
   return generate<2 * Run>([&](int i) { return i < Run ? first[i % Run] : second[i % Run]; });
 }
 
-// As `Operand`. Runs are not a constant apart, so with `kOneAddress` each keeps a pointer in registers.
+// An `Operand` whose vectors are `Runs`. Those are not a constant apart, so with `kOneAddress` each keeps a
+// pointer in registers.
 template <class Real, int N, bool kOneAddress>
 struct PairedOperand {
   static constexpr int kRun = N / 2;
@@ -59,16 +60,16 @@ struct PairedOperand {
     plain().put(runs.in_row(runs.first), generate<kRun>([&](int i) { return x[i]; }));
     plain().put(runs.in_row(runs.second), generate<kRun>([&](int i) { return x[kRun + i]; }));
   }
-  XPUNORM_INLINE void fetch_soon(int column) const {
+  XPUNORM_INLINE void prefetch_at(int column) const {
     const Runs<N> runs(column);
-    plain().fetch_soon(runs.in_row(runs.first));
-    plain().fetch_soon(runs.in_row(runs.second));
+    plain().prefetch_at(runs.in_row(runs.first));
+    plain().prefetch_at(runs.in_row(runs.second));
   }
 };
 
-// The rotation of one vector.
+// The cosines and sines for one vector, and the rotation by them.
 template <class Real, int N>
-struct Turn {
+struct Angles {
   using Values = Pack<Real, N>;
   static constexpr int kRun = N / 2;
   Values cos, sin;  // `sin` has the sign with which an element takes its partner
@@ -90,28 +91,28 @@ struct Turn {
   }
 };
 
-// The tables of one row.
+// Reads the tables for one row, and gives the `Angles` at any column.
 template <class Real, int N, bool kOneAddress = false>
-class Rotation {
+class RowTables {
   using Values = Pack<Real, N>;
   static constexpr int kRun = N / 2;
   const RotationArgs& args_;
   int64_t cos_start_, sin_start_;
   bool known_ = true;  // false for a position that the tables do not have
 
-  // The number in its head of the vector's pair `j`.
+  // Returns which pair of its head the vector's pair `j` is.
   static XPUNORM_INLINE int pair(int j, int first, int second) {
     const int woven = kRun == 1 || j < kRun / 2 ? first / 2 + j : second / 2 + j - kRun / 2;
     return option::interleaved() ? woven : first + j;
   }
 
-  // From the values for the pairs' first members, and for their second.
+  // Makes a vector from the values for the pairs' first members and those for their second.
   static XPUNORM_INLINE Values paired(const Pack<Real, kRun>& a, const Pack<Real, kRun>& b) {
     return option::interleaved() ? generate<N>([&](int i) { return i % 2 ? b[i / 2] : a[i / 2]; })
                                  : joined(a, b);
   }
 
-  // A value for each element of the runs that start at `first` and `second`.
+  // Reads a table's value for each element of the runs that start at `first` and `second`.
   static XPUNORM_INLINE Values read(const Operand<Real, kRun, kOneAddress>& values, const Table& table,
                                     int first, int second) {
     if (option::dense_tables()) {
@@ -128,7 +129,7 @@ class Rotation {
   }
 
  public:
-  XPUNORM_INLINE Rotation(const RotationArgs& args, const Place& place)
+  XPUNORM_INLINE RowTables(const RotationArgs& args, const Place& place)
       : args_(args), cos_start_(place.offset(args.cos_strides)), sin_start_(place.offset(args.sin_strides)) {
     if (type::positions() == Type::absent) return;
     const int64_t at = place.offset(args.positions_strides);
@@ -139,16 +140,16 @@ class Rotation {
     sin_start_ = known_ ? position * args.sin_table.pitch : 0;
   }
 
-  XPUNORM_INLINE Turn<Real, N> operator[](int column) const {
+  XPUNORM_INLINE Angles<Real, N> operator[](int column) const {
     const Runs<N> runs(column);
     const auto is_rotated = [](int start) XPUNORM_LAMBDA {
       return option::rotary_dim() == option::head_dim() || start < option::rotary_dim();
     };
     const Values unknown = filled<N>(std::numeric_limits<Real>::quiet_NaN());
-    Turn<Real, N> turn{unknown, unknown, {is_rotated(runs.first), is_rotated(runs.second)}};
+    Angles<Real, N> angles{unknown, unknown, {is_rotated(runs.first), is_rotated(runs.second)}};
     if (known_) {
       // A run that is not rotated reads the start of the table, which needs no branch.
-      const int first = turn.rotated[0] ? runs.first : 0, second = turn.rotated[1] ? runs.second : 0;
+      const int first = angles.rotated[0] ? runs.first : 0, second = angles.rotated[1] ? runs.second : 0;
       const int64_t cos_start = cos_start_ + runs.head * args_.cos_strides.group;
       if (option::whole_matrices()) {
         const Operand<Real, 4, kOneAddress> table{type::cos(), args_.cos, cos_start};
@@ -156,25 +157,25 @@ class Rotation {
         const auto entry = [&](int at) XPUNORM_LAMBDA {
           return generate<kRun>([&](int j) { return matrices[j][at]; });
         };
-        turn.cos = paired(entry(0), entry(3)), turn.sin = paired(entry(1), entry(2));
+        angles.cos = paired(entry(0), entry(3)), angles.sin = paired(entry(1), entry(2));
       } else {
-        turn.cos = read({type::cos(), args_.cos, cos_start}, args_.cos_table, first, second);
-        turn.sin = read({type::sin(), args_.sin, sin_start_ + runs.head * args_.sin_strides.group},
-                        args_.sin_table, first, second);
+        angles.cos = read({type::cos(), args_.cos, cos_start}, args_.cos_table, first, second);
+        angles.sin = read({type::sin(), args_.sin, sin_start_ + runs.head * args_.sin_strides.group},
+                          args_.sin_table, first, second);
       }
     }
-    if (option::matrices()) return turn;
-    turn.sin = option::interleaved()
-                   ? generate<N>([&](int i) { return i % 2 ? turn.sin[i] : -turn.sin[i]; })
-                   : generate<N>([&](int i) { return i < kRun ? -turn.sin[i] : turn.sin[i]; });
-    return turn;
+    if (option::matrices()) return angles;
+    angles.sin = option::interleaved()
+                     ? generate<N>([&](int i) { return i % 2 ? angles.sin[i] : -angles.sin[i]; })
+                     : generate<N>([&](int i) { return i < kRun ? -angles.sin[i] : angles.sin[i]; });
+    return angles;
   }
 };
 
-// Calls body(args, rotation, work-group) for the side that this work-group belongs to. The sides take turns,
-// so that both read a token's tables while those are in cache.
+// Calls body(args, tables, work-group) with q's arguments or with k's, whichever this work-group belongs to.
+// The two take turns, so that both read a token's tables while those are in cache.
 template <class Sides, class Body>
-XPUNORM_INLINE void on_own_side(const Sides& sides, Body body) {
+XPUNORM_INLINE void on_q_or_k(const Sides& sides, Body body) {
   uint32_t id = group_id();
   bool is_k = false;
   if (option::with_k()) {

@@ -6,7 +6,7 @@
 
 namespace xpunorm {
 
-// One group of one row. A team past the last row repeats that row and stores nothing, so that every
+// Locates one group of one row. A team past the last row repeats that row and stores nothing, so that every
 // work-item reaches every barrier.
 struct Place {
   bool live;
@@ -19,7 +19,7 @@ struct Place {
       : live(row < space.rows), group(group), inner(live ? row : space.rows - 1) {
     index = option::grouped() ? inner * space.groups + group : inner;
     if (option::strided()) {
-      // 32-bit division: the host copies a view that has more rows than that.
+      // The division can be 32-bit, since the host copies a view that has 2^31 rows or more.
       const uint32_t above = uint32_t(inner) / space.inner;
       inner = uint32_t(inner) - above * space.inner;
       outer = above / space.middle;
@@ -40,18 +40,19 @@ struct Place {
 template <int E>
 struct Columns {
   // With a 32-bit `first`, NVIDIA's assembler issues some loads of a modulated backward late, which costs a
-  // tenth of its time. Smaller vectors lose by a wide one.
+  // tenth of its time. With smaller vectors, 64 bits are the slower.
   static constexpr bool kWide = E >= 8 && sizeof(Column) > sizeof(int);
   std::conditional_t<kWide, Column, int> first;
-  int step, width;
+  int stride, width;
 
   XPUNORM_INLINE Columns(int start, int lane, int lanes, int width)
-      : first(start + lane * E), step(lanes * E), width(width) {}
-  XPUNORM_INLINE bool inside(int v) const { return v < option::full() || first + v * step < width; }
-  XPUNORM_INLINE Column operator[](int v) const { return inside(v) ? first + v * Column(step) : width - E; }
+      : first(start + lane * E), stride(lanes * E), width(width) {}
+  XPUNORM_INLINE bool inside(int v) const { return v < option::full() || first + v * stride < width; }
+  XPUNORM_INLINE Column operator[](int v) const { return inside(v) ? first + v * Column(stride) : width - E; }
 };
 
-// The values make(column), held in registers when V > 0, and made again on each pass when V is 0.
+// A lane's values make(v, column) for one row. They are held in registers if V > 0, and made again on each
+// pass if V is 0.
 template <int E, int V, class Make>
 class Row {
   using Value = decltype(std::declval<Make>()(0, 0));
@@ -84,7 +85,7 @@ class Row {
       // Every lane takes the loop the same number of times, which the CPU's compiler needs to vectorise it.
       int start = 0;
       XPUNORM_NO_UNROLL
-      for (; start + columns_.step <= columns_.width; start += columns_.step) {
+      for (; start + columns_.stride <= columns_.width; start += columns_.stride) {
         [[clang::always_inline]] visit(at(0, start + columns_.first), start + columns_.first);
       }
       const int last = start + columns_.first;
@@ -93,7 +94,7 @@ class Row {
     }
   }
 
-  // This lane's sum of terms(value), a Pack.
+  // Returns this lane's sum of terms(value), which is a Pack.
   template <class Terms>
   XPUNORM_INLINE auto total(Terms terms) const {
     decltype(terms(held_[0])) total = {};
@@ -105,15 +106,15 @@ class Row {
       auto lost = total;
       int start = 0;
       XPUNORM_NO_UNROLL
-      for (; start + kInFlight * columns_.step <= columns_.width; start += kInFlight * columns_.step) {
+      for (; start + kInFlight * columns_.stride <= columns_.width; start += kInFlight * columns_.stride) {
         const auto parts = generate<kInFlight>(
-            [&](int i) XPUNORM_LAMBDA { return terms(at(0, start + i * columns_.step + columns_.first)); });
+            [&](int i) XPUNORM_LAMBDA { return terms(at(0, start + i * columns_.stride + columns_.first)); });
         const auto term = sum(parts) - lost, next = total + term;
         lost = next - total - term;
         total = next;
       }
       XPUNORM_NO_UNROLL
-      for (int column = start + columns_.first; column < columns_.width; column += columns_.step) {
+      for (int column = start + columns_.first; column < columns_.width; column += columns_.stride) {
         lost = lost - terms(at(0, column));
       }
       total = total - lost;

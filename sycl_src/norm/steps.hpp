@@ -6,20 +6,21 @@
 
 namespace xpunorm {
 
-// Each family of kernels is the same two bodies, without the code of the steps that it never takes.
+// Each family of kernels is the same forward and backward, without the code of the steps that it never takes.
 enum class Family { norm, elementwise, rotary };
 
+// Says which steps a family's kernels have. `kNorm` covers those that only the norms have.
 template <Family F>
 struct Has {
   static constexpr bool kSum = F != Family::rotary, kGate = kSum, kWeight = F != Family::elementwise;
-  static constexpr bool kAll = F == Family::norm, kGelu = F == Family::elementwise;
+  static constexpr bool kNorm = F == Family::norm, kGelu = F == Family::elementwise;
   static constexpr bool kRotation = F == Family::rotary;
-  static XPUNORM_INLINE bool statistics() { return kAll || (kRotation && !option::bare()); }
+  static XPUNORM_INLINE bool statistics() { return kNorm || (kRotation && !option::no_norm()); }
 };
 
-template <Family F, class Real, int E, bool kOneRotaryAddress = false>
+template <Family F, class Real, int E, bool kOneRopeAddress = false>
 using OperandOf =
-    std::conditional_t<F == Family::rotary, PairedOperand<Real, E, kOneRotaryAddress>, Operand<Real, E>>;
+    std::conditional_t<F == Family::rotary, PairedOperand<Real, E, kOneRopeAddress>, Operand<Real, E>>;
 
 XPUNORM_INLINE Type only_if(bool has, Type type) { return has ? type : Type::absent; }
 
@@ -38,8 +39,8 @@ struct Broadcast {
   }
 };
 
-// What turns x into the normalised value. The mean is a sum of two, because one number cannot hold
-// it closely enough when it dwarfs the spread. These are also the saved statistics, in this order.
+// The statistics that turn x into the normalised value, in the order in which they are saved. The mean is a
+// sum of two, because one number cannot hold it closely enough when it dwarfs the spread.
 template <class Real>
 struct Moments {
   Real rstd, mean = 0, mean_rest = 0;

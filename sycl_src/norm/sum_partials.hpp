@@ -5,7 +5,8 @@
 
 namespace xpunorm {
 
-// A work-group is option::slots() slices of option::lanes() columns of one segment of one gradient.
+// A work-group takes option::lanes() columns of one segment of one gradient, in option::slots() slices of
+// their partial sums.
 template <class Real>
 XPUNORM_INLINE void sum_partials(const SumArgs& args) {
   constexpr int kInFlight = 8;
@@ -34,7 +35,7 @@ XPUNORM_INLINE void sum_partials(const SumArgs& args) {
   for (int other = 1; other < slices; ++other) total += exchange[other * lanes + lane];
 
   const int64_t index = int64_t(plane % segments) * args.columns + column;
-  int position = 0;  // of the next wanted gradient in `partials`
+  int position = 0;  // counts the wanted gradients, in their order in `partials`
   const auto offer = [&](Type type, void* base) XPUNORM_LAMBDA {
     if (type != Type::absent && position++ == gradient) store(type, base, index, Pack<Real, 1>{total});
   };

@@ -1,6 +1,7 @@
 """The Intel GPUs' bfloat16 `joint_matrix` images on the CPU device: compiled for AMX, and run where there is one."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,19 @@ from xpunorm import testing
 from xpunorm._backends.plan import Planner
 from xpunorm._backends.sycl import backend as sycl
 from xpunorm._backends.sycl import plan_gemm
+from xpunorm._backends.sycl.policy import policy_for
 from xpunorm._backends.tuned import arrange
 from xpunorm._build import catalog
 from xpunorm._runtime import observe
 
 CPU = torch.device("cpu")
 _CAN_RUN = {catalog.ENGINE: plan_gemm.engine_can_run, catalog.MANY: plan_gemm.takes_many_rows}
-_CONFIGS = {catalog.ENGINE: plan_gemm._engine_config, catalog.MANY: plan_gemm._many_config}
+
+
+def config_for(loop, task, limits, settings):
+    if loop == catalog.MANY:
+        return plan_gemm._many_rows(task, limits)
+    return plan_gemm._few_rows(task, limits, policy_for(limits).engine_choice(task, plan_gemm._images(limits, loop)))
 
 
 def cases_of(gpu, loop):
@@ -36,7 +43,7 @@ CASES = {(gpu, loop): list(cases_of(gpu, loop)) for gpu in ("bmg", "dg2-g10") fo
 @pytest.fixture
 def image(gpu, loop, monkeypatch, fresh_plans):
     """Gives every GEMM this loop, and returns the start of its image's name."""
-    planner = Planner(_CONFIGS[loop], plan_gemm.candidates, plan_gemm.plan)
+    planner = Planner(partial(config_for, loop), plan_gemm.candidates, plan_gemm.plan)
     monkeypatch.setattr(sycl.BACKEND.runtime(CPU), "limits", GPUS[gpu])
     monkeypatch.setattr(sycl.BACKEND, "gemm_planner", planner)
     return f"gemm_{loop}_bfloat16"

@@ -36,7 +36,7 @@ XPUNORM_INLINE Quad load_matrices(Local<Quad>* row) {
   return result;
 }
 
-XPUNORM_INLINE void copy_soon(Local<Quad>* target, Global<uint16_t>* source) {
+XPUNORM_INLINE void start_copy(Local<Quad>* target, Global<uint16_t>* source) {
   *target = *(Global<Quad>*)source;
 }
 XPUNORM_INLINE void close_copies() {}

@@ -13,8 +13,8 @@ class Backend(ABC):
 
     @abstractmethod
     def unavailable(self, device: torch.device) -> str | None:
-        """Why the backend cannot run on `device`, with the fix; None if it can."""
+        """Returns why the backend cannot run on `device`, with the fix; None if it can."""
 
     @abstractmethod
     def program(self, problem: Problem) -> Program:
-        """With its kernels compiled. Raises Unsupported if the backend cannot run the problem."""
+        """Returns the problem's program, with its kernels compiled. Raises Unsupported if this backend has none."""

@@ -21,9 +21,9 @@ class Side(NamedTuple):
     """The share of q, or of k, in one launch. Most ops have only the first."""
 
     task: NormTask
-    tensors: dict[str, str]  # for each of the kernel's pointers
+    tensors: dict[str, str]  # the tensor for each of the kernel's pointers
     tiles: int
-    share: int  # work-groups in each turn
+    share: int  # how many work-groups this side gets before it is the other's turn
     blocks: int = 0  # backward: work-groups for each tile of each group
 
 
@@ -53,7 +53,7 @@ class Sum(NamedTuple):
 
     @property
     def has_few_blocks(self) -> bool:
-        """A parameter's sum never asks, so that one kernel serves it at every row count."""
+        """Whether each column has few partial sums. A parameter's never does, so one kernel serves every row count."""
         return self.segments is not None and self.blocks <= _FEW_BLOCKS
 
 
@@ -65,17 +65,17 @@ class BackwardGrids(NamedTuple):
 
 def _tensors(task: NormTask, side: int) -> dict[str, str]:
     named = {name: operands.name_on(side, name) for name in operands.sides(task.layouts)[0]}
-    return named | {"sin": "cos"} if task.rotation and task.rotation.matrices else named
+    return named | {"sin": "cos"} if task.rope and task.rope.matrices else named
 
 
 def _weights(task: NormTask) -> list[int]:
-    """The ratio of the sides' row counts, so that both get through the tokens at one pace."""
+    """Returns the ratio of q's row count to k's, at which both get through the tokens at one pace."""
     heads = [side.shape[-2] if task.k and task.spec.dims == 1 else 1 for side in task.sides]
     return [count // math.gcd(*heads) for count in heads]
 
 
 def _sides(task: NormTask, tile: int) -> list[Side]:
-    """A `tile` of 0 spans the row."""
+    """Returns q's part of a launch, and k's if there is one. A `tile` of 0 spans the row."""
     sides = []
     for at, (own, weight) in enumerate(zip(task.sides, _weights(task), strict=True)):
         tiles = divide_up(own.width, tile) if tile else 1
@@ -100,7 +100,10 @@ class _Backward:
         return name
 
     def _classify(self, name: str) -> Summing | Pattern:
-        """A gradient that the kernel cannot finish gets a temporary, whose terms are then summed in torch's ops."""
+        """Decides how a gradient is summed.
+
+        One that the kernel cannot finish gets a temporary, which torch then sums.
+        """
         task, own = self.task, self.task.layouts[name].shape
         own, at = (1,) * (len(task.shape) - len(own)) + own, len(task.shape) - task.spec.dims
         leading, row = task.shape[:at], task.shape[at:]
@@ -117,7 +120,10 @@ class _Backward:
         return walk.steps < _SHORT_SEGMENT and walk.segments > self.most_turns
 
     def _pieces(self, walk: Walk) -> int:
-        """As many as run at once. Where that would leave an eighth of the device idle, enough for four waves."""
+        """Returns how many work-groups share a segment.
+
+        That is as many as run at once, or enough for four waves where that would leave an eighth of the device idle.
+        """
         wanted = self.most_turns // walk.segments
         if 8 * wanted * walk.segments < 7 * self.most_turns:
             wanted = clamp(walk.steps // (2 * _SHORT_SEGMENT), 1, divide_up(4 * self.most_turns, walk.segments))
@@ -174,5 +180,5 @@ class _Backward:
 
 
 def backward_grids(task: NormTask, rows_at_once: int, tile: int, resident: int) -> BackwardGrids:
-    """About `resident` work-groups run in all; with 0, each takes one step."""
+    """Deals out a backward's rows. About `resident` work-groups run in all; with 0, each takes its rows once."""
     return _Backward(task, rows_at_once, tile, resident).grids()

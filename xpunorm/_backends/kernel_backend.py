@@ -2,11 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Generic
+from typing import Any, Generic
 
 import torch
 
-from .._core.errors import Unsupported
+from .._core.errors import NoFloat64
 from .._core.layout import Layouts, Tensors
 from .._core.matrices import GemmTask
 from .._core.problem import Problem
@@ -25,11 +25,11 @@ class KernelBackend(TunedBackend, Generic[Limits, Call]):
     @staticmethod
     @abstractmethod
     def plan_dequantising(task: WeightTask, limits: Limits) -> Plan[Call]:
-        """It has no settings."""
+        """Plans the dequantising of one weight, which has no settings."""
 
     @abstractmethod
     def limits(self, device: torch.device) -> Limits:
-        """What the planners know of the device."""
+        """Returns what the planners know of the device."""
 
     @abstractmethod
     def compile(self, call: Call, layouts: Layouts, device: torch.device) -> Launch:
@@ -38,20 +38,25 @@ class KernelBackend(TunedBackend, Generic[Limits, Call]):
     def device_name(self, device: torch.device) -> str:
         return self.limits(device).name
 
+    def has_float64(self, device: torch.device) -> bool:
+        return self.limits(device).float64
+
+    def _planner(self, task: NormTask | GemmTask) -> Planner[Any, Limits, Call]:
+        return self.gemm_planner if isinstance(task, GemmTask) else self.norm_planner
+
     def candidates(self, task: NormTask | GemmTask, device: torch.device) -> list[dict[str, int]]:
-        if isinstance(task, GemmTask):
-            return self.gemm_planner.candidates(task, self.limits(device))
-        return self.norm_planner.candidates(task, self.limits(device))
+        return self._planner(task).candidates(task, self.limits(device))
+
+    def completed(self, task: NormTask | GemmTask, device: torch.device, settings: Settings) -> dict[str, int]:
+        return self._planner(task).completed(task, self.limits(device), settings)
 
     def plan(self, task: Task, limits: Limits, settings: Settings | None = None) -> Plan[Call]:
-        """For any device, present or not."""
+        """Plans a task for any device, present or not."""
         if isinstance(task, WeightTask):
             return self.plan_dequantising(task, limits)
-        if isinstance(task, GemmTask):
-            return self.gemm_planner.plan(task, limits, settings or {})
-        if task.real == torch.float64 and not limits.float64:
-            raise Unsupported(f"{limits.name} has no float64; use float32, bfloat16 or float16")
-        return self.norm_planner.plan(task, limits, settings or {})
+        if isinstance(task, NormTask) and task.real == torch.float64 and not limits.float64:
+            raise NoFloat64(f"{limits.name} has no float64; use float32, bfloat16 or float16")
+        return self._planner(task).plan(task, limits, settings or {})
 
     def program_with(self, problem: Problem, settings: Settings) -> Program:
         return self.program_within(self.limits(problem.device), problem, settings)
@@ -66,18 +71,18 @@ class KernelBackend(TunedBackend, Generic[Limits, Call]):
         empty = isinstance(task, NormTask) and task.rows == 0
         actions = _with_no_elements(problem) if empty else _actions(problem, task.layouts, plan.scratch, launches)
         kernels = " + ".join(launch.kernel.name for launch in launches)
-        return Program(problem, Explanation(self.name, kernels, ""), tuple(actions))
+        return Program(problem, Explanation(self.name, kernels, ""), tuple(actions), fused=isinstance(task, GemmTask))
 
 
 def _with_no_elements(problem: Problem) -> Iterator[Action]:
-    """Summed gradients and amax are zero, and scales are one."""
+    """Yields the actions for an empty input, whose summed gradients and amax are zero, and whose scales are one."""
     for name, layout in problem.results.items():
         yield Allocate(Ref(name), layout)
         yield Fill(Ref(name), 1 if name == "row_scale" else 0)
 
 
 def _actions(problem: Problem, seen: Layouts, scratch: Layouts, launches: list[Launch]) -> Iterator[Action]:
-    """`seen` has the layouts that the kernels were planned for. Where that is a new one, they get a copy."""
+    """Yields a program's actions. `seen` has the layouts that were planned for; a tensor with a new one is copied."""
     copies = {name: f"{name}_copy" for name, layout in problem.given.items() if seen[name] is not layout}
     fresh = {**{copy: seen[name] for name, copy in copies.items()}, **problem.results, **scratch}
     yield from (Allocate(Ref(name), layout) for name, layout in fresh.items())

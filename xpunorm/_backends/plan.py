@@ -32,33 +32,39 @@ _Config = TypeVar("_Config", bound=Config)
 
 @dataclass(frozen=True)
 class Plan(Generic[Call]):
-    """Calls of kernels, in order, and the temporary tensors that pass between them."""
+    """The calls of kernels that run a task, in order, and the temporary tensors that pass between them."""
 
     calls: list[Call]
     scratch: dict[str, Layout] = field(default_factory=dict)
 
 
 class Planner(Generic[_Task, Limits, Call]):
-    """Three pure functions of a task and a device's limits, with their configurations seen as settings."""
+    """Joins a planner's three pure functions, so that their callers deal in settings and not in configurations."""
 
     def __init__(
         self,
-        default_config: Callable[[_Task, Limits], _Config],
+        default_config: Callable[[_Task, Limits, Settings], _Config],
         candidates: Callable[[_Task, Limits], list[_Config]],
         plan: Callable[[_Task, _Config, Limits], Plan[Call]],
     ) -> None:
-        def plan_with(task: _Task, limits: Limits, settings: Settings) -> Plan[Call]:
-            known = asdict(config := default_config(task, limits))
+        """Takes the three functions. `default_config` sees the settings, since one can change the others' defaults."""
+
+        def config_with(task: _Task, limits: Limits, settings: Settings) -> _Config:
+            known = asdict(config := default_config(task, limits, settings))
             for name in settings:
                 require(name in known, f"config has no setting {name!r}; the settings here are {', '.join(known)}")
-            return plan(task, replace(config, **settings), limits)
+            return replace(config, **settings)
+
+        def plan_with(task: _Task, limits: Limits, settings: Settings) -> Plan[Call]:
+            return plan(task, config_with(task, limits, settings), limits)
+
+        def completed(task: _Task, limits: Limits, settings: Settings) -> dict[str, int]:
+            return asdict(config_with(task, limits, settings))
 
         def settings_to_try(task: _Task, limits: Limits) -> list[dict[str, int]]:
-            return [
-                asdict(config) for config in dict.fromkeys([default_config(task, limits), *candidates(task, limits)])
-            ]
+            return [*map(asdict, dict.fromkeys([default_config(task, limits, {}), *candidates(task, limits)]))]
 
-        self.plan, self.candidates = plan_with, settings_to_try
+        self.plan, self.completed, self.candidates = plan_with, completed, settings_to_try
 
 
 def next_power_of_two(n: int) -> int:

@@ -2,7 +2,10 @@
 
 import warnings
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,14 +14,15 @@ from .._core.dtypes import BY_NAME, dtype_name, statistics_dtype
 from .._core.errors import BadConfig, OverKernelLimit, Unsupported
 from .._core.layout import Layout
 from .._core.matrices import GemmTask
-from .._core.problem import GemmProblem, NormProblem, Problem, WeightProblem
+from .._core.problem import Problem, problem_of
 from .._core.program import Program
+from .._core.results import shape_of
 from .._core.rows import NormTask
-from .._core.spec import GemmSpec, NormSpec
+from .._core.spec import DequantiseSpec, GemmSpec, NormSpec
 from .._core.weights import WeightTask
 from .._schema.formats import QUANTISED_WEIGHTS
-from .._schema.operands import PRODUCTS
-from .._schema.ops import ADD_NORM_FIRST, GEMM_OPS, NORM_LAST, NORM_OPS
+from .._schema.operands import PRODUCTS, Extent
+from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LINEAR_NORM, NORM_OPS
 from .._tables import tuning
 from .._tables.files import FileError
 from .base import Backend
@@ -27,83 +31,88 @@ from .plan import Settings
 Task = NormTask | GemmTask | WeightTask
 
 
+_ARRANGERS: dict[type, Callable[[Any], Task]] = {
+    NormSpec: rows.arrange,
+    GemmSpec: matrices.arrange,
+    DequantiseSpec: weights.arrange,
+}
+
+
 def arrange(problem: Problem) -> Task:
-    if isinstance(problem, WeightProblem):
-        return weights.arrange(problem)
-    return rows.arrange(problem) if isinstance(problem, NormProblem) else matrices.arrange(problem)
+    """Reduces a problem to the task that the planners take."""
+    return _ARRANGERS[type(problem.spec)](problem)
 
 
-def _plainest_gemm(key: tuning.Key, device: torch.device) -> GemmProblem:
-    dtype, first, gated = BY_NAME[key.dtype], key.op != NORM_LAST, "glu" in key.steps
+def _plainest_gemm(key: tuning.Key, dense: Callable[..., Layout]) -> Problem:
+    dtype, norm_is_last, gated = BY_NAME[key.dtype], key.op == LINEAR_NORM, "glu" in key.steps
     stored = next((getattr(torch, name) for name, step in QUANTISED_WEIGHTS.items() if step in key.steps), None)
     n = max(1, key.out_features // (1 + gated))
-
-    def dense(*shape: int, dtype: torch.dtype = dtype) -> Layout:
-        return Layout.dense(shape, dtype, device)
-
-    given = {"input": dense(key.rows, key.width), "norm_weight": dense(key.width if first else n)}
+    given = {"input": dense(key.rows, key.width)}
+    given |= {"output_norm_weight": dense(n)} if norm_is_last else {"input_norm_weight": dense(key.width)}
     for names in PRODUCTS[: 1 + gated]:
         given[names.weight] = dense(n, key.width // (2 if "int4" in key.steps else 1), dtype=stored or dtype)
         given |= {names.scale: dense(n, 1)} if stored else {}
-    spec, results = (
-        GemmSpec(1.0, dtype, first, glu="silu" if gated else None, operand_dtype=dtype),
-        {"out0": dense(key.rows, n)},
-    )
-    if key.op == ADD_NORM_FIRST:
-        spec, results = spec._replace(sum_dtype=dtype), results | {"residual_out": given["input"]}
-    return GemmProblem(given, results, spec)
+    spec = GemmSpec(1.0, dtype, dtype, input_norm=not norm_is_last, output_norm=norm_is_last)
+    spec = spec._replace(glu="silu" if gated else None, input_sum_dtype=dtype if key.op == ADD_NORM_LINEAR else None)
+    return problem_of(spec, given)
 
 
 def _plainest(key: tuning.Key, device: torch.device) -> Problem:
-    """The least that an entry with this key speaks of: dense tensors of its dtype, and no optional operand."""
+    """Returns the simplest problem that an entry with this key covers: dense tensors, and no optional operand."""
     dtype, count = BY_NAME[key.dtype], max(key.rows, 1)
 
     def dense(*shape: int, dtype: torch.dtype = dtype) -> Layout:
         return Layout.dense(shape, dtype, device)
 
-    input = dense(count, key.width)
     if key.op in GEMM_OPS:
-        return _plainest_gemm(key, device)
-    kind, more = NORM_OPS[key.op], {}
+        return _plainest_gemm(key, dense)
+    kind, input, more = NORM_OPS[key.op], dense(count, key.width), {}
     spec = NormSpec(1.0, dtype, kind.center, normalise=not kind.elementwise and "no_norm" not in key.steps)
     if kind.rotary:
         input, more = dense(count, 1, key.width), dict.fromkeys(("cos", "sin"), dense(key.width))
         spec = spec._replace(rotary_dim=key.width)
-    if key.stage == "backward":
-        stats = dense(*input.shape[:-1], 1, 3 if spec.center else 1, dtype=statistics_dtype([dtype]))
-        more |= {"source": input, "stats": stats} if spec.normalise else {}
-        return NormProblem({"grad_out": input, **more}, {"grad_input": input}, spec, "backward")
-    if not kind.quantised:
-        return NormProblem({"input": input, **more}, {"out": input}, spec)
-    scales = {"row_scale": dense(count, 1, dtype=torch.float32), "amax": dense(dtype=torch.float32)}
-    return NormProblem(
-        {"input": input}, {"out": input._replace(dtype=torch.int8), **scales}, spec._replace(out_dtype=torch.int8)
-    )
+    if key.stage == "forward":
+        return problem_of(spec._replace(out_dtype=torch.int8) if kind.quantised else spec, {"input": input, **more})
+    stats = dense(*shape_of(Extent.GROUP, spec, input.shape), dtype=statistics_dtype([dtype]))
+    more |= {"source": input, "stats": stats} if spec.normalise else {}
+    return problem_of(spec.backward({"grad_input": dtype}), {"grad_out": input, **more})
 
 
 class TunedBackend(Backend):
     @abstractmethod
     def device_name(self, device: torch.device) -> str:
-        """As tuning files spell it."""
+        """Returns the device's name, as tuning files spell it."""
+
+    @abstractmethod
+    def has_float64(self, device: torch.device) -> bool:
+        """Whether the kernels can compute in float64 there."""
 
     @abstractmethod
     def candidates(self, task: NormTask | GemmTask, device: torch.device) -> list[dict[str, int]]:
-        """Whole configurations for the tuner to try, the default first."""
+        """Returns whole configurations for the tuner to try, the default first."""
 
     @abstractmethod
     def program_with(self, problem: Problem, settings: Settings) -> Program:
-        """`settings` replace those of the default configuration. Raises BadConfig if they are impossible."""
+        """Makes the program with `settings` in place of the defaults. Raises BadConfig if they are impossible."""
 
     @abstractmethod
     def fuses_by_rule(self, task: GemmTask, device: torch.device) -> bool:
         """Whether `fuse=None` fuses, where no table has an entry."""
 
-    def migrated(self, task: Task, device: torch.device, settings: Settings) -> Settings:
-        """Settings that may be an earlier release's, as today's."""
-        return settings
+    def fuses(self, task: GemmTask, device: torch.device, file: Path | None = None) -> bool:
+        """Whether `fuse=None` fuses: as a table says, or else by the rule. `file` stands in for the user's table."""
+        entry = tuning.lookup(self.key(task, device), file)
+        return self.fuses_by_rule(task, device) if entry is None else bool(entry.fuse)
+
+    @abstractmethod
+    def completed(self, task: NormTask | GemmTask, device: torch.device, settings: Settings) -> dict[str, int]:
+        """Returns the whole configuration that these settings stand for, with the defaults for the rest."""
 
     def key(self, task: NormTask | GemmTask, device: torch.device) -> tuning.Key:
-        """A standalone norm's has no row count, so no table can make its bits depend on one."""
+        """Returns the task's key in the tables.
+
+        A norm's has no row count, so no table can make its bits depend on one.
+        """
         common, dtype = (self.device_name(device), self.name), dtype_name(task.dtype)
         if isinstance(task, NormTask):
             return tuning.Key(*common, task.op, task.stage, dtype, task.width, steps=task.steps)
@@ -122,18 +131,18 @@ class TunedBackend(Backend):
         if entry is None or entry.config is None:
             return self.program_with(problem, {})
         try:
-            return self.program_with(problem, entry.config)
+            return self.program_with(problem, entry.settings)
         except (BadConfig, Unsupported) as error:
             default = self.program_with(problem, {})  # if this fails too, the entry is not to blame
             reason = f"{entry.origin} is passed over: {error}"
         if not entry.shipped:
-            self._check(entry, entry.config, problem.device)
+            self._check(entry, problem.device)
         return replace(default, explanation=default.explanation._replace(reason=reason))
 
-    def _check(self, entry: tuning.Entry, settings: Settings, device: torch.device) -> None:
-        """An entry covers calls with other operands and dtypes too. It is at fault only if it can suit none."""
+    def _check(self, entry: tuning.Entry, device: torch.device) -> None:
+        """Raises if a user's entry suits no call at all. One that only fails to suit this call is not at fault."""
         try:
-            self.program_with(_plainest(entry.key, device), settings)
+            self.program_with(_plainest(entry.key, device), entry.settings)
         except OverKernelLimit as error:  # which is this driver's doing, and may have been otherwise when it was tuned
             warnings.warn(f"xpunorm is passing over {entry.origin}: {error}", stacklevel=1)
         except (BadConfig, Unsupported) as error:

@@ -29,7 +29,7 @@ def versions() -> dict[str, str]:
 
 
 def commit() -> str | None:
-    """Of a checkout, with "-dirty" if it has changes."""
+    """Returns the checkout's commit, with "-dirty" if it has changes, or None outside a checkout."""
     if not (paths.PACKAGE.parent / ".git").exists():
         return None
     try:
@@ -40,7 +40,7 @@ def commit() -> str | None:
 
 
 def devices() -> list[torch.device]:
-    """The GPUs, and then the CPU."""
+    """Returns the GPUs, and then the CPU."""
     gpus = [
         torch.device(kind, index) for kind in ("xpu", "cuda") for index in range(getattr(torch, kind).device_count())
     ]

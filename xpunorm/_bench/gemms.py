@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _compat, functional
+from .. import functional
 from .._backends.torch.weights import dequantise
+from .._core.spec import DequantiseSpec
 from .._schema.formats import QUANTISED_WEIGHTS
-from .._schema.ops import NORM_FIRST, NORM_LAST
+from .._schema.ops import LINEAR_NORM, NORM_LINEAR
+from . import compat
 from .steps import EPS, Data
 
 QKV, GLU = "qkv", "glu"
@@ -34,14 +36,14 @@ class Form(NamedTuple):
         return ", ".join(filter(None, self))
 
     def split(self, joined: Tensor, width: int) -> tuple[Tensor, ...]:
-        """Along its rows. q has as many as the input is wide."""
+        """Splits a layer's joined weight into its weights, along the rows. q has as many rows as the input is wide."""
         if self.layer == QKV:
             return joined[:width], *joined[width:].chunk(2)
         return joined.chunk(2 if self.layer == GLU else 1)
 
 
 def weights(form: Form, like: Tensor, n: int) -> Data:
-    """All of a layer's, joined. `matrix` is the dense one, which any quantised parts stand for."""
+    """Makes a layer's weights, joined. `matrix` is the dense one, which any quantised parts stand for."""
     k = like.shape[-1]
     if not form.weights:
         return {"matrix": torch.randn(n, k, dtype=like.dtype, device=like.device) / k**0.5}
@@ -56,22 +58,23 @@ def weights(form: Form, like: Tensor, n: int) -> Data:
     }
     if packed:
         parts["zero_point"] = torch.randint(7, 9, (n, groups), dtype=torch.int8, device=like.device)
-    return parts | {"matrix": dequantise(parts["data"], parts["scale"], parts.get("zero_point"), like.dtype)}
+    named = {"weight0" if name == "data" else f"{name}0": part for name, part in parts.items()}
+    return parts | {"matrix": dequantise(DequantiseSpec(like.dtype), named)["out0"]}
 
 
 def bytes_moved(op: str, form: Form, d: Data) -> int:
     read = [name for name in d if name != "weight" and (name != "matrix" or not form.weights)]
     out = len(d["input"]) * len(d["matrix"]) * d["input"].itemsize // (2 if form.layer == GLU else 1)
-    return sum(d[name].nbytes for name in read) + out + (0 if op == NORM_FIRST else d["residual"].nbytes)
+    return sum(d[name].nbytes for name in read) + out + (0 if op == NORM_LINEAR else d["residual"].nbytes)
 
 
 def ours(op: str, form: Form, d: Data, options: dict[str, object]) -> tuple[Tensor, ...]:
     function, x = getattr(functional, op), d["input"]
-    if op == NORM_LAST:
+    if op == LINEAR_NORM:
         return function(x, d["matrix"], d["weight"], eps=EPS, residual=d["residual"], return_residual=True, **options)
     parts = [form.split(d[name], x.shape[1]) for name in (_PARTS if form.weights else ("matrix",)) if name in d]
     each = [functional.QuantizedWeight(*own) for own in zip(*parts, strict=True)] if form.weights else parts[0]
-    added = () if op == NORM_FIRST else (d["residual"],)
+    added = () if op == NORM_LINEAR else (d["residual"],)
     result = function(x, *added, d["weight"], each, eps=EPS, glu="silu" if form.layer == GLU else None, **options)
     outs, *total = result if added else (result,)
     return *((outs,) if form.layer == GLU else outs), *total
@@ -82,27 +85,27 @@ def _linears(form: Form, x: Tensor, d: Data) -> tuple[Tensor, ...]:
 
 
 def in_torch_ops(op: str, form: Form, d: Data) -> tuple[Tensor, ...]:
-    x = F.linear(d["input"], d["matrix"]) if op == NORM_LAST else d["input"]
-    x = x if op == NORM_FIRST else x + d["residual"]
+    x = F.linear(d["input"], d["matrix"]) if op == LINEAR_NORM else d["input"]
+    x = x if op == NORM_LINEAR else x + d["residual"]
     y = F.rms_norm(x, x.shape[-1:], d["weight"], EPS)
-    outs = (y,) if op == NORM_LAST else _linears(form, y, d)
+    outs = (y,) if op == LINEAR_NORM else _linears(form, y, d)
     outs = (F.silu(outs[0]) * outs[1],) if form.layer == GLU else outs
-    return outs if op == NORM_FIRST else (*outs, x)
+    return outs if op == NORM_LINEAR else (*outs, x)
 
 
 def floor(form: Form, d: Data) -> Callable[[], object]:
-    """One bare F.linear for each dense weight."""
+    """Returns the call that a GEMM is compared with: one bare F.linear for each dense weight."""
     return lambda: _linears(form, d["input"], d)
 
 
 def bare_products(form: Form, d: Data) -> dict[str, Callable[[], object]]:
-    """Other ways to the products alone, with no norm, add or gate."""
+    """Returns other ways to make the products alone, with no norm, add or gate."""
     x, found = d["input"], dict[str, Callable[[], object]]()
     if form.layer:
         found["joined linear"] = lambda: F.linear(x, d["matrix"])
     if form.weights == "int4" and x.is_cuda and x.dtype == torch.bfloat16 and not torch.version.hip:
         tables = torch.stack([d["scale"], (8 - d["zero_point"]) * d["scale"]], -1)
         pairs = zip(form.split(d["data"], x.shape[1]), form.split(tables, x.shape[1]), strict=True)
-        products = [_compat.int4_product(data, _INT4_GROUP, own.transpose(0, 1).contiguous()) for data, own in pairs]
+        products = [compat.int4_product(data, _INT4_GROUP, own.transpose(0, 1).contiguous()) for data, own in pairs]
         found["torch's int4"] = lambda: [product(x) for product in products]
     return found

@@ -9,7 +9,7 @@ import torch
 from .._tables.files import read_json
 from . import results
 
-Model = Any  # of one of those packages
+Model = Any  # a model of transformers or of diffusers
 _PLACES = ("", "transformer")  # of config.json: a pipeline of diffusers keeps its transformer in a folder
 
 
@@ -77,7 +77,7 @@ def _with_own_weights(source: Source, dtype: torch.dtype) -> Model:
 
 
 def load(source: Source, dtype: torch.dtype, device: torch.device, random_weights: bool) -> Model:
-    """Random weights are the same in every process."""
+    """Loads the model onto the device. Random weights are the same in every process."""
     if not random_weights:
         return _with_own_weights(source, dtype).to(device)
     torch.manual_seed(0)

@@ -29,7 +29,7 @@ def _ours(job: Job) -> dict[str, Op]:
 
 
 def _checked(job: Job) -> tuple[dict[str, list[timing.Function]], float, dict[str, str]]:
-    """The functions to time, the floor's factor, and why any implementation is left out."""
+    """Returns the functions to time, the floor's factor, and why any implementation is left out."""
     work, copies = job.work, workload.make_data(job.work, job.device)
     incoming = workload.incoming_gradients(work, copies[0]) if work.stage == "backward" else []
     wanted, allowed = workload.expected(work, copies[0], incoming)

@@ -121,7 +121,9 @@ def _inputs(model: Model, source: Source, batch: int, tokens: int | None) -> Inp
 
 def _decoding(model: Model, source: Source) -> Step:
     cache = hub.package("transformers").StaticCache(model.config, max_cache_len=CACHED_TOKENS)
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # its old name
+    keyword = (
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    )  # the former is its name in older transformers
     inputs = _inputs(model, source, 1, 1) | {keyword: cache, "use_cache": True}
     run = torch.no_grad()(lambda: model(**inputs)[0])
     run()  # which allocates the cache
@@ -145,7 +147,10 @@ def _training(model: Model, source: Source, tokens: int | None) -> Step:
 
 
 def step_of(model: Model, source: Source, task: str, tokens: int | None) -> Step:
-    """It calls the model as it is by then, so it may be made before the model is patched or compiled."""
+    """Returns one step of the task.
+
+    It calls the model as it is by then, so the model may be patched or compiled later.
+    """
     torch.manual_seed(0)
     model.train(task == "train")
     if task == "forward":

@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch.profiler import ProfilerActivity
 
-from .. import _compat
 from .._core.dtypes import BY_NAME
 from .._integrations.graph import backends
 from .._integrations.patch.patching import patch
-from . import hub, results, timing
+from . import compat, hub, results, timing
 from .model_tasks import Step, step_of
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "NE
 _MATRIX_OPS = re.compile(r"aten::(\w*mm|.*attention.*|.*convolution.*)")
 _ROUNDS = 7
 _DECODED = 32  # tokens in a round
-_CHECKED = 1024  # elements of the output
+_CHECKED = 1024  # how many elements of the output are compared with stock's
 _WALL, _GPU = ("called from Python", "ms"), ("GPU time", "ms")
 
 _WAYS: dict[str, Callable[[hub.Model], object]] = {
@@ -39,7 +38,7 @@ _WAYS: dict[str, Callable[[hub.Model], object]] = {
     "xpunorm": lambda model: model.compile(backend=backends.xpunorm),
     "xpunorm_inductor": lambda model: model.compile(backend=backends.xpunorm_inductor),
     "inductor": lambda model: model.compile(),
-    "liger": _compat.patch_with_liger,
+    "liger": compat.patch_with_liger,
 }
 
 
@@ -76,7 +75,7 @@ def sides(source: hub.Source, device: torch.device, ours: Sequence[str], with_in
 
 @functools.cache
 def _empty_caches() -> tempfile.TemporaryDirectory[str]:
-    """For as long as the process lives. A first call then counts all that must be compiled."""
+    """Points the compilers at empty caches while the process lives, so that a first call counts all its compiling."""
     folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     os.environ.update({name: str(Path(folder.name, name)) for name in _CACHES})
     return folder
@@ -84,7 +83,7 @@ def _empty_caches() -> tempfile.TemporaryDirectory[str]:
 
 @functools.cache
 def warm(job: Job) -> tuple[Step, Measured] | str:
-    """Or why this side does not run."""
+    """Prepares the model and makes its first calls. Returns the step and its figures, or why this side cannot run."""
     _empty_caches()
     os.environ.update({"XPUNORM_BACKEND": job.side.backend or "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
     try:
@@ -103,7 +102,7 @@ def warm(job: Job) -> tuple[Step, Measured] | str:
 
 
 def _median(step: Step, call: Callable[[], object], job: Job) -> float:
-    """In milliseconds."""
+    """Returns the median wall time of a call, in milliseconds."""
     calls, times = _DECODED if job.task == "decode" else 1, []
 
     def one_round() -> None:
@@ -117,7 +116,7 @@ def _median(step: Step, call: Callable[[], object], job: Job) -> float:
 
 
 def _replayed(step: Step, job: Job) -> dict[tuple[str, str], float]:
-    """Empty where this GPU, or this model, cannot be captured."""
+    """Returns the time of a step that is replayed as a graph, or nothing if this GPU or model cannot be captured."""
     with timing.side_stream(job.device), contextlib.suppress(AttributeError, RuntimeError):
         step.reset()
         step.run()
@@ -134,7 +133,7 @@ def _peak_memory(step: Step, device: torch.device) -> float:
 
 
 def _profiled(step: Step, device: torch.device) -> tuple[float, float]:
-    """The milliseconds of all a GPU's kernels in one step, and of torch's matrix products and attention."""
+    """Returns the milliseconds of all a GPU's kernels in one step, and of torch's matrix products and attention."""
     step.reset()
     activities = {ProfilerActivity.CPU, getattr(ProfilerActivity, device.type.upper())}
     with torch.profiler.profile(activities=activities) as run:
@@ -146,7 +145,7 @@ def _profiled(step: Step, device: torch.device) -> tuple[float, float]:
 
 
 def measure(job: Job) -> Measured | str:
-    """The profiler comes last, since launches are slower once it has run."""
+    """Measures one job. The profiler comes last, since launches are slower once it has run."""
     if isinstance(warmed := warm(job), str):
         return warmed
     step, measured = warmed
@@ -163,7 +162,7 @@ def measure(job: Job) -> Measured | str:
 
 
 def records(measured: dict[Job, Measured]) -> "list[OverheadResult]":
-    """A row for each figure of each task, with a column for each side."""
+    """Returns a row for each figure of each task, with a column for each side."""
     rows: dict[tuple[str, str], dict[str, float]] = {}
     for job, own in measured.items():
         figures, stock = dict(own.figures), measured[job._replace(side=Side(STOCK))]

@@ -39,7 +39,7 @@ def _norms(
 
 
 def _new_row_counts(device: torch.device, backends: tuple[str, ...]) -> Iterator[OverheadResult]:
-    """Each call has a shape that no call has had; beside that, as many views of one shape."""
+    """Measures host time where each call has a new shape, and beside that for as many views of one shape."""
     x, w = workload.make_data(Workload("rms_norm", "forward", "bfloat16", 1 + _SHAPES, 64), device)[0].values()
     views = {
         "new": [x[:rows] for rows in range(1, 1 + _SHAPES)],
@@ -89,7 +89,7 @@ def host(device: torch.device, backends: tuple[str, ...]) -> Iterator[OverheadRe
 
 
 def saved_activations(device: torch.device, backend: str, memory_efficient: bool, layers: int = 4) -> float:
-    """How many tensors of the activations' size a stack of norm and linear layers keeps, per layer."""
+    """Returns how many tensors of the activations' size a stack of norm and linear layers keeps, per layer."""
     x = torch.randn(512, 256, dtype=torch.bfloat16, device=device, requires_grad=True)
     saved: dict[int, int] = {}
 
@@ -115,7 +115,7 @@ def memory(device: torch.device, backends: tuple[str, ...]) -> Iterator[Overhead
 
 
 def first_call(device: torch.device, backends: tuple[str, ...]) -> Iterator[OverheadResult]:
-    """Means something only as the first thing that a process runs."""
+    """Times the first call, with its compiling. That means something only as the first thing that a process runs."""
     x, w = workload.make_data(Workload("rms_norm", "forward", "bfloat16", 16, 4096), device)[0].values()
     seconds = {}
     for backend in backends:

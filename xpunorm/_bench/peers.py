@@ -9,8 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .. import _compat
-from . import gemms
+from . import compat, gemms
 from .steps import EPS, Data, Modulation
 from .workload import Op, Workload, in_torch_ops
 
@@ -25,7 +24,7 @@ def _optional(module: str) -> types.ModuleType | None:
 @cache
 def _compiled(work: Workload) -> Op:
     # Each shape gets static code of its own, and its backward is run many times.
-    _compat.allow_repeated_compiled_backwards()
+    compat.allow_repeated_compiled_backwards()
     function = in_torch_ops(work)
     fresh = types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
     compiled = torch.compile(fresh, dynamic=False, fullgraph=True)
@@ -41,11 +40,11 @@ def _liger(work: Workload, device: torch.device) -> Op | None:
         return None
 
     def own(tensor: Tensor) -> Tensor:
-        """These two ops overwrite what they saved, in the backward."""
+        """Copies a tensor that needs a gradient, since two of Liger's backwards overwrite what they saved."""
         return tensor.clone() if tensor.requires_grad else tensor
 
     def rope(d: Data) -> tuple[Tensor, ...]:
-        """In place, which keeps the values' size, and comes after the other implementations are checked."""
+        """Rotates in place. That keeps the values' size, and comes after the other implementations are checked."""
         q, k = (own(d[name])[None].transpose(1, 2) for name in ("input", "input_k"))
         rotated = api.liger_rope(q, k, d["cos"].transpose(0, 1), d["sin"].transpose(0, 1))
         return tuple(each.transpose(1, 2).squeeze(0) for each in rotated)
@@ -98,7 +97,7 @@ def peers(work: Workload, device: torch.device, with_compile: bool) -> dict[str,
 
 
 def floors(work: Workload, data: Data, incoming: list[Tensor]) -> tuple[list[Callable[[], object]], float]:
-    """The cheapest things like the op, and what to multiply the best time by to move as many bytes."""
+    """Returns the cheapest things like the op, and what to multiply the best time by to move as many bytes."""
     if work.is_gemm:
         return [gemms.floor(work.gemm, data)], 1.0
     x = data["input"].detach().contiguous()

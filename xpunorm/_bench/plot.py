@@ -25,14 +25,14 @@ _STYLES = {
 
 
 def one_for_each_width(records: Sequence[KernelResult]) -> list[KernelResult]:
-    """By width. Of several row counts, the one whose size is nearest to the usual one, so that a line compares."""
+    """Picks one record for each width: the one whose size is nearest to the usual, so that a line's points compare."""
     usual = statistics.median([record["bytes"] for record in records] or [0])
     nearest_last = sorted(records, key=lambda record: (record["width"], -abs(record["bytes"] - usual)))
     return list({record["width"]: record for record in nearest_last}.values())
 
 
 def draw(records: Sequence[KernelResult], title: str, path: Path) -> None:
-    """One panel for each op, stage and dtype."""
+    """Writes a plot with one panel for each op, stage and dtype."""
     try:
         from matplotlib.figure import Figure
     except ImportError:

@@ -35,7 +35,7 @@ def new(device: torch.device, commit: str | None) -> ResultsFile:
 
 
 def first_line(error: Exception) -> str:
-    """Of its message, which may be empty."""
+    """Returns the first line of the error's message, which may be empty."""
     return "".join(str(error).strip().splitlines()[:1])
 
 
@@ -50,18 +50,18 @@ def workload_of(record: KernelResult) -> Workload:
 
 
 def best_peer(record: KernelResult) -> float:
-    """Infinite if no peer ran."""
+    """Returns the time of the fastest peer, or infinity if none ran."""
     return min((time for name, time in record["microseconds"].items() if name in PEERS), default=math.inf)
 
 
 def as_text(value: object) -> str:
-    """On one line, and with nothing that a terminal or a table would act on."""
+    """Returns the value on one line, with nothing that a terminal or a table would act on."""
     shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value))
     return shown.replace("|", "\\|").replace("<", "\\<")
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Padded, so that it also reads in a terminal."""
+    """Returns a Markdown table, padded so that it also reads well in a terminal."""
     cells = [[as_text(cell) for cell in row] for row in (header, *rows)]
     widths = [max(len(row[at]) for row in cells) for at in range(len(header))]
     cells.insert(1, ["-" * width for width in widths])
@@ -69,7 +69,7 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def kernel_table(records: Sequence[KernelResult]) -> str:
-    """Microseconds. Ours are followed by their ratio to the floor, and by * where a peer is over 3% faster."""
+    """Returns a table of microseconds. Ours have their ratio to the floor, and * where a peer is over 3% faster."""
     names = list(dict.fromkeys(name for record in records for name in record["microseconds"]))
 
     def cell(record: KernelResult, name: str) -> str:
@@ -99,7 +99,7 @@ def overhead_table(records: Sequence[OverheadResult]) -> str:
 
 
 def summary_table(records: Sequence[KernelResult]) -> str:
-    """For each op, stage and backend, over all its shapes and dtypes."""
+    """Returns a table with a row for each op, stage and backend, over all its shapes and dtypes."""
     rows = []
     for op, stage in dict.fromkeys((record["op"], record["stage"]) for record in records):
         group = [record for record in records if (record["op"], record["stage"]) == (op, stage)]

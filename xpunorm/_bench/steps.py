@@ -19,11 +19,11 @@ class Modulation(NamedTuple):
     dtype: torch.dtype | None = None
 
 
-class Rotation(NamedTuple):
+class Rope(NamedTuple):
     norm: str | None = "head"
     queries_per_key: int = 1
     interleaved: bool = False
-    dtype: torch.dtype | None = None  # of the tables
+    dtype: torch.dtype | None = None  # the dtype of cos and sin
     spaced: bool = False  # a value per pair, at a stride of 2
     inplace: bool = False
 
@@ -33,24 +33,24 @@ class Blocks(NamedTuple):
     scale_dtype: torch.dtype
 
 
-Form = Modulation | Rotation | Blocks
+Form = Modulation | Rope | Blocks
 FORMS: dict[str, Form] = {
     "modulated per batch": Modulation(batches=2),
     "modulated in float32": Modulation(dtype=torch.float32),
     "modulated per token": Modulation(per_token=True),
-    "per head": Rotation(queries_per_key=4),
-    "no norm": Rotation(None, queries_per_key=4),
-    "no norm, in place": Rotation(None, queries_per_key=4, inplace=True),
-    "interleaved": Rotation(interleaved=True, dtype=torch.float32),
-    "all heads": Rotation("all_heads"),
-    "all heads, spaced tables": Rotation("all_heads", interleaved=True, dtype=torch.float32, spaced=True),
+    "per head": Rope(queries_per_key=4),
+    "no norm": Rope(None, queries_per_key=4),
+    "no norm, in place": Rope(None, queries_per_key=4, inplace=True),
+    "interleaved": Rope(interleaved=True, dtype=torch.float32),
+    "all heads": Rope("all_heads"),
+    "all heads, spaced tables": Rope("all_heads", interleaved=True, dtype=torch.float32, spaced=True),
     "FP8 by 128": Blocks(128, torch.float32),
     "MXFP8": Blocks(32, torch.float8_e8m0fnu),
 }
 
 
 def head_dim(width: int) -> int:
-    """A workload's width is that of all q's heads."""
+    """Returns the size of a head, given a workload's width, which is that of all q's heads together."""
     return width if width % _HEAD_DIM else _HEAD_DIM
 
 
@@ -62,7 +62,7 @@ def _modulated(form: Modulation, adds: bool, x: Tensor) -> Data:
     return data | ({"residual": torch.randn_like(x), "input_scale": gate} if adds else {})
 
 
-def _rotated(form: Rotation, x: Tensor) -> Data:
+def _rotated(form: Rope, x: Tensor) -> Data:
     q = x.unflatten(1, (-1, head_dim(x.shape[1])))
     tokens, heads, size = q.shape
     data = {"input": q, "input_k": torch.randn_like(q[:, : max(1, heads // form.queries_per_key)].contiguous())}
@@ -75,10 +75,10 @@ def _rotated(form: Rotation, x: Tensor) -> Data:
 
 
 def make_data(op: str, form: Form | None, x: Tensor) -> Data:
-    """By their names in the table of operands. `x` is (rows, width)."""
+    """Makes a workload's tensors, under their names in the table of operands. `x` is (rows, width)."""
     if isinstance(form, Modulation):
         return _modulated(form, op.startswith("add"), x)
-    if isinstance(form, Rotation):
+    if isinstance(form, Rope):
         return _rotated(form, x)
     if op == "glu":
         return {"input": x, "gate": torch.randn_like(x)}
@@ -87,13 +87,13 @@ def make_data(op: str, form: Form | None, x: Tensor) -> Data:
 
 
 def options(form: Form | None) -> dict[str, object]:
-    if isinstance(form, Rotation):
+    if isinstance(form, Rope):
         return {"norm": form.norm, "interleaved": form.interleaved, "inplace": form.inplace}
     return {"dtype": FP8, **form._asdict()} if isinstance(form, Blocks) else {}
 
 
 def bytes_moved(op: str, form: Form | None, stage: str, data: Data) -> int:
-    """Each tensor once. The gaps in a spaced table count, since memory gives them too."""
+    """Counts the bytes of each tensor once. The gaps in a spaced table count, since memory delivers them too."""
     size = {name: tensor.nbytes * max(1, tensor.stride(-1)) for name, tensor in data.items()}
     rows = size["input"] + size.get("input_k", 0)
     if isinstance(form, Blocks):
@@ -107,11 +107,11 @@ def bytes_moved(op: str, form: Form | None, stage: str, data: Data) -> int:
     passed_on = {"modulation_shift" if size.get("modulation_shift") == rows else "", "residual" * (op == "scaled_add")}
     written = sum(own for name, own in size.items() if name not in {"cos", "sin", *passed_on})
     unread = {"modulation_shift", "residual" * (op == "scaled_add")}
-    unread |= {"input", "input_k"} if isinstance(form, Rotation) and not form.norm else set()
+    unread |= {"input", "input_k"} if isinstance(form, Rope) and not form.norm else set()
     return outputs + written + sum(own for name, own in size.items() if name not in unread)
 
 
-def _rotate(form: Rotation, x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate(form: Rope, x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor) -> Tensor:
     y = x.float()
     if weight is not None:
         rows = y if form.norm == "head" else y.flatten(-2)
@@ -136,7 +136,7 @@ def _quantise(form: Blocks, y: Tensor) -> tuple[Tensor, ...]:
 
 def in_torch_ops(op: str, form: Form | None, d: Data) -> tuple[Tensor, ...]:
     x = d["input"]
-    if isinstance(form, Rotation):
+    if isinstance(form, Rope):
         return tuple(_rotate(form, d[f"input{k}"], d.get(f"weight{k}"), d["cos"], d["sin"]) for k in ("", "_k"))
     if op == "glu":
         return (F.silu(d["gate"]) * x,)

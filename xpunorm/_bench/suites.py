@@ -1,7 +1,7 @@
 """The sets of shapes that `xpunorm bench --suite` names."""
 
 from .._schema.formats import QUANTISED_WEIGHTS
-from .._schema.ops import ADD_NORM_FIRST, NORM_OPS
+from .._schema.ops import ADD_NORM_LINEAR, NORM_OPS
 from .gemms import GLU, QKV, Form
 from .workload import Workload
 
@@ -49,7 +49,7 @@ _STEPS = (
 
 
 def large(op: str, stage: str, dtype: str, width: int, input_bytes: int = 2**27) -> Workload:
-    """With 128 MiB of input, which no cache holds."""
+    """Returns a workload that by default has 128 MiB of input, which no cache holds."""
     return Workload(op, stage, dtype, -(-input_bytes // (width * (4 if dtype == "float32" else 2))), width)
 
 
@@ -90,12 +90,12 @@ SUITES = {
         *(Workload("linear_rms_norm", "forward", "bfloat16", *shape) for shape in _LINEAR_NORM),
     ],
     "decoding": [
-        Workload(ADD_NORM_FIRST, "forward", "bfloat16", rows, k, n, form=layer)
+        Workload(ADD_NORM_LINEAR, "forward", "bfloat16", rows, k, n, form=layer)
         for rows in (1, 4, 16)
         for k, n, layer in _LAYERS
     ],
     "quantised": [
-        Workload(ADD_NORM_FIRST, "forward", "bfloat16", 1, k, n, form=str(Form(layer, weights)))
+        Workload(ADD_NORM_LINEAR, "forward", "bfloat16", 1, k, n, form=str(Form(layer, weights)))
         for weights in QUANTISED_WEIGHTS.values()
         for k, n, layer in _LAYERS
         if k * n >= 16_000_000

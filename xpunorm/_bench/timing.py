@@ -18,7 +18,7 @@ HOST_ROUNDS = _ROUNDS + 1  # the first is not counted
 # A window between two events holds enough calls that the events' own cost is a hundredth of it, within these bounds.
 _WINDOW_IN_OVERHEADS, _FEWEST_CALLS, _MOST_CALLS = 100, 8, 1024
 _BALLAST_ELEMENTS = 2**25  # negating these takes any GPU longer than it takes the host to ask
-_LEAST_GAIN = 0.005  # however quiet the rounds were
+_LEAST_GAIN = 0.005  # a smaller gain never counts, however quiet the rounds were
 
 
 def _module(device: torch.device) -> ModuleType:
@@ -27,7 +27,7 @@ def _module(device: torch.device) -> ModuleType:
 
 @contextlib.contextmanager
 def side_stream(device: torch.device) -> Iterator[None]:
-    """A graph cannot be captured on the default stream, and a backward runs on its forward's stream."""
+    """Runs on a stream of its own. The default one cannot be captured, and a backward runs on its forward's stream."""
     module = _module(device)
     with contextlib.nullcontext() if device.type == "cpu" else module.stream(module.Stream(device)):
         yield
@@ -35,7 +35,7 @@ def side_stream(device: torch.device) -> Iterator[None]:
 
 
 def _between_events(lead: Function, timed: Function, device: torch.device) -> float:
-    """Seconds. `lead` keeps the device busy while the rest is enqueued."""
+    """Returns the device's seconds for `timed`. `lead` keeps the device busy while the rest is enqueued."""
     start, end = (_module(device).Event(enable_timing=True) for _ in range(2))
     lead()
     start.record()
@@ -75,7 +75,10 @@ class _GpuTimer:
         return max(_between_events(lead, timed, self._device) - self._overhead, 1e-8)
 
     def _window(self, functions: Sequence[Function], calls: int) -> Callable[[], float]:
-        """The calls replay as a graph. Failing that, they queue up behind work that outlasts the host's."""
+        """Returns a stopwatch for the calls.
+
+        They replay as a graph, or else queue behind work that outlasts the host's.
+        """
 
         def call_all() -> None:
             for at in range(calls):
@@ -104,7 +107,7 @@ def _host_seconds(function: Function) -> float:
 
 
 def timed(function: Callable[[], _Result], device: torch.device) -> tuple[_Result, float]:
-    """Its result, and the seconds until the device has done all that it asked for."""
+    """Returns the function's result, and the seconds until the device has done all that it asked for."""
     _module(device).synchronize(device)
     began = time.perf_counter()
     result = function()
@@ -113,7 +116,7 @@ def timed(function: Callable[[], _Result], device: torch.device) -> tuple[_Resul
 
 
 def device_rounds(variants: Mapping[str, Sequence[Function]], device: torch.device) -> dict[str, list[float]]:
-    """The microseconds of a call in each round, with the variants interleaved. Call it inside `side_stream`.
+    """Returns the microseconds of a call in each round, with the variants interleaved. Call it inside `side_stream`.
 
     A variant has one function for each copy of its data; taking them in turn keeps the cache cold.
     """
@@ -137,7 +140,7 @@ def beats(times: Sequence[float], others: Sequence[float]) -> bool:
 
 
 def host_microseconds(variants: Mapping[str, Function], device: torch.device, calls: int = 200) -> dict[str, float]:
-    """The median wall time of an eager call, when the device is faster than the host that feeds it."""
+    """Returns the median wall time of an eager call, when the device is faster than the host that feeds it."""
 
     def once(function: Function) -> float:
         _module(device).synchronize(device)

@@ -44,7 +44,7 @@ def _work(
 def measure_all(
     warm: Callable[[_Item], object], measure: Callable[[_Item], _Result], items: Sequence[_Item], jobs: int
 ) -> Iterator[tuple[_Item, _Result]]:
-    """Each item with measure(item), in any order. With several jobs, every item is warmed up first."""
+    """Yields each item with measure(item), in any order. With several jobs, every item is warmed up first."""
     if min(jobs, len(items)) <= 1:
         return ((item, measure(item)) for item in items)
     return _in_processes(warm, measure, items, min(jobs, len(items)))
@@ -53,7 +53,7 @@ def measure_all(
 def measure_apart(
     warm: Callable[[_Item], object], measure: Callable[[_Item], _Result], items: Sequence[_Item], jobs: int
 ) -> Iterator[tuple[_Item, _Result]]:
-    """The same, with a new process for each item, `jobs` of them at a time."""
+    """Does what `measure_all` does, with a new process for each item, `jobs` of them at a time."""
     for first in range(0, len(items), jobs):
         yield from _in_processes(warm, measure, some := items[first : first + jobs], len(some))
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import functional
-from .._schema.ops import GEMM_OPS, LABELS, NORM_FIRST, NORM_LAST, NORM_OPS, NormOp
+from .._schema.ops import GEMM_OPS, LABELS, LINEAR_NORM, NORM_LINEAR, NORM_OPS, NormOp
 from . import gemms, steps
 from .steps import EPS, FP8, Data
 
@@ -37,8 +37,8 @@ class Workload(NamedTuple):
 
     @property
     def norm(self) -> NormOp:
-        """Of a GEMM, the norm that it has."""
-        return NORM_OPS.get(self.op, NormOp(adds=self.op != NORM_FIRST))
+        """The kind of norm that the op is, or that a GEMM op has."""
+        return NORM_OPS.get(self.op, NormOp(adds=self.op != NORM_LINEAR))
 
     @property
     def has_steps(self) -> bool:
@@ -54,7 +54,7 @@ class Workload(NamedTuple):
 
     @property
     def bytes_moved(self) -> int:
-        """Each tensor of the rows' shape once; for a GEMM, the weight too."""
+        """The bytes of each tensor that has the rows' shape, counted once, and for a GEMM those of the weight too."""
         if self.has_steps:
             return steps.bytes_moved(self.op, self.steps, self.stage, make_data(self, torch.device("meta"))[0])
         if self.is_gemm:
@@ -71,7 +71,7 @@ class Workload(NamedTuple):
 
 
 def make_data(work: Workload, device: torch.device) -> list[Data]:
-    """Several copies, where a GEMM's weight would otherwise stay in cache."""
+    """Makes the workload's tensors. There are several copies where a GEMM's weight would otherwise stay in cache."""
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=work.torch_dtype, device=device)
@@ -81,7 +81,7 @@ def make_data(work: Workload, device: torch.device) -> list[Data]:
         made = steps.make_data(work.op, work.steps, normal(work.rows, work.width))
         trained = made.keys() - {"cos", "sin"} if work.stage == "backward" else set()
         return [{name: tensor.detach().requires_grad_(name in trained) for name, tensor in made.items()}]
-    width = work.out_features if work.op == NORM_LAST else work.width
+    width = work.out_features if work.op == LINEAR_NORM else work.width
     data = {"input": normal(work.rows, work.width), "weight": 1 + normal(width) / 4}
     if work.heads:
         data["input"] = normal(work.rows // work.heads, work.heads * 3 // 2, width)[:, : work.heads]
@@ -149,7 +149,7 @@ def incoming_gradients(work: Workload, data: Data) -> list[Tensor]:
 
 
 def timed_part(work: Workload, op: Op, data: Data, incoming: list[Tensor]) -> Callable[[], tuple[Tensor, ...]]:
-    """The forward; or the backward, of a forward that is run now."""
+    """Returns the function to time: the forward, or the backward of a forward that is run now."""
     if work.stage == "forward":
         return lambda: op(data)
     outputs, trained = op(data), [tensor for tensor in data.values() if tensor.requires_grad]
@@ -157,14 +157,14 @@ def timed_part(work: Workload, op: Op, data: Data, incoming: list[Tensor]) -> Ca
 
 
 def _comparable(results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """Blocks are scaled back, since a power of two may be the next one where the largest magnitude rounds."""
+    """Scales quantised blocks back, since rounding may give a block the next power of two as its scale."""
     if results[0].dtype != FP8 or (blocks := results[1].shape[-1]) == 1:
         return results
     return results[0].float().unflatten(-1, (blocks, -1)) * results[1].float().unsqueeze(-1), *results[2:]
 
 
 def relative_error(got: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> float:
-    """The worst tensor's, in the 2-norm; NaN if any is."""
+    """Returns the worst tensor's relative error in the 2-norm, or NaN if any has one."""
     pairs = zip(_comparable(got), _comparable(wanted), strict=True)
     return float(
         torch.stack([(a.detach().float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max().detach()
@@ -172,7 +172,7 @@ def relative_error(got: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> float
 
 
 def expected(work: Workload, data: Data, incoming: list[Tensor]) -> tuple[tuple[Tensor, ...], float]:
-    """The float32 result, and the relative error that shows a wrong kernel. The harness is far stricter."""
+    """Returns the float32 result, and the relative error that shows a wrong kernel. The harness is far stricter."""
     wide = {name: tensor.detach().float().requires_grad_(tensor.requires_grad) for name, tensor in data.items()}
     results = timed_part(work, in_torch_ops(work), wide, [grad.float() for grad in incoming])()
     return results, 4e-2 if work.norm.quantised else max(2 * torch.finfo(work.torch_dtype).eps, 1e-4)

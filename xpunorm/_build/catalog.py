@@ -45,10 +45,15 @@ _ARGS = {
     "backward": (abi.BackwardArgs, abi.BackwardSides),
 }
 
-# Elements per vector -> the vector counts per work-item that are built. A vector is one access, and in the rotary
-# family two, so that a work-item holds both members of each pair.
+# For each count of elements in a vector: the counts of vectors per work-item that are built. A vector is one access,
+# and in the rotary family two, so that a work-item holds both members of each pair.
 VECTORS: dict[tuple[str, str], dict[int, tuple[int, ...]]] = {
-    (NORM, "forward"): {1: (STREAMED, 8), 4: (STREAMED, 1, 2, 3, 4, 8), 8: (STREAMED, 1, 2, 3, 4), 16: (STREAMED, 1, 2)},
+    (NORM, "forward"): {
+        1: (STREAMED, 8),
+        4: (STREAMED, 1, 2, 3, 4, 8),
+        8: (STREAMED, 1, 2, 3, 4),
+        16: (STREAMED, 1, 2),
+    },
     (NORM, "backward"): {1: (2, 4, 8), 4: (1, 2, 3, 4), 8: (1, 2, 3, 4)},
     (ELEMENTWISE, "forward"): {1: (4,), 4: (2,), 8: (1, 2)},
     (ELEMENTWISE, "backward"): {1: (4,), 4: (2,), 8: (1, 2)},
@@ -74,8 +79,14 @@ PTX_VECTORS = {
 
 
 def accesses(family: str) -> int:
-    """In a vector."""
+    """Returns how many memory accesses make up one vector."""
     return 2 if family == ROTARY else 1
+
+
+def vector_counts(family: str, stage: str, elements: int, target: Target) -> tuple[int, ...]:
+    """Returns the counts of vectors per work-item for which a float32 kernel is built."""
+    more = PTX_VECTORS.get((family, stage, elements), ()) if target is PTX else ()
+    return VECTORS[family, stage][elements] + more
 
 
 def _real(float64: bool) -> tuple[str, str]:
@@ -105,14 +116,14 @@ class GemmImage(NamedTuple):
     rows: int  # of a sub-group's tile
     columns: int
     sub_groups: int  # in a work-group
-    accesses: int = 1  # on the engine: to each of its weight's rows, that a lane has in flight
+    accesses: int = 1  # how many reads of each of its weight rows a lane can have in flight
 
     @property
     def matrix(self) -> bool:
         return self.loop in (ENGINE, MANY)
 
     def local_bytes(self, target: Target) -> int:
-        """The kernel asserts that this is what it takes."""
+        """Returns the local memory that the kernel takes, which it checks with a static assertion."""
         row = self.columns + abi.SUM_PADDING
         if self.loop == MANY:
             return 48 * 1024 if target is PTX else 4 * self.sub_groups * target.sub_group * self.columns
@@ -120,7 +131,8 @@ class GemmImage(NamedTuple):
         return 4 * self.sub_groups * (max(self.rows * row, scratch) + self.rows)
 
 
-# For few rows: in plain arithmetic on any operands, the same on aligned ones, and on the matrix engine. For many.
+# The main loops. Three are for few rows: in plain arithmetic on any operands, the same on aligned operands, and on the
+# matrix engine. The last is for many rows, on the matrix engine.
 GENERAL, PLAIN, ENGINE, MANY = LOOPS = ("general", "plain", "engine", "many")
 _INTEL_IMAGES = (GemmImage(GENERAL, 4, 2, 16), GemmImage(PLAIN, 1, 8, 32), GemmImage(PLAIN, 4, 4, 32))
 GEMM_IMAGES = {
@@ -144,7 +156,11 @@ def gemm(image: GemmImage, element: str, target: Target) -> Kernel:
         tile = f"ManyRowsTile<{kind}, {image.rows}, {image.columns}, {image.sub_groups}>"
         function = f"many_rows<xpunorm::{tile}, {local_bytes}>"
         return Kernel(name, "gemm/many_rows.hpp", function, abi.GemmArgs, (target,), image.matrix)
-    tile = f"FewRowsTile<{kind}, {image.columns}, {image.accesses}>" if image.matrix else f"PlainTile<{image.rows}, {image.columns}>"
+    tile = (
+        f"FewRowsTile<{kind}, {image.columns}, {image.accesses}>"
+        if image.matrix
+        else f"PlainTile<{image.rows}, {image.columns}>"
+    )
     sizes = f"{int(image.loop != GENERAL)}, {image.sub_groups}, {local_bytes}"
     function = f"few_rows<xpunorm::{tile}, {sizes}>"
     return Kernel(name, "gemm/few_rows.hpp", function, abi.GemmArgs, (target,), image.matrix)

@@ -34,7 +34,7 @@ _MANY_REGISTERS = "num-thread-per-eu 4"
 
 
 def _unit(kernels: list[Kernel]) -> str:
-    """One translation unit: the SYCL headers cost more than the kernels, so kernels share one."""
+    """Returns one C++ source for all these kernels, since the SYCL headers take longer to compile than they do."""
     lines = [f'#include "{kernels[0].header}"']
     lines += [f"XPUNORM_KERNEL({kernel.name}, {kernel.args.__name__}, {kernel.function})" for kernel in kernels]
     return "\n".join([*lines, ""])
@@ -87,7 +87,14 @@ def compile_kernels(prefix: Path, kernels: list[Kernel], target: Target, out: Pa
                 run(tools / "llc", "-O3", "-mcpu=sm_80", "-mattr=+ptx80", modules[kernel.entry], "-o", image)
                 image.write_text(_tidy_ptx(image.read_text()))
             else:
-                run(tools / "llvm-spirv", "-spirv-max-version=1.3", _SPIRV_EXTENSIONS, modules[kernel.entry], "-o", image)
+                run(
+                    tools / "llvm-spirv",
+                    "-spirv-max-version=1.3",
+                    _SPIRV_EXTENSIONS,
+                    modules[kernel.entry],
+                    "-o",
+                    image,
+                )
                 if kernel.on_the_engine:
                     image.write_bytes(spirv.Module(image.read_bytes()).annotated(kernel.entry, _MANY_REGISTERS))
             check(image.read_bytes(), kernel, target)
@@ -95,7 +102,7 @@ def compile_kernels(prefix: Path, kernels: list[Kernel], target: Target, out: Pa
 
 
 def _cache_folder(prefix: Path, kernels: list[Kernel], target: Target) -> Path:
-    """Named by all that the unit is built from, so that a change rebuilds only what it touches."""
+    """Returns a folder that is named after all the unit's sources, so that a change rebuilds only what it touches."""
     folders = ("common", Path(kernels[0].header).parent)
     files = [Path(__file__), *(f for folder in folders for f in sorted((paths.sources() / folder).glob("*.hpp")))]
     recipe = f"{prefix}{target}{abi.header()}{_unit(kernels)}".encode() + b"".join(f.read_bytes() for f in files)

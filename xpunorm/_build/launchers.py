@@ -19,7 +19,7 @@ OLDEST_RUNTIME = {8: "2025.1.1", 9: "2026.0.0"}
 
 
 def installed_libsycl() -> Path | None:
-    """The libsycl of this environment's `intel-sycl-rt` package."""
+    """Returns the libsycl of this environment's `intel-sycl-rt` package."""
     try:
         files = metadata.files("intel-sycl-rt") or []
     except metadata.PackageNotFoundError:
@@ -45,13 +45,13 @@ def _fetch_runtime(version: str) -> Path:
 
 
 def _prefixes() -> dict[int, Callable[[], Path]]:
-    """The known majors, and this environment's if it is another."""
+    """Returns the known majors, and this environment's if it is another."""
     installed = {major_of(libsycl): lambda: libsycl.parent.parent} if (libsycl := installed_libsycl()) else {}
     return installed | {major: partial(_fetch_runtime, version) for major, version in OLDEST_RUNTIME.items()}
 
 
 def compiled(source: Path, major: int) -> Path:
-    """A shared library of host code, for that major of libsycl. It is kept in the user's cache."""
+    """Compiles host code to a shared library for that major of libsycl. It is kept in the user's cache."""
     prefix = _prefixes()[major]()
     # No run path: it must bind to the libsycl that is already in the process.
     flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-s", "-w"]

@@ -16,7 +16,7 @@ STAMP = "contents.json"  # in a built folder: what it was built from, and a dige
 
 
 def sources() -> Path:
-    """`sycl_src`: inside an installed package, or beside it in a checkout."""
+    """Returns the folder `sycl_src`, which is inside an installed package, or beside it in a checkout."""
     installed = PACKAGE / "_sycl_src"
     return installed if installed.is_dir() else PACKAGE.parent / "sycl_src"
 
@@ -29,13 +29,13 @@ def user_cache() -> Path:
 
 @cache
 def fingerprint() -> str:
-    """A hash of everything that decides what a build gives."""
+    """Returns a hash of everything that decides what a build gives."""
     files = [*sorted(sources().rglob("*.?pp")), _HERE / "catalog.py", _HERE / "images.py"]
     return hashlib.sha256(b"".join([abi.header().encode(), *(file.read_bytes() for file in files)])).hexdigest()[:16]
 
 
 def in_user_cache() -> Path:
-    """Where `xpunorm build` writes for an installed package, which may be read-only."""
+    """Returns where `xpunorm build` writes for an installed package, which may be read-only."""
     return user_cache() / "built" / fingerprint()
 
 
@@ -50,7 +50,7 @@ def stamp(folder: Path) -> None:
 
 
 def _digests(folder: Path) -> dict[str, str]:
-    """Empty unless the folder holds a complete build of today's sources."""
+    """Returns each built file's digest, or nothing unless the folder holds a complete build of today's sources."""
     try:
         return json.loads((folder / STAMP).read_bytes())[fingerprint()]
     except (OSError, ValueError, LookupError, TypeError):
@@ -63,7 +63,10 @@ def is_built() -> bool:
 
 
 def find_built(name: str) -> Path | None:
-    """A built file, unless it is missing, damaged or older than the sources. Loading a damaged one can crash."""
+    """Returns a built file, unless it is missing, damaged or older than the sources.
+
+    Loading a damaged one can crash.
+    """
     for folder in (IN_PACKAGE, in_user_cache()):
         if (folder / name).is_file() and _digests(folder).get(name) == _digest(folder / name):
             return folder / name

@@ -21,8 +21,10 @@ def specialise_spirv(image: bytes, constants: Mapping[str, int]) -> bytes:
     return spirv.Module(image).with_constants(_values(constants))
 
 
-def specialise_ptx(image: bytes, constants: Mapping[str, int], group_size: int, resident_groups: int, local_bytes: int = 0) -> bytes:
-    """Also caps the registers, so that `resident_groups` work-groups fit on a multiprocessor.
+def specialise_ptx(
+    image: bytes, constants: Mapping[str, int], group_size: int, resident_groups: int, local_bytes: int = 0
+) -> bytes:
+    """Fixes the constants, and caps the registers so that `resident_groups` work-groups fit on a multiprocessor.
 
     With `local_bytes`, that is all the local memory that is kept. The rest serves as cache.
     """

@@ -75,7 +75,7 @@ class Module:
         return [name for name in names if not name.startswith("__spirv_BuiltIn")]
 
     def with_constants(self, values: Iterable[int]) -> bytes:
-        """The image with specialisation constant i turned into the plain constant `values[i]`."""
+        """Returns the image with specialisation constant i turned into the plain constant `values[i]`."""
         by_index = list(values)
         fixed = {d[0]: by_index[d[2]] for d in self._operands(_OP_DECORATE) if d[1] == _DECORATION_SPEC_ID}
         preamble = []
@@ -88,7 +88,10 @@ class Module:
         return self._image(self._header, preamble)
 
     def annotated(self, entry: str, text: str) -> bytes:
-        """The image with that text on its kernel. That takes version 1.4, whose entry points list every variable."""
+        """Returns the image with that text on its kernel.
+
+        That takes version 1.4, whose entry points list every variable.
+        """
         header, preamble = self._header[:], self._preamble[:]
         header[1], opcodes = _VERSION_1_4, [opcode for opcode, _ in preamble]
         model, kernel, *_ = preamble[at := opcodes.index(_OP_ENTRY_POINT)][1]

@@ -40,7 +40,7 @@ def _cached_prefix() -> Path:
 
 
 def find() -> Path | None:
-    """The prefix of an installed DPC++, else of the one fetched earlier."""
+    """Returns the prefix of an installed DPC++, else of the one fetched earlier."""
     if icpx := shutil.which("icpx"):
         return Path(icpx).resolve().parent.parent
     return _cached_prefix() if (_cached_prefix() / "complete").exists() else None

@@ -72,7 +72,7 @@ def _measure_models(jobs: list[models.Job], at_once: int, failures: list[str]) -
 
 
 def _measure(options: argparse.Namespace, failures: list[str]) -> ResultsFile:
-    """It goes on past a failure of ours, so that a broken kernel does not cost the other figures."""
+    """Takes all the figures. It goes on past a failure of ours, so that a broken kernel does not cost the others."""
     device = shared.device(options)
     chosen = options.suite or ([] if options.shape or options.model else ["quick"])
     if "all" in chosen:  # of those that need no other package

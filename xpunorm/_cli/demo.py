@@ -93,7 +93,7 @@ def _built_in_block(device: torch.device, backend: str) -> bool:
 
 
 def _print_kernels(calls: list[observe.Call]) -> None:
-    """Without the rewriter's probes, which alone are in float64."""
+    """Prints how often each kernel ran. The rewriter's probes, which alone are in float64, are left out."""
     calls = [call for call in calls if all(each.dtype != torch.float64 for each in call.tensors.values())]
     used = [(call.explanation.backend, call.explanation.kernel) for call in calls]
     for backend, kernel in dict.fromkeys(used):

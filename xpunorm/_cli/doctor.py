@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _too_old(version: str) -> str:
-    """What to add to an Intel driver's version, such as 1.6.33578+15."""
+    """Returns a remark on an Intel driver's version, such as 1.6.33578+15, or "" if it is new enough."""
     build = re.match(r"\d+\.\d+\.(\d{5,})", version)
     if build is None:
         return f" (not a version that xpunorm knows; it needs compute-runtime {_OLDEST_RELEASE} or later)"
@@ -54,7 +54,7 @@ def _driver(device: torch.device) -> str:
 
 
 def _tuning_file() -> tuple[str, bool]:
-    """What to say of it, and whether calls can use it."""
+    """Returns what to say of the user's tuning file, and whether calls can use it."""
     try:
         count, path = sum(map(len, tuning.users_index().values())), tuning.user_path()
     except FileError as error:

@@ -11,7 +11,7 @@ from .._bench import environment, gemms
 from .._bench.workload import Workload
 from .._runtime import selection
 from .._schema.formats import QUANTISED_WEIGHTS
-from .._schema.ops import GEMM_OPS, NORM_FIRST, NORM_LAST, NORM_OPS
+from .._schema.ops import GEMM_OPS, LINEAR_NORM, NORM_LINEAR, NORM_OPS
 
 KERNEL_BACKENDS = tuple(selection.KERNEL_BACKENDS)
 
@@ -70,17 +70,17 @@ def backends(options: argparse.Namespace, chosen: torch.device) -> tuple[str, ..
 
 
 def after_a_norm(work: Workload, layer: str, options: argparse.Namespace) -> list[Workload]:
-    """With each kind of `--weights`."""
+    """Returns the workload of a GEMM after a norm, once with each kind of `--weights`."""
     if layer == gemms.GLU and work.out_features % 2:
         raise ValueError(f"with --glu, N counts both weights, so it must be even, got {work.out_features}")
     return [work._replace(form=str(gemms.Form(layer, "" if each == "plain" else each))) for each in options.weights]
 
 
 def workloads(shapes: Sequence[tuple[int, ...]], options: argparse.Namespace, norms: tuple[str, ...]) -> list[Workload]:
-    """Each op of `--op` that fits a shape, forward and backward; without `--op`, `norms` and a GEMM each way."""
+    """Returns each op of `--op` that fits a shape, forward and backward. The default is `norms` and a GEMM each way."""
     found = []
     for shape in shapes:
-        ops = [op for op in options.op or (*norms, NORM_FIRST, NORM_LAST) if (op in GEMM_OPS) == (len(shape) == 3)]
+        ops = [op for op in options.op or (*norms, NORM_LINEAR, LINEAR_NORM) if (op in GEMM_OPS) == (len(shape) == 3)]
         if not ops:
             raise ValueError(
                 f"no --op takes the shape {'x'.join(map(str, shape))}; norms take two sizes, and GEMMs three"
@@ -89,13 +89,13 @@ def workloads(shapes: Sequence[tuple[int, ...]], options: argparse.Namespace, no
         for op in ops:
             stages = ("forward",) if op in GEMM_OPS or NORM_OPS[op].quantised else ("forward", "backward")
             for work in (Workload(op, s, dtype, rows, width, out_features) for s in stages for dtype in options.dtype):
-                takes_forms = op in GEMM_OPS and op != NORM_LAST
+                takes_forms = op in GEMM_OPS and op != LINEAR_NORM
                 found += after_a_norm(work, gemms.GLU if options.glu else "", options) if takes_forms else [work]
     return found
 
 
 def check_writable(path: Path) -> None:
-    """Before a long run, not after it."""
+    """Raises if the file cannot be written, so that this is known before a long run, and not after it."""
     existing = next(each for each in (path.resolve(), *path.resolve().parents) if each.exists())
     if existing.is_dir() == (existing == path.resolve()) or not os.access(existing, os.W_OK):
         raise ValueError(f"{path} must be a file that can be written")

@@ -5,7 +5,7 @@ from typing import NamedTuple, NoReturn
 
 
 class CudaTarget(NamedTuple):
-    """All but the last two are addresses."""
+    """What a launch through NVIDIA's driver needs. All but the last two fields are addresses."""
 
     launch: int  # cuLaunchKernel
     get_context: int
@@ -26,13 +26,13 @@ class QueueTarget(NamedTuple):
 class Target(NamedTuple):
     on: CudaTarget | QueueTarget
     group_size: int
-    stream: Callable[[], int]  # gives the current one
+    stream: Callable[[], int]  # returns the current stream
     fail: Callable[..., NoReturn]  # takes the driver's status, or the launcher's message
 
 
 class Field(NamedTuple):
     offset: int
-    code: str  # of `struct`
+    code: str  # a format character of Python's `struct`
     value: object  # an `Address`, a formula or a number
 
 

@@ -2,7 +2,11 @@
 
 
 class Unsupported(RuntimeError):
-    """This backend cannot run this problem."""
+    """A backend cannot run the problem that it was given."""
+
+
+class NoFloat64(Unsupported):
+    """The problem has a float64 tensor, and the device has no float64 arithmetic."""
 
 
 class OverKernelLimit(Unsupported):

@@ -27,7 +27,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """A tensor's dimensions, the largest stride first, as an elementwise op would lay its result out."""
+    """Returns a tensor's dimensions, the largest stride first, as an elementwise op would lay its result out."""
     order = list(range(len(shape)))
     places = [dim for dim in order if shape[dim] != 1 and strides[dim] != 0]
     ranked: list[int] = []
@@ -39,12 +39,12 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
 
 
 def inverse(order: Sequence[int]) -> list[int]:
-    """The permutation that undoes this one."""
+    """Returns the permutation that undoes this one."""
     return [order.index(dim) for dim in range(len(order))]
 
 
 class Layout(NamedTuple):
-    """Any of its numbers may be a `Size`."""
+    """A tensor's shape, strides, dtype, device and address. Any of its numbers may be a `Size`."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -60,13 +60,13 @@ class Layout(NamedTuple):
         return Layout.dense(self.shape, self.dtype, self.device)
 
     def transposed(self) -> "Layout":
-        """With its first two dimensions exchanged."""
+        """Returns the layout with its first two dimensions exchanged."""
         shape, strides = ((sizes[1], sizes[0], *sizes[2:]) for sizes in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides)
 
     @property
     def is_always_dense(self) -> bool:
-        """At every row count, and so needs no guard on its strides."""
+        """Whether it is dense at every row count, and so needs no guard on its strides."""
         return _formulas(self.strides) == _formulas(dense_strides(self.shape))
 
     @property
@@ -82,7 +82,7 @@ def _formulas(numbers: Sequence[int]) -> list[object]:
 
 
 def merge_dims(sizes: Sequence[int], strides: Iterable[Sequence[int]]) -> list[tuple[int, tuple[int, ...]]]:
-    """The fewest (size, stride of each tensor) dimensions that address the same elements in order."""
+    """Returns the fewest (size, stride of each tensor) dimensions that address the same elements in order."""
     merged: list[tuple[int, tuple[int, ...]]] = []
     for size, steps in zip(sizes, zip(*strides, strict=True), strict=True):
         if size == 1:

@@ -7,12 +7,13 @@ import torch
 
 from .._schema.abi import CHUNK
 from .._schema.formats import QUANTISED_WEIGHTS
-from .._schema.operands import GEMM_INPUTS, PRODUCTS, Extent, Product
+from .._schema.operands import GEMM_OPERANDS, PRODUCTS, Extent, Product
 from . import rows
 from .dtypes import dtype_name
 from .errors import Unsupported
+from .gemm_steps import after_product
 from .layout import ACCESS_BYTES, Layout, merge_dims
-from .problem import GemmProblem, NormProblem
+from .problem import Problem
 from .sizes import divide_up
 from .spec import GemmSpec
 from .weights import MAX_SIZE, Format, format_of
@@ -22,7 +23,7 @@ _SMALL_WEIGHT = 2**16  # elements that one work-group reads in the time of a sec
 
 @dataclass(frozen=True)
 class GemmTask:
-    """`batch` products of an m x k input with weights of `ns` rows each."""
+    """A GEMM as the planners see it: `batch` products of an m x k input with weights of `ns` rows each."""
 
     spec: GemmSpec
     layouts: dict[str, Layout]  # of every tensor that is present, as the kernel sees it
@@ -36,8 +37,7 @@ class GemmTask:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the product's operands."""
-        return self.spec.operand_dtype or self.format.dtype
+        return self.spec.operand_dtype
 
     @property
     def quantised(self) -> bool:
@@ -45,26 +45,25 @@ class GemmTask:
 
     @property
     def adds(self) -> bool:
-        """Before the norm."""
-        return self.norm_first and self.spec.sum_dtype is not None
+        """Whether it has the add before the product."""
+        return self.spec.input_sum_dtype is not None
 
     @property
     def steps(self) -> frozenset[str]:
-        """As tuning files name them."""
+        """The steps that call for a launch configuration of their own, as tuning files name them."""
         found = ["glu"] if self.spec.glu else []
         return frozenset(found + ([QUANTISED_WEIGHTS[dtype_name(self.format.dtype)]] if self.quantised else []))
 
     def column_blocks(self, outputs: int) -> int:
-        """Of that many outputs each. Each weight begins a new one, and a gate's two weights share theirs."""
+        """Returns how many blocks of `outputs` columns there are.
+
+        Each weight begins a new one, but a gate's two share.
+        """
         return sum(divide_up(n, outputs) for n in self.ns[: 1 if self.spec.glu else None])
 
     def suits_whole_rows(self, rows: int, compute_units: int) -> bool:
         """Whether work-groups that each take so many rows, and all columns, leave the device little idle time."""
         return 2 * self.batch * divide_up(self.m, rows) >= compute_units or self.k * sum(self.ns) <= _SMALL_WEIGHT
-
-    @property
-    def norm_first(self) -> bool:
-        return self.spec.norm_first
 
     @property
     def products(self) -> tuple[Product, ...]:
@@ -85,12 +84,12 @@ class GemmTask:
         """Whether all that the main loop reads can be read 16 bytes at a time, with one scale for those."""
         size = max(CHUNK, self.format.per_access)
         read = ["input", *(each.weight for each in self.products)]
-        read += ["residual"] if self.norm_first and "residual" in self.layouts else []
+        read += ["input_residual"] if "input_residual" in self.layouts else []
         return not (self.k % size or self.format.group % size) and all(map(self.is_aligned, read))
 
 
 def _pitch(layout: Layout, batched: bool) -> int | None:
-    """None unless the rows are evenly spaced and their elements adjacent."""
+    """Returns the elements from one row to the next. None unless rows are evenly spaced and their elements adjacent."""
     if layout.is_always_dense:
         return layout.shape[-1]
     runs = merge_dims(layout.shape[batched:-1], [layout.strides[batched:-1]])
@@ -99,17 +98,20 @@ def _pitch(layout: Layout, batched: bool) -> int | None:
     return runs[0][1][0] if runs else layout.shape[-1]
 
 
-def arrange(problem: GemmProblem) -> GemmTask:
-    """A tensor that a kernel cannot address gets a new, dense layout, which tells the caller to copy it."""
-    layouts = problem.given | problem.results
+def arrange(problem: Problem[GemmSpec]) -> GemmTask:
+    """Makes the task. A tensor that a kernel cannot address gets a new, dense layout, which asks for a copy of it."""
+    layouts, spec = problem.given | problem.results, problem.spec
+    after = spec.output_norm or "output_residual" in layouts
+    if spec.input_norm == after or (after and (spec.glu or spec.input_sum_dtype or not spec.output_norm)):
+        raise Unsupported("its fused GEMMs have a norm either before the product or after it, with that norm's add")
     if any(layout.dtype == torch.float64 for layout in layouts.values()):
         raise Unsupported("its fused GEMM takes float16, bfloat16 and float32, got float64")
     batched = len(layouts["weight0"].shape) == 3
     pitches, batch_steps = {}, {}
     for name, layout in problem.given.items():
-        if GEMM_INPUTS[name].extent is Extent.WEIGHT_GROUP:
+        if GEMM_OPERANDS[name].extent is Extent.WEIGHT_GROUP:
             continue
-        is_matrix = GEMM_INPUTS[name].extent is not Extent.COLUMN
+        is_matrix = GEMM_OPERANDS[name].extent is not Extent.COLUMN
         if is_matrix:
             usable = _pitch(layout, batched) is not None
         else:
@@ -132,20 +134,18 @@ def arrange(problem: GemmProblem) -> GemmTask:
 
 
 def sum_buffer(task: GemmTask) -> tuple[str, dict[str, Layout]]:
-    """For a row wider than a tile: the tensor in which the sum waits for the norm, and any scratch."""
-    if "residual_out" in task.layouts:
-        return "residual_out", {}
+    """Names the tensor in which a sum wider than a tile waits for its norm, and gives any scratch that this needs."""
+    if "output_sum" in task.layouts:
+        return "output_sum", {}
     return "total", {"total": task.layouts["out0"]._replace(dtype=torch.float32)}
 
 
 def second_pass(task: GemmTask) -> tuple[rows.NormTask, dict[str, str]]:
-    """The norm that follows such a GEMM, and the GEMM's name for each of the norm's tensors."""
+    """Returns the norm that follows such a GEMM, and the GEMM's name for each of that norm's tensors."""
     total, scratch = sum_buffer(task)
-    layouts = task.layouts | scratch
-    names = {"input": total, "weight": "norm_weight", "out": "out0", "stats": "stats"}
-    names = {own: theirs for own, theirs in names.items() if theirs in layouts}
-    given = {own: layouts[theirs] for own, theirs in names.items()}
-    spec = task.spec.norm(given["weight"].shape if "weight" in given else (), task.spec.out_dtype)
-    if spec.dims == 2:
+    layouts, step = task.layouts | scratch, after_product(task.spec, task.layouts, total, trainable=False)
+    names = {own: name for own, name in step.names.items() if name in layouts and not own.startswith("residual")}
+    given = {own: layouts[name] for own, name in names.items()}
+    if step.is_per_batch:
         given |= {own: given[own].transposed() for own in ("input", "out")}
-    return rows.arrange(NormProblem(given, {}, spec)), names
+    return rows.arrange(Problem(step.spec._replace(sum_dtype=None), given, {})), names

@@ -1,54 +1,37 @@
-"""All that a backend needs in order to make a program for a call."""
+"""A problem: a spec with the layouts of its tensors, which is all that a backend needs to make a program."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Generic
 
 import torch
+from typing_extensions import TypeVar
 
 from .layout import Layout, Layouts
-from .spec import GemmSpec, NormSpec
+from .results import results_of
+from .spec import Spec
 
-Results = dict[str, tuple[Sequence[int], torch.dtype]]  # the shape and the dtype of each
+_Spec_co = TypeVar("_Spec_co", bound=Spec, default=Spec, covariant=True)
+_Spec = TypeVar("_Spec", bound=Spec)
 
 
 @dataclass(frozen=True)
-class _Tensors:
+class Problem(Generic[_Spec_co]):
+    spec: _Spec_co
     given: dict[str, Layout]
-    results: dict[str, Layout]  # for the program to allocate
+    results: dict[str, Layout]  # those that the program allocates
 
     @property
     def device(self) -> torch.device:
         return next(iter(self.given.values())).device
 
-
-@dataclass(frozen=True)
-class NormProblem(_Tensors):
-    spec: NormSpec
-    stage: str = "forward"
-    from_output: bool = False  # backward: `source` is the forward's output
-
-
-@dataclass(frozen=True)
-class GemmProblem(_Tensors):
-    spec: GemmSpec
-
     @property
     def stage(self) -> str:
-        return self.spec.op
+        """The stage of a norm, "forward" or "backward", and for any other op its name."""
+        return self.spec.stage
 
 
-@dataclass(frozen=True)
-class WeightProblem(_Tensors):
-    """Dequantising one weight."""
-
-    spec: torch.dtype  # of the result
-    stage: str = "dequantise"
-
-
-Problem = NormProblem | GemmProblem | WeightProblem
-
-
-def to_allocate(given: Layouts, results: Mapping[str, tuple[Sequence[int], torch.dtype]]) -> dict[str, Layout]:
-    """The layouts of the results that the caller did not supply."""
+def problem_of(spec: _Spec, given: Layouts) -> Problem[_Spec]:
+    """Returns the problem whose results are dense, on the device of the given tensors."""
     device = next(iter(given.values())).device
-    return {name: Layout.dense(*made, device) for name, made in results.items() if name not in given}
+    results = {name: Layout.dense(*result, device) for name, result in results_of(spec, given).items()}
+    return Problem(spec, dict(given), results)

@@ -14,7 +14,7 @@ _Tree = TypeVar("_Tree")
 
 
 class Explanation(NamedTuple):
-    """Which backend and kernel a call gets, and why."""
+    """The backend and the kernel that a call gets, and the reason."""
 
     backend: str
     kernel: str
@@ -43,7 +43,7 @@ class Address:
 
 @dataclass(frozen=True)
 class CurrentStream:
-    """Of the problem's device, when the program runs."""
+    """The stream that is current on the problem's device when the program runs."""
 
     def __repr__(self) -> str:
         return "the current stream"
@@ -78,7 +78,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Compiled code, on one device."""
+    """A compiled kernel, on one device."""
 
     name: str
     variant: str  # all that was fixed when it was compiled
@@ -100,7 +100,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Compute:
-    """Work in torch's own ops: `function(operands, *settings)` gives the results, both by name."""
+    """An action in torch's own ops: `function(operands, *settings)` gives the results, both by name."""
 
     function: Callable[..., Tensors]
     settings: tuple[object, ...]
@@ -117,7 +117,7 @@ Action = Allocate | Fill | Copy | Launch | Compute
 
 @dataclass(frozen=True)
 class Program:
-    """It serves any tensors that have the problem's given layouts and pass the guards.
+    """The actions that run a problem, for any tensors that have its given layouts and pass the guards.
 
     While it is planned, its numbers may be `Size`s. Once it is finished, those are formulas.
     """
@@ -126,6 +126,7 @@ class Program:
     explanation: Explanation
     actions: tuple[Action, ...]
     guards: tuple[Term, ...] = ()
+    fused: bool = False  # whether it is a GEMM op whose product runs in a kernel of ours
 
     def __str__(self) -> str:
         lines = [f"{self.problem.stage} on {self.explanation.backend}, {self.problem.device}: {self.problem.spec}"]
@@ -138,10 +139,10 @@ class Program:
 
 
 def renamed(tree: _Tree, names: Mapping[str, str]) -> _Tree:
-    """The same actions, on other tensors."""
+    """Returns the same actions, with each tensor in `names` replaced by the one that it maps to."""
     return replace_all(tree, Ref, lambda ref: Ref(names.get(ref.name, ref.name)))
 
 
 def refs(*names: str) -> dict[str, Ref]:
-    """For a `Compute` whose function knows the tensors by their names in the program."""
+    """Returns the operands or results of a `Compute` whose function knows the tensors by their names in the program."""
     return {name: Ref(name) for name in names}

@@ -12,8 +12,8 @@ from .._schema.ops import NORM_OP_NAMES, STEPS, NormOp
 from .dtypes import QUANTISED_MAX, statistics_dtype
 from .errors import Unsupported
 from .layout import ACCESS_BYTES, Layout, merge_dims
-from .problem import NormProblem
-from .rotation import Rotation, rotation_of
+from .problem import Problem
+from .rope import RopeTables, tables_of
 from .spec import NormSpec, row_split
 
 MAX_WIDTH = 2**20
@@ -31,13 +31,14 @@ class Strides(NamedTuple):
 
 @dataclass(frozen=True)
 class NormTask:
-    """`rows` rows of `groups` groups of `width` elements. Rows count through (outer, middle, inner)."""
+    """A norm as the planners see it: `rows` rows of `groups` groups of `width` elements.
 
-    stage: str
+    The rows count through three leading dimensions, (outer, middle, inner).
+    """
+
     spec: NormSpec
-    from_output: bool
     layouts: dict[str, Layout]  # of every tensor that is present, as the kernel sees it
-    shape: tuple[int, ...]  # the input's
+    shape: tuple[int, ...]  # the input's shape
     strides: dict[str, Strides]
     flat: tuple[str, ...]  # the broadcast operands that have one value for a whole row
     rows: int
@@ -47,8 +48,12 @@ class NormTask:
     inner: int
     strided: bool
     vector: int  # elements in a 16-byte access to the narrowest tensor; 1 if alignment forbids that
-    rotation: Rotation | None = None
+    rope: RopeTables | None = None
     k: "NormTask | None" = None  # the second side, with its tensors under the usual names; `layouts` has both's
+
+    @property
+    def stage(self) -> str:
+        return self.spec.stage
 
     @property
     def sides(self) -> "list[NormTask]":
@@ -60,11 +65,11 @@ class NormTask:
 
     @property
     def elementwise(self) -> bool:
-        return not (self.spec.normalise or self.rotation)
+        return not (self.spec.normalise or self.rope)
 
     @property
     def block_size(self) -> int:
-        """0 where a row has one scale."""
+        """The elements that share a quantisation scale, or 0 where a whole row has one."""
         return self.spec.block_size if self.spec.block_size < self.width else 0
 
     @property
@@ -81,14 +86,14 @@ class NormTask:
 
     @property
     def summed_grads(self) -> list[str]:
-        """Those that may need registers to add up in. Whether they do depends on the row count, so it is not asked."""
+        """The gradients that may be summed in registers. Whether they are depends on the row count, so is not asked."""
         names = {name for side in self.sides for name in side.layouts}
         names |= {"grad_modulation_shift"} if "grad_modulation_scale" in names else set()
         return [name for name in operands.SUMMED_GRADIENTS if name in names]
 
     @property
     def bytes_read(self) -> int:
-        """For each element of a row, at most."""
+        """The most bytes that are read for one element of a row, over all the operands."""
         read = (name for name in self.strides if name not in (*operands.DESTINATIONS, *operands.ROTATION))
         return sum(self.layouts[name].dtype.itemsize for name in read)
 
@@ -97,28 +102,28 @@ class NormTask:
         """The public function that this comes from, as tuning files name it."""
         gated = "gate" in self.layouts
         adds = not gated if self.elementwise else self.spec.sum_dtype is not None and not self.quantised
-        kind = NormOp(self.spec.center, adds, gated, self.quantised, self.elementwise, self.rotation is not None)
+        kind = NormOp(self.spec.center, adds, gated, self.quantised, self.elementwise, self.rope is not None)
         return NORM_OP_NAMES[kind]
 
     @property
     def steps(self) -> frozenset[str]:
-        """Those that call for a launch configuration of their own, as tuning files name them."""
+        """The steps that call for a launch configuration of their own, as tuning files name them."""
         taken = {
             "input_scale": "input_scale" in self.layouts and not self.elementwise,
             "modulation": "modulation_scale" in self.layouts or "modulation_shift" in self.layouts,
             "blocks": self.block_size > 0,
-            "no_norm": self.rotation is not None and not self.spec.normalise,
+            "no_norm": self.rope is not None and not self.spec.normalise,
         }
         return frozenset(name for name in STEPS if taken[name])
 
 
 def terms_name(result: str) -> str:
-    """A planner may have its kernels write this temporary instead, which is then summed to the result's shape."""
+    """Names a temporary that the kernels may write in a result's place, which is then summed to its shape."""
     return f"{result}_terms"
 
 
 def _group_stride(layout: Layout, dims: int, groups: int, width: int) -> int | None:
-    """None unless the elements of each group are adjacent."""
+    """Returns the elements from one group to the next. None unless the elements of each group are adjacent."""
     runs = merge_dims(layout.shape[-dims:], [layout.strides[-dims:]])
     if runs in ([], [(groups * width, (1,))]):
         return width if groups > 1 else 0
@@ -126,12 +131,12 @@ def _group_stride(layout: Layout, dims: int, groups: int, width: int) -> int | N
 
 
 def _evenly_spaced(layout: Layout, leading: int) -> bool:
-    """Judged with dimensions of size 1 kept, so that a view gets the same kernel at any row count."""
+    """Whether the rows lie one stride apart. Dimensions of size 1 count, so that the row count changes no kernel."""
     return all(layout.strides[dim - 1] == layout.strides[dim] * layout.shape[dim] for dim in range(1, leading))
 
 
 def _leading_dims(layouts: list[Layout], leading: tuple[int, ...], pitch: int) -> list[tuple[int, tuple[int, ...]]]:
-    """As `merge_dims`. `pitch` is the elements in a row."""
+    """Merges the leading dimensions, as `merge_dims` does. `pitch` is the number of elements in a row."""
     dense = [(math.prod(leading), (pitch,) * len(layouts))]
     if all(layout.is_always_dense for layout in layouts):
         return dense
@@ -142,7 +147,7 @@ def _leading_dims(layouts: list[Layout], leading: tuple[int, ...], pitch: int) -
 class _Side:
     """One side's layouts. One that a kernel cannot address is replaced by a dense one, which asks for a copy."""
 
-    def __init__(self, problem: NormProblem, layouts: dict[str, Layout]) -> None:
+    def __init__(self, problem: Problem[NormSpec], layouts: dict[str, Layout]) -> None:
         self.problem, self.layouts, self.table = problem, layouts, operands.STAGES[problem.stage]
         self.names = [name for name in (*operands.STRIDED[problem.stage], *operands.ROTATION) if name in layouts]
         spec = problem.spec
@@ -160,7 +165,7 @@ class _Side:
         return operands.leading_dims(self.table[name], ranks, len(self.shape))
 
     def spread(self, name: str) -> Layout:
-        """With the input's shape, and a stride of 0 wherever it is broadcast."""
+        """Returns an operand's layout with the input's shape, and a stride of 0 wherever it is broadcast."""
         layout = self.layouts[name]
         if self._is(name, Extent.ELEMENT):
             return layout
@@ -196,7 +201,7 @@ class _Side:
                 self._dense(name, *self.layouts[name].shape)
 
     def expand(self) -> None:
-        """The last resort, for operands that are broadcast along every other one of many dimensions."""
+        """Asks for expanded copies, as the last resort for operands that broadcast along every other dimension."""
         for name in self.names:
             dims, shape = self._own_dims(name), self.layouts[name].shape
             if self._is(name, Extent.BROADCAST):
@@ -235,9 +240,7 @@ class _Side:
         if "cos" in strides:
             strides.setdefault("sin", strides["cos"])
         return NormTask(
-            stage=self.problem.stage,
             spec=self.problem.spec,
-            from_output=self.problem.from_output,
             layouts=self.layouts,
             shape=self.shape,
             strides=strides,
@@ -252,8 +255,8 @@ class _Side:
         )
 
 
-def arrange(problem: NormProblem) -> NormTask:
-    """A tensor whose layout here is not the problem's is to be copied."""
+def arrange(problem: Problem[NormSpec]) -> NormTask:
+    """Makes the task. A tensor that a kernel cannot address gets a new, dense layout, which asks for a copy of it."""
     sides = [_Side(problem, layouts) for layouts in operands.sides(problem.given | problem.results)]
     for remedy in (_Side.copy_broken_rows, _Side.copy_views, _Side.expand):
         for side in sides:
@@ -267,6 +270,6 @@ def arrange(problem: NormProblem) -> NormTask:
         return tasks[0]
     # One launch has one vector size, and one way to find a row.
     vector, strided = min(task.vector for task in tasks), any(task.strided for task in tasks)
-    rotation = rotation_of(problem.spec, tasks[0].layouts, tasks[0].shape[-1], vector)
-    q, *k = (replace(task, vector=vector, strided=strided, rotation=rotation) for task in tasks)
+    rope = tables_of(problem.spec, tasks[0].layouts, tasks[0].shape[-1], vector)
+    q, *k = (replace(task, vector=vector, strided=strided, rope=rope) for task in tasks)
     return replace(q, layouts=operands.joined([task.layouts for task in tasks]), k=k[0] if k else None)

@@ -41,7 +41,7 @@ class Symbol:
 
 @dataclasses.dataclass(frozen=True)
 class Term:
-    """Arithmetic, or a comparison. It prints as Python."""
+    """One arithmetic operation, or one comparison, in a formula. It prints as Python."""
 
     operator: str
     left: "Formula"
@@ -155,7 +155,7 @@ def formula_of(number: object) -> Formula:
 
 
 def value_of(number: object) -> int:
-    """For the call at hand, with no guard."""
+    """Returns the number's value in the call at hand, and leaves no guard."""
     return number.value if isinstance(number, Size) else cast(int, number)
 
 
@@ -166,7 +166,7 @@ def _extreme(name: str, number: object, bound: int) -> int:
 
 
 def clamp(number: int, least: int, most: int) -> int:
-    """`max(least, min(number, most))` as one formula. The built-in ones would guard on which side won."""
+    """Returns `max(least, min(number, most))` as one formula. The built-in ones would guard on which side won."""
     return _extreme("max", _extreme("min", number, most), least)
 
 
@@ -175,7 +175,7 @@ def divide_up(a: int, b: int) -> int:
 
 
 def replace_all(tree: _Tree, kinds: type[_Leaf] | tuple[type[_Leaf], ...], new: Callable[[_Leaf], object]) -> _Tree:
-    """A copy of nested dataclasses, tuples and dicts, with `new(leaf)` for each leaf of those kinds."""
+    """Returns a copy of nested dataclasses, tuples and dicts, with `new(leaf)` for each leaf of those kinds."""
 
     def visit(node: object) -> object:
         if isinstance(node, kinds):
@@ -192,12 +192,12 @@ def replace_all(tree: _Tree, kinds: type[_Leaf] | tuple[type[_Leaf], ...], new: 
 
 
 def concrete(tree: _Tree) -> _Tree:
-    """With each `Size` as the int that it is in the call at hand."""
+    """Returns a copy with each `Size` replaced by the int that it is in the call at hand."""
     return replace_all(tree, Size, value_of)
 
 
 def evaluate(tree: _Tree, values: Mapping[Symbol, int]) -> _Tree:
-    """With each formula as the int that it is for those values."""
+    """Returns a copy with each formula replaced by the int that it is for those values."""
 
     def value(formula: object) -> int:
         if isinstance(formula, Term):

@@ -1,7 +1,7 @@
-"""What a checked call computes, with every default resolved.
+"""Specs: what a checked call computes, with every default resolved.
 
-Saved graphs hold these fields as keywords of the traced ops. So a field is never renamed, and a new one
-has a default that means what its absence did.
+Saved graphs hold these fields as the keywords of the traced ops. So a new field needs a default that means what its
+absence did, and renaming one needs a new overload of the op, with a translation in `_released.py`.
 """
 
 import math
@@ -11,81 +11,116 @@ from typing import Literal, NamedTuple
 import torch
 
 from .._schema import ops
+from .dtypes import BY_NAME, dtype_name
 
 Rounding = Literal["once", "llama"]
 Activation = Literal["silu", "sigmoid"]
 GluActivation = Literal["silu", "sigmoid", "gelu", "gelu_tanh"]
 HeadNorm = Literal["head", "all_heads"] | None
 InPlace = bool | Literal["residual"]
-GELUS = {"gelu": "none", "gelu_tanh": "tanh"}  # as `approximate` in F.gelu
+GELUS = {"gelu": "none", "gelu_tanh": "tanh"}  # the `approximate` argument of F.gelu for each
 
 
 class NormSpec(NamedTuple):
+    """The forward of any op but a GEMM, or its backward if `wanted` names some gradients."""
+
     eps: float
     out_dtype: torch.dtype
-    center: bool = False  # LayerNorm
+    center: bool = False  # True for LayerNorm, which subtracts the mean
     dims: int = 1  # how many trailing dimensions make a row
-    group_size: int = 0  # 0: the whole row
+    group_size: int = 0  # 0 takes the statistics over the whole row
     weight_offset: float = 0.0
-    sum_dtype: torch.dtype | None = None  # what the sum before the statistics is rounded to
-    normalised_dtype: torch.dtype | None = None  # the two roundings of "llama"
-    product_dtype: torch.dtype | None = None
+    sum_dtype: torch.dtype | None = None  # what the residual sum is rounded to; None if there is no sum
+    normalised_dtype: torch.dtype | None = None  # rounding="llama" rounds the normalised value to this,
+    product_dtype: torch.dtype | None = None  # and its product with the weight to this
     gate_first: bool = False
-    silu: bool = False
-    gelu: str | None = None  # as `approximate` in F.gelu
-    normalise: bool = True  # False: no statistics are taken
+    activation: str = "sigmoid"  # applied to the gate, if there is one
+    normalise: bool = True  # False takes no statistics, as in `glu`, `scaled_add` and RoPE alone
     input_factor: float = 1.0  # input_scale, where that is a number
     modulation_offset: float = 1.0
-    block_size: int = 0  # 0: one scale for the whole row
-    scale_dtype: torch.dtype | None = None  # None: float32
-    rotary_dim: int = 0  # 0: no rotation
+    block_size: int = 0  # 0 gives a quantised row one scale
+    scale_dtype: torch.dtype | None = None  # None means float32
+    rotary_dim: int = 0  # 0 means no RoPE
     interleaved: bool = False
-
-    @property
-    def activation(self) -> GluActivation:
-        if self.gelu is not None:
-            return "gelu_tanh" if self.gelu == "tanh" else "gelu"
-        return "silu" if self.silu else "sigmoid"
-
-
-class GemmSpec(NamedTuple):
-    eps: float
-    out_dtype: torch.dtype
-    norm_first: bool
-    weight_offset: float = 0.0
-    alpha: float = 1.0
-    beta: float = 1.0
-    sum_dtype: torch.dtype | None = None  # set where the sum is rounded and kept
-    glu: str | None = None
-    operand_dtype: torch.dtype | None = None  # what a quantised weight stands for; None: the weight's own dtype
+    keep_sum: bool = False  # whether the residual sum is a result
+    trainable: bool = False  # whether the statistics are a result, which the backward needs
+    memory_efficient: bool = False
+    wanted: str = ""  # the gradients to give, such as "grad_input:bfloat16 grad_weight:float32"
+    from_output: bool = False  # whether the backward's `source` is the forward's output
 
     @property
     def op(self) -> str:
-        if not self.norm_first:
-            return ops.NORM_LAST
-        return ops.NORM_FIRST if self.sum_dtype is None else ops.ADD_NORM_FIRST
+        """The name that error messages begin with."""
+        return "xpunorm's norm"
 
-    def sum(self) -> NormSpec:
-        """The sum before the norm, on its own."""
-        return NormSpec(0.0, self.sum_dtype or self.out_dtype, normalise=False)
+    @property
+    def stage(self) -> str:
+        return "backward" if self.wanted else "forward"
 
-    def gate(self) -> NormSpec:
-        """`glu` on its own."""
-        return NormSpec(0.0, self.out_dtype, silu=self.glu == "silu", gelu=GELUS.get(self.glu or ""), normalise=False)
+    def wanted_dtypes(self) -> dict[str, torch.dtype]:
+        return {name: BY_NAME[dtype] for name, dtype in (each.split(":") for each in self.wanted.split())}
 
-    def norm(self, weight_shape: Sequence[int], out_dtype: torch.dtype) -> NormSpec:
-        """The norm on its own. With a weight for each batch, it takes (M, L, N) views, as L groups of N."""
-        dims, group_size = (2, weight_shape[1]) if len(weight_shape) == 2 else (1, 0)
-        return NormSpec(self.eps, out_dtype, dims=dims, group_size=group_size, weight_offset=self.weight_offset)
+    def backward(self, wanted: dict[str, torch.dtype]) -> "NormSpec":
+        """Returns the spec of the backward that gives those gradients, in those dtypes."""
+        return self._replace(wanted=" ".join(f"{name}:{dtype_name(dtype)}" for name, dtype in wanted.items()))
+
+
+class GemmSpec(NamedTuple):
+    """A matrix product and the steps around it, in their order. With all of them off, it is a plain linear.
+
+    A bias and the residual after the product are on when their tensors are given.
+    """
+
+    eps: float
+    out_dtype: torch.dtype
+    operand_dtype: torch.dtype  # the dtype that is multiplied, which a quantised weight stands for
+    weight_offset: float = 0.0
+    input_sum_dtype: torch.dtype | None = None  # turns on the add before the product, whose sum is rounded to this
+    input_norm: bool = False
+    alpha: float = 1.0  # multiplies the product
+    glu: str | None = None  # the gate's activation
+    beta: float = 1.0  # multiplies the residual after the product
+    output_sum_dtype: torch.dtype | None = None  # makes the sum before the output's norm a result, rounded to this
+    output_norm: bool = False
+    trainable: bool = False  # whether the results hold all that the backward needs
+    fuse: bool | None = None
+
+    @property
+    def op(self) -> str:
+        """The public function that has these steps, which is also its name in tuning files."""
+        if self.input_norm:
+            return ops.NORM_LINEAR if self.input_sum_dtype is None else ops.ADD_NORM_LINEAR
+        return ops.LINEAR_NORM if self.output_norm else "linear"
+
+    @property
+    def stage(self) -> str:
+        return self.op
+
+
+class DequantiseSpec(NamedTuple):
+    """The making of a dense copy of one quantised weight."""
+
+    out_dtype: torch.dtype
+
+    @property
+    def op(self) -> str:
+        return "dequantise"
+
+    @property
+    def stage(self) -> str:
+        return self.op
+
+
+Spec = NormSpec | GemmSpec | DequantiseSpec
 
 
 def row_split(spec: NormSpec, shape: Sequence[int]) -> tuple[tuple[int, ...], int, int]:
-    """The leading dimensions, the groups in a row, and the elements in a group."""
+    """Splits an input's shape into its leading dimensions, the groups in a row, and the elements in a group."""
     leading, size = tuple(shape[: len(shape) - spec.dims]), math.prod(shape[len(shape) - spec.dims :])
     return (leading, size // spec.group_size, spec.group_size) if spec.group_size else (leading, 1, size)
 
 
 def column_shape(spec: NormSpec, shape: Sequence[int]) -> tuple[int, ...]:
-    """Of a weight: a row's, but flat where a rotation's norm spans all heads."""
+    """Returns the shape of the weight for an input. That is a row's, flattened if RoPE's norm spans all heads."""
     row = tuple(shape[len(shape) - spec.dims :])
     return (math.prod(row),) if spec.rotary_dim and not spec.group_size else row

@@ -18,8 +18,10 @@ class Trace:
         return cast(int, Size(symbol, value, self._guards))
 
     def layouts(self, table: Table, row_dims: range) -> dict[str, Layout]:
-        """Of tensors that have been checked against the table. `row_dims` count the rows."""
+        """Returns the layouts of the tensors, which must fit the table. `row_dims` are those that count rows."""
         first, lead = min(self.tensors.items(), key=lambda each: table[each[0]].extent is not Extent.ELEMENT)
+        if "cos" in self.tensors:  # q and k each have their own count of heads
+            row_dims = range(lead.ndim - 2)
         counts = {dim: self._size(Symbol(first, "size", dim), lead.shape[dim]) for dim in row_dims}
         ranks, layouts = {name: tensor.ndim for name, tensor in self.tensors.items()}, {}
         for name, tensor in ({first: lead} | self.tensors).items():  # it comes first, as the others use its sizes
@@ -38,5 +40,5 @@ class Trace:
         return layouts
 
     def finish(self, program: Program) -> Program:
-        """With formulas in place of `Size`s, and with the guards that planning it has left."""
+        """Returns the program with formulas in place of `Size`s, and with the guards that planning it has left."""
         return replace(replace_all(program, Size, formula_of), guards=tuple(self._guards))

@@ -12,10 +12,10 @@ Pattern = tuple[bool, ...]  # for each leading dimension of the input that is lo
 
 
 class Walk(NamedTuple):
-    """As `Walk` in _schema/abi.py."""
+    """The order of the rows, segment by segment. `Walk` in _schema/abi.py has the formula."""
 
     segments: int
-    steps: int  # rows in each
+    steps: int  # the rows in each segment
     run: int  # how many of those are evenly spaced
     after: int  # and how far apart they are
 
@@ -25,7 +25,7 @@ def pattern_of(leading: Sequence[int], own: Sequence[int]) -> Pattern:
 
 
 def walk_of(leading: Sequence[int], pattern: Pattern) -> Walk | None:
-    """None unless the dimensions merge into (summed, kept, summed, kept), of which any may be missing."""
+    """Returns the walk for a pattern whose dimensions merge into (summed, kept, summed, kept) or fewer. Else None."""
     sizes = zip(pattern, [size for size in leading if size != 1], strict=True)
     runs = [math.prod(size for _, size in run) for _, run in itertools.groupby(sizes, lambda each: each[0])]
     runs += [] if pattern[-1] else [1]

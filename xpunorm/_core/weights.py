@@ -9,7 +9,8 @@ import torch
 from .._schema.operands import PRODUCTS, Product
 from .errors import Unsupported
 from .layout import ACCESS_BYTES, Layout, Layouts
-from .problem import WeightProblem
+from .problem import Problem
+from .results import in_features
 
 MAX_SIZE = 2**30  # M, K and N are 32-bit in the kernels; offsets are 64-bit
 
@@ -28,12 +29,8 @@ class Format(NamedTuple):
 
     @property
     def per_access(self) -> int:
-        """Elements in 16 bytes."""
+        """The number of elements in 16 bytes."""
         return ACCESS_BYTES * (2 if self.packed else 1) // self.dtype.itemsize
-
-
-def in_features(dtype: torch.dtype, stored: int) -> int:
-    return 2 * stored if dtype == torch.uint8 else stored
 
 
 def format_of(layouts: Layouts, names: Product) -> Format:
@@ -43,12 +40,12 @@ def format_of(layouts: Layouts, names: Product) -> Format:
     scale, zero_point = layouts[names.scale], layouts.get(names.zero_point)
     if any(sum(map(operator.mul, each.shape, each.strides)) >= 2**32 for each in (scale, zero_point) if each):
         raise Unsupported(f"it takes scales and zero points that span less than {2**32} elements")
-    group = in_features(weight.dtype, weight.shape[-1]) // scale.shape[1] if scale.shape[1] > 1 else 0
+    group = in_features(weight) // scale.shape[1] if scale.shape[1] > 1 else 0
     return Format(weight.dtype, scale.dtype, zero_point and zero_point.dtype, group)
 
 
 def group_strides(layouts: Layouts, names: Product) -> tuple[int, ...]:
-    """From row to row and from group to group: of the scale, and then of the zero point."""
+    """Returns the scale's strides from row to row and from group to group, and then the zero point's."""
     return tuple(
         step
         for name in (names.scale, names.zero_point)
@@ -58,7 +55,7 @@ def group_strides(layouts: Layouts, names: Product) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class WeightTask:
-    """Dequantising one weight."""
+    """The dequantising of one n x k weight, as the planners see it."""
 
     layouts: dict[str, Layout]
     format: Format
@@ -76,7 +73,7 @@ class WeightTask:
         )  # fmt: skip
 
 
-def arrange(problem: WeightProblem) -> WeightTask:
+def arrange(problem: Problem) -> WeightTask:
     layouts = problem.given | problem.results
     n, k = layouts["out0"].shape
     if max(n, k) > MAX_SIZE or not 0 < n * k < 2**33:

@@ -32,7 +32,7 @@ def _gated_residual(
 
 
 def _rope(interleaved: bool, inplace: bool, **given: Any) -> Tensor | tuple[Tensor, ...]:  # noqa: ANN401
-    """All sixteen forms: of one tensor or of two, and with a norm if there is a scale for it."""
+    """Runs any of kitchen's sixteen forms of RoPE: on one tensor or two, and with a norm if there is a scale for it."""
     sides, table = [given[name] for name in _ROWS if name in given], given["freqs_cis"]
     weight = given.get("scale", given.get("q_scale"))
     weights = (weight, weight if given.get("k_scale") is None else given["k_scale"])
@@ -69,7 +69,7 @@ def _fits(rows: Tensor, name: str, other: Tensor, given: _Arguments) -> bool:
 
 
 def _refusal(given: _Arguments) -> str | None:
-    """The argument that our functions do not take, if there is one. The registry then asks its next backend."""
+    """Returns the argument that our functions do not take, if there is one. The registry then asks its next backend."""
     tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
     sides = [tensors[name] for name in _ROWS if name in tensors]
     for name, each in tensors.items():

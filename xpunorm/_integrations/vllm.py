@@ -27,7 +27,7 @@ def fused_add_rms_norm(
 
 
 def _takes_norm(x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None) -> bool:
-    """It never reads the batch size, which would tie a compiled graph to it.
+    """Whether our op takes this call. It never reads the batch size, which would tie a compiled graph to that.
 
     vLLM's own op rounds to the weight's dtype, so with a narrower weight ours would not agree with it.
     """
@@ -44,7 +44,7 @@ def _takes_sum(
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes, and may do so twice."""
+    """Offers our implementations to vLLM, which calls this in each of its processes, and may do so twice."""
     try:
         ops = importlib.import_module("vllm.ir.ops")
         for implementation, takes in ((rms_norm, _takes_norm), (fused_add_rms_norm, _takes_sum)):

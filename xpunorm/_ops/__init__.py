@@ -1,1 +1,1 @@
-"""The ops: the eager route, `torch.ops.xpunorm`, autograd and sharding."""
+"""Takes a call from the public functions to a program: validation, the eager and traced routes, and autograd."""

@@ -4,50 +4,45 @@ Where torch refuses the same mistake, the exception has torch's type.
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from .. import _compat
 from .._core.dtypes import FLOATS, INDICES, dtype_name
-from .._core.layout import Tensors
 from .._runtime import selection
-from .route import Arguments
+from .family import Arguments
 
 _Call = TypeVar("_Call", bound=tuple[object, ...])
 
 
 def tensors(
-    op: str, arguments: Arguments, required: Collection[str], dtypes: Mapping[str, Sequence[torch.dtype]] | None = None
-) -> Tensors:
-    """The arguments that are present, once they are tensors of a dtype that we take, on the first one's device.
+    op: str,
+    arguments: Arguments,
+    required: Sequence[str],
+    labels: Mapping[str, str] | None = None,
+    dtypes: Mapping[str, Sequence[torch.dtype]] | None = None,
+) -> None:
+    """Checks that each argument is None or a dense tensor, on the device of the first that is required.
 
-    That is a floating-point one, apart from `positions` and the names in `dtypes`.
+    Each must be floating point, apart from `positions` and those in `dtypes`. `labels` has the user's names for them.
     """
-    given: Tensors = {}
-    for name, value in arguments.items():
-        if value is None and name not in required:
-            continue
+    for name in [*required, *[name for name in arguments if arguments[name] is not None and name not in required]]:
+        value, label = arguments.get(name), (labels or {}).get(name, name)
         if not isinstance(value, Tensor):
-            raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}")
+            raise TypeError(f"{op}: {label} must be a tensor, got {type(value).__name__}")
         if value.layout != torch.strided or value.is_nested:
-            raise NotImplementedError(
-                f"{op}: {name} must be a dense tensor, got a {'nested' if value.is_nested else 'sparse'} one"
-            )
-        taken = dtypes[name] if dtypes and name in dtypes else INDICES if name == "positions" else FLOATS
+            kind = "nested" if value.is_nested else "sparse"
+            raise NotImplementedError(f"{op}: {label} must be a dense tensor, got a {kind} one")
+        taken = (dtypes or {}).get(name, INDICES if name == "positions" else FLOATS)
         if value.dtype not in taken:
             *most, last = [dtype_name(each) for each in taken]
-            raise NotImplementedError(f"{op}: {name} must be {', '.join(most)} or {last}, got {value.dtype}")
-        given[name] = value
-        same_device(op, name, value, next(iter(given.values())))
-    return given
-
-
-def same_device(op: str, name: str, tensor: Tensor, input: Tensor) -> None:
-    if tensor.device != input.device:
-        raise RuntimeError(f"{op}: {name} must be on the input's device, {input.device}, got {tensor.device}")
+            raise NotImplementedError(f"{op}: {label} must be {', '.join(most)} or {last}, got {value.dtype}")
+        if (first := arguments[required[0]]) is not None and value.device != first.device:
+            raise RuntimeError(f"{op}: {label} must be on the input's device, {first.device}, got {value.device}")
 
 
 def shape(op: str, name: str, tensor: Tensor | None, *allowed: Sequence[int]) -> None:
@@ -56,17 +51,10 @@ def shape(op: str, name: str, tensor: Tensor | None, *allowed: Sequence[int]) ->
         raise RuntimeError(f"{op}: {name} must have shape {needed}, got {list(tensor.shape)}")
 
 
-def broadcasts(op: str, name: str, own: Sequence[int], target: Sequence[int], of: str) -> None:
+def broadcasts(op: str, name: str, own: Sequence[int], target: Sequence[int], target_name: str) -> None:
     missing = len(target) - len(own)
     if missing < 0 or not all(size == 1 or size == target[missing + dim] for dim, size in enumerate(own)):
-        raise RuntimeError(f"{op}: {name} must broadcast to {of}, {list(target)}, got {list(own)}")
-
-
-def _item(value: object) -> object:
-    if isinstance(value, tuple):
-        items = [_item(each) for each in value]
-        return getattr(value, "_make", tuple)(items)
-    return value.item() if _is_mutable_number(value) else value  # type: ignore[attr-defined]
+        raise RuntimeError(f"{op}: {name} must broadcast to {target_name}, {list(target)}, got {list(own)}")
 
 
 def _is_mutable_number(value: object) -> bool:
@@ -78,19 +66,21 @@ def _is_mutable_number(value: object) -> bool:
 
 
 def with_numbers(call: _Call) -> _Call:
-    """torch takes a tensor of no dimensions for a number. It can change, so only its value may be in a key."""
-    return _item(call) if _is_mutable_number(call) else call  # type: ignore[return-value]
+    """Replaces each tensor or array that stands for a number, as torch allows, with its value, which cannot change."""
+    if not _is_mutable_number(call):
+        return call
+    if isinstance(call, tuple):
+        return getattr(call, "_make", tuple)([with_numbers(each) for each in call])  # type: ignore[type-var, return-value]
+    return call.item()
 
 
 def is_integer(value: object) -> bool:
     return isinstance(value, (int, torch.SymInt, Integral)) and not isinstance(value, bool)
 
 
-def count(op: str, name: str, value: object) -> int:
-    """Any integer, as an int unless it is symbolic."""
-    if not is_integer(value):
-        raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")
-    return value if isinstance(value, torch.SymInt) else int(value)  # type: ignore[call-overload, return-value]
+def as_size(value: int) -> int:
+    """Returns a plain int for one of numpy's, or for a size under `torch.jit.trace`. A symbolic one stays as it is."""
+    return value if isinstance(value, torch.SymInt) else int(value)
 
 
 def _real(op: str, name: str, value: object) -> float:
@@ -108,7 +98,7 @@ def number(op: str, name: str, value: object) -> float:
 
 
 def eps(op: str, value: object, dtype: torch.dtype) -> float:
-    """Any number will do, as in torch, whose own tests use negative ones."""
+    """Returns eps, or its default. Any number will do, as in torch, whose own tests use negative ones."""
     if value is None:
         return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
     return _real(op, "eps", value)
@@ -127,3 +117,10 @@ def float_dtype(op: str, name: str, value: object) -> None:
 def backend(op: str, value: object) -> None:
     if value is not None:
         selection.check_name(value, f"{op}: backend")
+
+
+def backend_for_call(op: str, value: str | None) -> None:
+    """Checks the name, and that any backend that was asked for can run under the transforms that are active."""
+    backend(op, value)
+    if _compat.is_transformed() and (named := selection.requested(value)) not in (None, "torch"):
+        raise RuntimeError(f"{op}: torch.func and forward-mode AD need the torch backend, got {named!r}")

@@ -9,7 +9,8 @@ from torch import Tensor
 from .. import _compat
 from .._core.layout import Tensors
 from .._schema.operands import NORM_INPUTS, Extent, Table, leading_dims, names
-from .route import Arguments
+from . import route
+from .family import Arguments
 
 Run = Callable[[Arguments], Tensors]
 _Jagged = Any  # torch has no public name for its type
@@ -27,7 +28,7 @@ def is_ragged_within(input: Tensor, dims: int) -> bool:
 
 
 def _with_rows(op: str, table: Table, arguments: Arguments, shape_of: Callable[[Tensor], object]) -> Tensors:
-    """The arguments that have the input's rows, once they are nested as it is."""
+    """Returns the arguments that have the input's rows, once it has seen that they are nested as the input is."""
     found: Tensors = {}
     for name, tensor in arguments.items():
         if isinstance(tensor, Tensor) and (table[name].has_rows or (tensor.is_nested and name in _MAY_BROADCAST)):
@@ -41,11 +42,11 @@ def _with_rows(op: str, table: Table, arguments: Arguments, shape_of: Callable[[
 def _broadcast_operands(
     op: str, table: Table, arguments: Arguments, ragged: int, batch_of_rows: Callable[[], Tensor] | None
 ) -> Tensors:
-    """The dense operands that broadcast, without the batch and for rows that are joined along `ragged`.
+    """Returns the dense operands that broadcast, reshaped for rows that have been joined along `ragged`.
 
     One that differs from batch to batch is copied for each row.
     """
-    tensors = {name: each for name, each in arguments.items() if isinstance(each, Tensor)}
+    tensors = route.present(arguments)
     ranks, input, found = {name: tensor.ndim for name, tensor in tensors.items()}, tensors["input"], {}
     for name, tensor in tensors.items():
         dims = leading_dims(table[name], ranks, input.ndim)
@@ -56,42 +57,40 @@ def _broadcast_operands(
         if (
             dims.start < 0
             or tensor.shape[0] not in batches
-            or any(size != 1 for size in tensor.shape[ragged : ragged + 1])
+            or tuple(tensor.shape[ragged : ragged + 1]) not in ((), (1,))
         ):
-            raise RuntimeError(
-                f"{op}: {name} must be nested as the input is, or broadcast to it, got {list(tensors[name].shape)}"
-            )
+            shape = list(tensors[name].shape)
+            raise RuntimeError(f"{op}: {name} must be nested as the input is, or broadcast to it, got {shape}")
         found[name] = tensor[batch_of_rows(), 0] if batch_of_rows and tensor.shape[0] != 1 else tensor[0]
     return found
 
 
-def _kept(results: Tensors) -> Tensors:
-    return {name: result for name, result in results.items() if not name.startswith("stats")}
+def _renested(table: Table, results: Tensors, nest: Callable[[Tensor], Tensor]) -> Tensors:
+    """Nests each result that has rows, and drops the statistics. A GEMM may have more products than its table names."""
+    kept = {name: result for name, result in results.items() if not name.startswith("stats")}
+    return {name: nest(each) if name not in table or table[name].has_rows else each for name, each in kept.items()}
 
 
 def _run_jagged(op: str, table: Table, arguments: Arguments, input: _Jagged, run: Run) -> Tensors:
     ragged = _compat.ragged_dim(input)
     jagged = _with_rows(op, table, arguments, lambda tensor: tensor.shape[: ragged + 1])
-    values = {name: tensor.values() for name, tensor in jagged.items()}
+    values = route.unwrapped(jagged, lambda name, tensor: tensor.values())
 
     def batch_of_rows() -> Tensor:
         rows = torch.arange(values["input"].shape[0], device=input.device)
         return torch.searchsorted(input.offsets()[1:-1].contiguous(), rows, right=True)
 
     shared = _broadcast_operands(op, table, arguments, ragged, batch_of_rows if ragged == 1 else None)
-    results = run({**arguments, **values, **shared})
 
-    def nest(name: str, result: Tensor) -> Tensor:
-        for given, each in values.items():
-            if each is result:  # it was written to
-                return jagged[given]
-        return _compat.jagged_like(jagged["input"], result) if table[name].has_rows else result
+    def nest(result: Tensor) -> Tensor:
+        written = [jagged[name] for name, each in values.items() if each is result]
+        return written[0] if written else _compat.jagged_like(jagged["input"], result)
 
-    return {name: nest(name, result) for name, result in _kept(results).items()}
+    return _renested(table, run({**arguments, **values, **shared}), nest)
 
 
 def _run_strided(op: str, table: Table, arguments: Arguments, input: Tensor, dims: int, run: Run) -> Tensors:
-    """On a copy of the rows, joined."""
+    """Runs the op on a copy of the rows, joined into one tensor."""
     parts, rank = input.unbind(), input.ndim - 1 - dims
     if not parts or rank < 0 or len({part.shape[rank:] for part in parts}) > 1:
         raise RuntimeError(f"{op}: a nested input's tensors must all end in the shape that is normalised")
@@ -113,14 +112,13 @@ def _run_strided(op: str, table: Table, arguments: Arguments, input: Tensor, dim
             f"{op}: beside a strided nested input, only (batch, tokens, ...) takes an operand that broadcasts"
         )
     shared = _broadcast_operands(op, table, arguments, 1, batch_of_rows)
-    results = run({**arguments, **{name: joined(tensor) for name, tensor in nested.items()}, **shared})
-    return {name: nest(result) if table[name].has_rows else result for name, result in _kept(results).items()}
+    rows = {name: joined(tensor) for name, tensor in nested.items()}
+    return _renested(table, run({**arguments, **rows, **shared}), nest)
 
 
 def run_on_rows(op: str, table: Table, arguments: Arguments, dims: int, run: Run) -> Tensors:
-    """`run` gets dense tensors, whose last `dims` dimensions are the nested ones'."""
-    input = arguments["input"]
-    assert input is not None
+    """Calls `run` with dense tensors that keep the last `dims` dimensions, and nests its results."""
+    input = route.present(arguments)["input"]
     if input.layout != torch.jagged:
         return _run_strided(op, table, arguments, input, dims, run)
     if is_ragged_within(input, dims):

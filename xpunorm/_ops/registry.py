@@ -1,113 +1,110 @@
-"""Helpers for defining ops under `torch.ops.xpunorm`.
+"""Registers each family's traced op under `torch.ops.xpunorm`, with its fake and its backward.
 
-A traced op takes its tensors as a list, with their names in a string, and its spec as keywords. So a new
-operand leaves its schema as it is, a new option adds a keyword with a default, and saved graphs keep loading.
+A traced op takes its tensors as a list, with their names in a string, and its spec as keywords. So a new operand
+leaves its schema as it is, a new option adds a keyword with a default, and saved graphs keep loading. The overload is
+named after the version of that format.
 """
 
+import functools
 import hashlib
+import json
 from collections.abc import Callable, Sequence
-from functools import cache
 from pathlib import Path
-from typing import Any, Protocol, get_type_hints
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
 
 from .. import _compat
 from .._core.layout import Tensors
-from .._core.problem import Results
-from .._core.spec import GemmSpec, NormSpec
+from .._core.results import result_names, results_of
+from .._runtime import cache, selection, shortcuts
+from .._schema.operands import Gradient
 from .._version import __version__
+from . import autograd, dispatch
+from .family import Family
 
 LIBRARY = torch.library.Library("xpunorm", "DEF")
-SCHEMA_TYPES: dict[object, str] = {
-    Tensor: "Tensor",
-    bool: "bool",
-    int: "int",
-    float: "float",
-    str: "str",
-    torch.dtype: "ScalarType",
-}
+SCHEMA_TYPES: dict[object, str] = {kind: kind.__name__ for kind in (Tensor, bool, int, float, str)}
+SCHEMA_TYPES[torch.dtype] = "ScalarType"
 SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in SCHEMA_TYPES.items()}  # type: ignore[operator]
 
-_DEFAULTS = {NormSpec: NormSpec._field_defaults, GemmSpec: GemmSpec._field_defaults}
-_FIELDS = {NormSpec: NormSpec._fields, GemmSpec: GemmSpec._fields}
-
-Keyword = Any  # of a traced op, as the dispatcher hands it over once it has checked it against the schema
-TracedOp = Callable[..., list[Tensor]]
+Keyword = Any  # an argument of a registered op, which torch's dispatcher has checked against the schema
 
 
-class Context(Protocol):
-    """What autograd hands to a formula."""
-
-    saved_tensors: tuple[Tensor, ...]
-    trainable: bool  # ours: whether a traced op kept what its backward needs
-
-    def save_for_backward(self, *tensors: Tensor) -> None: ...
-    def set_materialize_grads(self, value: bool) -> None: ...
-    def mark_non_differentiable(self, *tensors: Tensor) -> None: ...
-
-
-def spec_schema(spec: type[NormSpec] | type[GemmSpec]) -> str:
-    """A spec's fields as keywords, so that a traced graph holds the whole call."""
-    defaults = {name: f"={value}" for name, value in _DEFAULTS[spec].items()}
-    return ", ".join(
-        f"{SCHEMA_TYPES[kind]} {name}{defaults.get(name, '')}" for name, kind in get_type_hints(spec).items()
-    )
-
-
-def keywords(spec: NormSpec | GemmSpec) -> dict[str, object]:
-    """Without those that have their defaults, since the dispatcher takes a microsecond over each."""
-    defaults = _DEFAULTS[type(spec)]
-    fields = zip(_FIELDS[type(spec)], spec)  # noqa: B905  (torch 2.8's Dynamo traces no `_asdict`, `_fields` or `strict`)
-    return {name: value for name, value in fields if name not in defaults or value != defaults[name]}
-
-
-def define(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> TracedOp:
-    # Any strides will do, so Inductor need not copy to restore those that it traced with.
-    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
-    name = schema.partition("(")[0]
-    LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-
-    def tagging_fake(*args: Keyword, **kwargs: Keyword) -> object:
-        # torch keys its caches on a graph's ops, not on what they do. A compiler runs the fakes before it looks there.
-        _compat.add_to_compile_cache_keys(_formulas_tag())
-        return fake(*args, **kwargs)
-
-    torch.library.register_fake(f"xpunorm::{name}", tagging_fake, lib=LIBRARY)
-    return getattr(torch.ops.xpunorm, name).default
+def schema_default(value: object) -> str:
+    """Spells a default value as an op's schema does."""
+    return json.dumps(value) if isinstance(value, str) else "float" if value is torch.float32 else repr(value)
 
 
 def define_composite(schema: str, function: Callable[..., object]) -> None:
-    """An op that tracers see through, to the ops that `function` calls."""
+    """Defines an op that tracers see through, to the ops that `function` calls."""
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(schema.partition("(")[0], function, "CompositeImplicitAutograd")
 
 
-def listed(tensors: Tensors) -> tuple[list[Tensor], str]:
-    return list(tensors.values()), " ".join(list(tensors))
-
-
 def named(tensors: Sequence[Tensor], names: str) -> Tensors:
-    """A tensor that has two names, such as "out=input", is both read and written."""
+    """Pairs a traced op's tensors with their names. One with two, such as "out=input", is both read and written."""
     return {name: tensor for word, tensor in zip(names.split(), tensors, strict=True) for name in word.split("=")}
 
 
-def require_trainable(ctx: Context) -> None:
-    if not ctx.trainable:
-        raise RuntimeError("this op was traced with no gradient needed; trace it again to train through it")
-
-
-@cache
+@functools.cache
 def _formulas_tag() -> str:
-    """Changes with all the code whose effect a compiled graph keeps: fakes, backward formulas and decompositions."""
-    package = Path(__file__).parent.parent
-    files = sorted(
-        file for folder in ("_ops", "_schema", "_core", "_backends/torch") for file in (package / folder).rglob("*.py")
-    )
-    sources = b"".join(file.read_bytes() for file in (*files, *sorted(package.glob("*.py"))))
-    return f" xpunorm-{__version__}-{hashlib.sha256(sources).hexdigest()[:16]}"
+    """Returns a digest of all the code whose effect a compiled graph keeps: fakes, backwards and decompositions."""
+    package, folders = Path(__file__).parent.parent, ("functional", "_ops", "_schema", "_core", "_backends/torch")
+    files = sorted([*package.glob("*.py"), *(file for folder in folders for file in (package / folder).rglob("*.py"))])
+    return f" xpunorm-{__version__}-{hashlib.sha256(b''.join(map(Path.read_bytes, files))).hexdigest()[:16]}"
 
 
-def fake_results(like: Tensor, results: Results) -> list[Tensor]:
-    return [like.new_empty(shape, dtype=dtype) for shape, dtype in results.values()]
+def register(family: Family, writes: bool = False) -> None:
+    """Defines the family's op. With `writes`, defines instead the one that fills a second list of tensors."""
+    defaults = {name: f"={schema_default(value)}" for name, value in vars(family.spec_type)["_field_defaults"].items()}
+    hints = get_type_hints(family.spec_type).items()
+    keywords = ", ".join(f"{SCHEMA_TYPES[kind]} {name}{defaults.get(name, '')}" for name, kind in hints)
+
+    def unpack(*args: Keyword, backend: str | None = None, **fields: Keyword) -> tuple[Keyword, Tensors, str | None]:
+        *lists, names = args
+        return family.spec_type(**fields), named([tensor for each in lists for tensor in each], names), backend
+
+    def launch(*args: Keyword, **kwargs: Keyword) -> tuple[Tensor, ...]:
+        spec, tensors, backend = unpack(*args, **kwargs)
+        # A backward does not follow `use_backend`, since its forward has noted that backend.
+        backend = backend or (selection.from_environment() if spec.stage == "backward" else selection.requested(None))
+        if (found := dispatch.find(family, spec, tensors, tensors, backend, False)) is None:
+            raise NotImplementedError(f"{family.name}: every tensor must be dense, and on a device that has memory")
+        return tuple(shortcuts.run(dispatch.run_into if writes else cache.execute, found, tensors).values())
+
+    def real(*args: Keyword, **kwargs: Keyword) -> list[Tensor] | None:
+        results: Keyword = shortcuts.caller()(launch, args, kwargs)
+        return None if writes else list(results)
+
+    def fake(*args: Keyword, **kwargs: Keyword) -> list[Tensor] | None:
+        # torch keys its caches on a graph's ops, not on what they do. A compiler runs the fakes before it looks there.
+        _compat.add_to_compile_cache_keys(_formulas_tag())
+        results = results_of(*unpack(*args, **kwargs)[:2]).values()
+        return None if writes else [args[0][0].new_empty(shape, dtype=dtype) for shape, dtype in results]
+
+    def setup_context(ctx: Keyword, inputs: Keyword, keyword_only_inputs: Keyword, output: list[Tensor]) -> None:
+        spec, tensors, backend = unpack(*inputs, **keyword_only_inputs)
+        results = dict(zip(result_names(spec, tensors), output, strict=True))
+        ctx.mark_non_differentiable(*(results[n] for n in results if family.operands[n].gradient is Gradient.NONE))
+        ctx.gradients = None
+        if spec.trainable and family.backward is not None:
+            kept = family.backward(spec, tensors, results, selection.scoped(backend), None)
+            ctx.gradients = autograd.by_position(kept, tensors)
+            autograd.save(ctx, kept, tensors | results)
+
+    def backward(ctx: Keyword, grads: autograd.Gradients) -> tuple[autograd.Gradients, None]:
+        if ctx.gradients is None:
+            raise RuntimeError("this op was traced with no gradient needed; trace it again to train through it")
+        return list(ctx.gradients(ctx.saved_tensors, grads)), None
+
+    name = f"{family.name}_into.v3" if writes else f"{family.name}.v3"
+    destinations, returns = ("Tensor(a!)[] destinations, ", "()") if writes else ("", "Tensor[]")
+    schema = f"{name}(Tensor[] tensors, {destinations}str names, *, str? backend=None, {keywords}) -> {returns}"
+    # Any strides will do, so Inductor need not copy to restore those that it traced with.
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"xpunorm::{name}", fake, lib=LIBRARY)
+    if family.backward is not None and not writes:
+        torch.library.register_autograd(f"xpunorm::{name}", backward, setup_context=setup_context, lib=LIBRARY)

@@ -1,27 +1,22 @@
-"""Decides between the two routes to a kernel.
+"""Questions about a call's tensors and torch's modes, which decide the route that it takes."""
 
-An empty registered op costs about as much host time as torch's whole norm. So plain eager calls go
-straight to a cached program, and the traced ops serve whatever traces, transforms or subclasses.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .. import _compat
 from .._compat import is_intercepted
 from .._core.layout import Tensors
-from .._runtime import selection
+from .._schema.operands import DESTINATIONS
+from .family import Arguments
 
-Arguments = Mapping[str, Tensor | None]  # as a user gave them, so they may be anything
 _PLAIN = (Tensor, Parameter)
 _is_grad_enabled = torch.is_grad_enabled
 
 
 def plain(arguments: Arguments) -> Tensors | None:
-    """The tensors that are present, if the call can take the eager route. See also `has_memory`."""
+    """Returns the tensors that are present, or None if one is of a subclass or something is tracing."""
     if is_intercepted():
         return None
     tensors = {}
@@ -34,12 +29,12 @@ def plain(arguments: Arguments) -> Tensors | None:
 
 
 def has_memory(tensors: Tensors) -> bool:
-    """Meta and nested tensors are of the plain type too. No program matches one, so this is asked on a miss."""
-    return not any(tensor.is_meta or tensor.is_nested for tensor in tensors.values())
+    """Whether none is a meta, a nested or a sparse tensor. Those have the plain type too, and match no program."""
+    return not any(each.is_meta or each.is_nested or each.layout != torch.strided for each in tensors.values())
 
 
 def present(arguments: Arguments) -> Tensors:
-    return {name: tensor for name, tensor in arguments.items() if tensor is not None}
+    return {name: tensor for name, tensor in arguments.items() if isinstance(tensor, Tensor)}
 
 
 def needs_grad(tensors: Tensors) -> bool:
@@ -50,15 +45,15 @@ def needs_grad(tensors: Tensors) -> bool:
     return False
 
 
-def keeps_for_backward(training: bool) -> bool:
-    """`torch.jit.trace` runs a second time with gradients off, and insists on the same graph."""
-    return training or torch.jit.is_tracing()
+def keeps_for_backward(tensors: Tensors) -> bool:
+    """Whether a backward may follow. `torch.jit.trace` runs again with gradients off, and insists on the same graph."""
+    return needs_grad(tensors) or torch.jit.is_tracing()
 
 
-def needs_torch_ops(op: str, backend: str | None) -> bool:
-    """`torch.func`, forward-mode AD and ONNX know only torch's own ops."""
-    if not _compat.is_transformed():
-        return _compat.is_exporting_to_onnx()
-    if (named := selection.requested(backend)) not in (None, "torch"):
-        raise RuntimeError(f"{op}: torch.func and forward-mode AD need the torch backend, got {named!r}")
-    return True
+def unwrapped(tensors: Tensors, unwrap: Callable[[str, Tensor], Tensor]) -> Tensors:
+    """Unwraps each tensor. A destination that is one of the inputs, as when writing in place, stays that input."""
+    inner: Tensors = {}
+    for name, tensor in tensors.items():
+        same = [inner[other] for other in inner if name in DESTINATIONS and tensors[other] is tensor]
+        inner[name] = same[0] if same else unwrap(name, tensor)
+    return inner

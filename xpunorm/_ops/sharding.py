@@ -1,13 +1,14 @@
 """DTensor arguments: each rank runs the op on its own rows."""
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from .._core.layout import Tensors, dense_strides
-from .._schema.operands import OF_K, Table, leading_dims
+from .._schema.operands import DESTINATIONS, OF_K, Table, leading_dims
+from . import route
 
 # `torch.distributed.tensor` is slow to import, so its types cannot be named here.
 _DTensor = Any
@@ -32,11 +33,11 @@ class _Rows:
         self.placements = [each if keep else self.api.Replicate() for each, keep in pairs]
 
     def _reduced(self, op: str) -> list[_Placement]:
-        """The placements of something that each rank takes over its own rows."""
+        """Returns the placements of a sum or a maximum that each rank has taken over its own rows."""
         return [self.api.Partial(op) if keep else self.api.Replicate() for keep in self._kept]
 
     def local(self, tensor: _DTensor, dims: range, every_row: bool) -> Tensor:
-        """Of a tensor that has those of the input's dimensions. Unless it has `every_row`, it broadcasts along them.
+        """Returns this rank's part of a tensor that has those `dims` of the input. It broadcasts unless `every_row`.
 
         Wherever the ranks get the same values, its gradient comes back as partial sums, with no communication.
         """
@@ -51,7 +52,7 @@ class _Rows:
         return tensor.to_local(grad_placements=where_own(self._reduced("sum")))
 
     def distributed(self, local: Tensor, leading: Sequence[int]) -> Tensor:
-        """The shape is stated, because the shards may be uneven."""
+        """Makes a DTensor of a result. Its whole shape is stated, because the shards may be uneven."""
         shape = type(self.shape)((*leading, *local.shape[len(leading) :]))
         return self.api.DTensor.from_local(local, self.mesh, self.placements, shape=shape, stride=dense_strides(shape))
 
@@ -59,27 +60,23 @@ class _Rows:
         return self.api.DTensor.from_local(local, self.mesh, self._reduced("max"))
 
 
-def run_on_own_rows(
-    op: str, table: Table, tensors: Tensors, dims: range, written: Collection[str], run: Callable[[Tensors], Tensors]
-) -> Tensors:
-    """`run` gets each rank's tensors. `dims` count the input's rows, and the tensors in `written` are written to."""
+def run_on_own_rows(op: str, table: Table, tensors: Tensors, dims: range, run: Callable[[Tensors], Tensors]) -> Tensors:
+    """Calls `run` with this rank's part of each tensor, and distributes its results. `dims` count the input's rows."""
     for name, tensor in tensors.items():
         if not is_distributed({name: tensor}):
             raise RuntimeError(f"{op}: {name} must be a DTensor, as another argument is, got a plain tensor")
-    rows = _Rows(tensors["input"], dims)
-    for name in written:
-        if list(placements := tensors[name].placements) != rows.placements:  # type: ignore[attr-defined]
+    rows, ranks = _Rows(tensors["input"], dims), {name: tensor.ndim for name, tensor in tensors.items()}
+    written: dict[str, _DTensor] = {name: tensors[name] for name in DESTINATIONS if name in tensors}
+    for name, tensor in written.items():
+        if list(placements := tensor.placements) != rows.placements:
             raise RuntimeError(f"{op}: to be written to, {name} must be placed {rows.placements}, got {placements}")
-    ranks, rank = {name: tensor.ndim for name, tensor in tensors.items()}, tensors["input"].ndim
-    results = run(
-        {
-            name: rows.local(tensor, leading_dims(table[name], ranks, rank), table[name].has_rows)
-            for name, tensor in tensors.items()
-        }
-    )
-    leading = {name: tensors["input" + OF_K * name.endswith(OF_K)].shape[: dims.stop] for name in results}
-    # The only result that has no rows is amax.
-    return {
-        name: rows.distributed(local, leading[name]) if table[name].has_rows else rows.largest(local)
-        for name, local in results.items()
-    }
+
+    def local(name: str, tensor: Tensor) -> Tensor:
+        return rows.local(tensor, leading_dims(table[name], ranks, ranks["input"]), table[name].has_rows)
+
+    def distributed(name: str, result: Tensor) -> Tensor:
+        leading = tensors["input" + OF_K * name.endswith(OF_K)].shape[: dims.stop]
+        return rows.largest(result) if name == "amax" else rows.distributed(result, leading)
+
+    results = run(route.unwrapped(tensors, local)).items()
+    return {n: written[n] if n in written else distributed(n, t) for n, t in results if not n.startswith("stats")}

@@ -20,13 +20,13 @@ MAX_ALIKE = 64  # under one key, where each one more is one more to try
 class Prepared:
     """A program, ready to run."""
 
-    __slots__ = ("execute", "match", "native", "notes", "program")
+    __slots__ = ("backwards", "execute", "match", "native", "program")
 
     # What callers use. It is `execute` itself, unless observe.py has put an observer in its place.
     run: ClassVar[Callable[["Prepared", Tensors, Sizes], Tensors]]
 
     def __init__(self, program: Program) -> None:
-        self.notes: dict[object, Any] = {}  # for an op to keep what it would otherwise work out in each call
+        self.backwards: dict[object, Any] = {}  # what autograd has worked out for calls of it, by their kind
         extension = native.extension()
         self.program, self.native = program, None if extension is None else native_program.of(program, extension)
         if self.native is None:
@@ -50,16 +50,13 @@ _shortcut_count = 0
 _lock = threading.Lock()
 
 
-def key_of(settings: tuple[object, ...], tensors: Tensors, lead: str) -> Key:
-    """With the width of that tensor. None for tensors that have none, which validation reports."""
-    try:
-        return *settings, tensors[lead].shape[-1], *tensors
-    except (LookupError, RuntimeError):
-        return None
+def execute(found: Found, tensors: Tensors) -> Tensors:
+    """Runs a program that was found for these tensors, and returns the results that it allocated."""
+    return found[0].run(tensors, found[1])
 
 
 def find(key: Key, tensors: Tensors) -> Found | None:
-    """Neither the key nor the tensors need be valid."""
+    """Returns the cached program that serves these tensors, if any. Neither the key nor the tensors need be valid."""
     try:
         for prepared in _programs.get(key, ()):
             try:
@@ -91,7 +88,7 @@ def add(key: Key, tensors: Tensors, plan: Callable[[Trace], Program]) -> Found:
 
 
 def add_shortcut(key: bytes, shortcut: object) -> None:
-    """Each holds on to its program. They are quickly learned again, so all are dropped when there are too many."""
+    """Keeps a shortcut. Each holds on to its program and is soon learned, so all go when there are too many."""
     global _shortcut_count
     with _lock:
         _shortcut_count = _shortcut_count + 1 if shortcuts else 1

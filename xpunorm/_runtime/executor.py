@@ -41,7 +41,7 @@ class Functions(NamedTuple):
 
 
 def symbols(tree: object) -> list[Symbol]:
-    """Those that occur in it, in order."""
+    """Returns the symbols that occur in a nest of formulas, in order."""
     found: dict[Symbol, None] = {}
 
     def note(leaf: object) -> None:
@@ -52,7 +52,7 @@ def symbols(tree: object) -> list[Symbol]:
 
 
 def _varies(tree: object) -> bool:
-    """From call to call."""
+    """Whether anything in the nest can differ from call to call."""
     found: list[object] = []
     replace_all(tree, (Symbol, Term, Ref, CurrentStream), found.append)
     return bool(found)
@@ -86,12 +86,15 @@ class _Writer:
         return name
 
     def _unpacking(self, name: str, numbers: tuple[int, ...], kind: str) -> str:
-        """What binds the symbols that are read from the tensor's shape or strides. Another rank raises ValueError."""
+        """Returns the code that binds symbols to a tensor's shape or strides.
+
+        Another rank makes it raise ValueError.
+        """
         own = [repr(each) if each == Symbol(name, kind, dim) else "_" for dim, each in enumerate(numbers)]  # type: ignore[comparison-overlap]
         return f"{', '.join(own)}, = " if set(own) - {"_"} else ""
 
     def _admit(self, name: str, layout: Layout) -> Iterator[str]:
-        """The one place where a tensor is held to what its program was planned for."""
+        """Yields the lines that hold a tensor to what its program was planned for. No other place does that."""
         address, size = Symbol(name, "address"), layout.dtype.itemsize
         yield f"{name} = tensors[{name!r}]"
         yield f"{self._unpacking(name, layout.shape, 'size')}shape = {name}.shape"
@@ -144,7 +147,7 @@ class _Writer:
 
 
 def _fixed_span(layout: Layout) -> str:
-    """The elements from the first to the last, where the tensor is dense or all its numbers are constants."""
+    """Returns the elements from the first to the last, where the tensor is dense or all its numbers are constants."""
     if symbols(layout.shape):
         return f"{layout.shape[0]} * {layout.strides[0]}"
     return str(1 + sum((count - 1) * step for count, step in zip(layout.shape, layout.strides, strict=True)))
@@ -155,12 +158,12 @@ def _dictionary(tensors: dict[str, Ref]) -> str:
 
 
 def arguments_of(program: Program) -> list[Symbol]:
-    """The row counts, strides and addresses that `match` reads from the tensors, and hands to `execute`."""
+    """Returns the row counts, strides and addresses that `match` reads from the tensors, and hands to `execute`."""
     return symbols(program.problem.given)
 
 
 def functions(program: Program, allocate: Allocator | None = None) -> Functions:
-    """`allocate` takes the place of torch's allocation, so that a test can put canaries around each buffer."""
+    """Writes a program's two functions. With `allocate` in place of torch's, a test can put canaries around buffers."""
     writer = _Writer(program, allocate)
     sizes = writer.value(tuple(arguments_of(program)))
     definitions = {"match(tensors)": writer.match(sizes), "execute(tensors, sizes)": writer.execute(sizes)}

@@ -9,9 +9,12 @@ from .._core.layout import Tensors
 
 
 def require_storage(name: str, tensor: Tensor) -> None:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed, held = (tensor.storage_offset() + last + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
-    if tensor.numel() and needed > held:
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed, held = (tensor.storage_offset() + span) * tensor.itemsize, tensor.untyped_storage().nbytes()
+    if needed > held and tensor.numel():
         raise RuntimeError(
             f"xpunorm: {name} has shape {list(tensor.shape)}, which needs {needed} bytes of storage, and its storage "
             f"holds {held}. It was freed or resized, as FSDP and offloading do to a weight that is not in use"

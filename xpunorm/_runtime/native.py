@@ -1,4 +1,4 @@
-"""Loads the native executor, `sycl_src/executor`. Without it, all works as before, at more host time."""
+"""Loads the native executor, `sycl_src/executor`. Without it, programs run in Python, at more host time."""
 
 import os
 import sys
@@ -36,5 +36,5 @@ def extension() -> ModuleType | None:
 
 
 def why_not() -> str | None:
-    """Why the executor is the one in Python, if it is."""
+    """Returns why the executor is the one in Python, if it is."""
     return found if isinstance(found := _loaded(), str) else None

@@ -51,7 +51,7 @@ def _device(device: torch.device) -> _Description:
 
 
 def _symbols(name: str, layout: Layout) -> Iterator[tuple[Symbol, object]]:
-    """Each number of an operand, in the order of its registers, with what it must equal."""
+    """Yields each number of an operand, in the order of its registers, with what it must equal."""
     yield (address := Symbol(name, "address")), address
     for kind, numbers in (("size", layout.shape), ("stride", layout.strides)):
         yield from ((Symbol(name, kind, dim), number) for dim, number in enumerate(numbers))
@@ -146,7 +146,7 @@ class _Describer:
 
 
 def of(program: Program, extension: ModuleType) -> NativeProgram | None:
-    """None for a program that is past the executor's limits."""
+    """Hands a program to the native executor. Returns None for one that is past that executor's limits."""
     if program.problem.device.type not in _DEVICES:
         return None
     describer = _Describer(program)

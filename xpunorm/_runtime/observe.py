@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
     @property
     def problem(self) -> Problem:
-        """With this call's own sizes."""
+        """The program's problem, with this call's own sizes in place of its formulas."""
         return evaluate(self.program.problem, dict(zip(executor.arguments_of(self.program), self.sizes, strict=True)))
 
 

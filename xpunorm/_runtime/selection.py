@@ -16,7 +16,7 @@ from .._backends.sycl.backend import BACKEND as SYCL
 from .._backends.torch.backend import BACKEND as TORCH
 from .._backends.triton.backend import BACKEND as TRITON
 from .._backends.tuned import TunedBackend
-from .._core.errors import Unsupported
+from .._core.errors import NoFloat64, Unsupported
 from .._core.problem import Problem
 from .._core.program import Program
 
@@ -24,9 +24,9 @@ KERNEL_BACKENDS: dict[str, TunedBackend] = {"sycl": SYCL, "triton": TRITON}
 BACKENDS: dict[str, Backend] = {**KERNEL_BACKENDS, "torch": TORCH}
 _DEFAULTS = {"xpu": ("sycl", "triton", "torch"), "cuda": ("triton", "torch"), "cpu": ("sycl", "torch")}
 
-from_environment = _compat.environment_test("XPUNORM_BACKEND")
+from_environment = _compat.environment_reader("XPUNORM_BACKEND")
 _ambient = threading.local()
-# Functions in C, of which `requested(None)` is a function.
+# A shortcut's key holds what these two return, which is all that `requested(None)` depends on. Both are in C.
 FACTS = (partial(getattr, _ambient, "__dict__"), _compat.environment_bytes("XPUNORM_BACKEND"))
 _warned: set[tuple[torch.device, str]] = set()
 
@@ -37,12 +37,12 @@ def check_name(name: object, source: str) -> None:
 
 
 def scoped(backend: str | None) -> str | None:
-    """The `backend=` argument, else the innermost `use_backend`. torch.compile guards on the latter."""
+    """Returns the `backend=` argument, else the innermost `use_backend`. torch.compile guards on the latter."""
     return getattr(_ambient, "name", None) if backend is None else backend
 
 
 def requested(backend: str | None) -> str | None:
-    """The backend that was asked for by name, in any of the three ways."""
+    """Returns the backend that was asked for by name, in any of the three ways."""
     return (_ambient.__dict__.get("name") or from_environment()) if backend is None else backend
 
 
@@ -56,17 +56,18 @@ def defaults(device: torch.device) -> tuple[str, ...]:
 
 
 def program(problem: Problem, name: str | None, only: Collection[str] = BACKENDS) -> Program:
-    """From the named backend, or from the first of the device's defaults that can run the problem."""
+    """Makes the program on the named backend, or on the first of the device's defaults that can run the problem."""
     device = problem.device
     if name is not None:
         check_name(name, "backend (or XPUNORM_BACKEND)")
-    refusals: list[str] = []
+    refusals, kind = list[str](), Unsupported
     for candidate in (name,) if name else [default for default in defaults(device) if default in only]:
         try:
             if reason := BACKENDS[candidate].unavailable(device):
                 raise Unsupported(reason)
             made = BACKENDS[candidate].program(problem)
         except Unsupported as refusal:
+            kind = NoFloat64 if isinstance(refusal, NoFloat64) else kind
             refusals.append(f"the {candidate} backend cannot run this call on {device}: {refusal}")
             continue
         if refusals and device.type != "cpu" and (device, candidate) not in _warned:
@@ -75,11 +76,11 @@ def program(problem: Problem, name: str | None, only: Collection[str] = BACKENDS
         why = "asked for by name" if name else "; ".join(refusals) or f"the default on {device.type}"
         reason = "; ".join(filter(None, (why, made.explanation.reason)))
         return replace(made, explanation=made.explanation._replace(reason=reason))
-    raise Unsupported("; ".join(refusals) or f"only the torch backend runs on {device}")
+    raise kind("; ".join(refusals) or f"only the torch backend runs on {device}")
 
 
 def indexed(device: torch.device | str | int) -> torch.device:
-    """The device as a tensor on it would report it."""
+    """Returns the device as a tensor on it would report it."""
     device = torch.device(device)
     if device.type == "cpu":
         return torch.device("cpu")
@@ -90,7 +91,7 @@ def indexed(device: torch.device | str | int) -> torch.device:
 
 
 def available_backends(device: torch.device | str | int) -> list[str]:
-    """The backends that can run on `device`, the default first."""
+    """Returns the backends that can run on `device`, the default first."""
     device = indexed(device)
     order = dict.fromkeys((*defaults(device), *BACKENDS))
     return [name for name in order if BACKENDS[name].unavailable(device) is None]
@@ -98,7 +99,7 @@ def available_backends(device: torch.device | str | int) -> list[str]:
 
 @contextlib.contextmanager
 def scope(name: str | None) -> Iterator[None]:
-    """With None, as outside any `use_backend`."""
+    """Sets this thread's backend meanwhile. With None, calls run as they do outside any `use_backend`."""
     previous = getattr(_ambient, "name", None)
     _ambient.name = name
     try:

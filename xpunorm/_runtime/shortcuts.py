@@ -1,6 +1,6 @@
 """Lets a repeated call of a public function go from its arguments straight to its program.
 
-All that a public function decides follows from its arguments, its tensors' layouts, and the facts that `_caller` lists.
+All that a public function decides follows from its arguments, its tensors' layouts, and the facts that `caller` lists.
 So the first call takes the whole route, and is watched. If it did nothing but run one program on its own tensors and
 return that program's results, a shortcut is kept. The native executor takes it for any later call that is alike.
 """
@@ -9,7 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import NamedTuple, ParamSpec, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,8 +19,6 @@ from .._core.layout import Tensors
 from . import cache, native, observe, selection
 from .executor import Sizes
 
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
 _Kind = TypeVar("_Kind", bound=type)
 Function = Callable[..., object]
 Runner = Callable[..., Tensors]  # takes the `Found`, the tensors, and then any settings
@@ -48,27 +46,24 @@ class _NotAlike(Exception):
 _watch = _Watch()
 
 
-def plain_tuple(kind: _Kind) -> _Kind:
-    """Marks a named tuple that the public functions take."""
+def allow_in_keys(kind: _Kind) -> _Kind:
+    """Marks a named tuple that the public functions take, so that calls with one can have shortcuts."""
     _sequence_types.append(kind)
     return kind
 
 
-def plainly(found: cache.Found, tensors: Tensors) -> Tensors:
-    return found[0].run(tensors, found[1])
-
-
 def run(runner: Runner, found: cache.Found, tensors: Tensors, *settings: object) -> Tensors:
-    """The last step of a public call's eager route. The results may be repacked after it, but no more."""
+    """Runs a program through `runner`, and notes that for any shortcut that is being learned."""
     results = runner(found, tensors, *settings)
     if (runs := _watch.runs) is not None:
         runs.append(_Run(found[0], dict(tensors), dict(results), runner, settings))
     return results
 
 
-def forgo() -> None:
-    """No shortcut is to be kept for the call under way."""
-    _watch.runs = None
+def do_not_learn() -> None:
+    """Keeps the call that is under way from leaving a shortcut."""
+    if not _is_compiling():
+        _watch.runs = None
 
 
 def _finish(
@@ -78,6 +73,7 @@ def _finish(
 
 
 def _form(returned: object, places: dict[int, str | int]) -> object:
+    """Returns the same nest of tuples, with each tensor replaced by its result's name or its argument's number."""
     if isinstance(returned, tuple):
         return getattr(returned, "_make", tuple)(_form(each, places) for each in returned)
     if returned is not None and id(returned) not in places:
@@ -95,7 +91,7 @@ def _shortcut(
     sources = {name: numbers[id(tensor)] for name, tensor in done.tensors.items()}
     form = _form(returned, {**numbers, **{id(tensor): name for name, tensor in done.results.items()}})
     finish = functools.partial(_finish, prepared, done.runner, done.settings)
-    is_direct = done.runner is plainly and prepared.native.execute is not None
+    is_direct = done.runner is cache.execute and prepared.native.execute is not None
     operands = tuple(sources[name] for name in prepared.program.problem.given)
     return extension.shortcut(
         (function, prepared.native.capsule, operands, tuple(sources.items()), finish, is_direct, form)
@@ -110,6 +106,7 @@ def _learn(
     key: bytes,
     leaves: tuple[Tensor],
 ) -> object:
+    """Makes the call, and keeps a shortcut for it if one would do the same. `leaves` are its tensor arguments."""
     outer, runs = _watch.runs, list[_Run]()
     _watch.runs = runs
     try:
@@ -124,14 +121,15 @@ def _learn(
     return returned
 
 
-def _the_whole_route(function: Function, args: tuple[object], kwargs: dict[str, object]) -> object:
+def _without_shortcuts(function: Function, args: tuple[object], kwargs: dict[str, object]) -> object:
     return function(*args, **kwargs)
 
 
 @functools.cache
-def _caller() -> Function:
+def caller() -> Function:
+    """Returns a function that takes `(function, args, kwargs)` and makes that call, by a shortcut if it has one."""
     if (extension := native.extension()) is None:
-        return _the_whole_route
+        return _without_shortcuts
     kinds = ((Tensor, torch.nn.Parameter), tuple(_sequence_types), torch.dtype)
     facts = (*_compat.MODE_FACTS, *selection.FACTS)
     learn = functools.partial(_learn, extension)
@@ -140,14 +138,6 @@ def _caller() -> Function:
     )
 
 
-def quick(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Gives a public function its shortcuts."""
-
-    def public(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        if _is_compiling():
-            return function(*args, **kwargs)
-        return _caller()(function, args, kwargs)  # type: ignore[return-value]
-
-    # Dynamo keeps what it has compiled with a function's code, so each function needs its own.
-    public.__code__ = public.__code__.replace(co_name=function.__name__)
-    return cast(Callable[_Parameters, _Result], functools.wraps(function)(public))
+def with_shortcuts(function: Function) -> Function:
+    """Returns the same function, with shortcuts. It takes positional arguments only."""
+    return lambda *args: function(*args) if _is_compiling() else caller()(function, args, {})

@@ -14,9 +14,10 @@ from . import formats, operands
 TYPES = ("absent", *formats.FLOATS, *formats.QUANTISED_MAX, formats.POWER_OF_TWO, *formats.INDICES, formats.PACKED)
 
 MAX_GROUP = 1024  # work-items in a work-group
-MAX_SHARED_GROUP = 256  # the same, in a work-group of the backward that holds several teams
+MAX_SHARED_GROUP = 256  # work-items in a work-group of the backward that holds several teams
+FEWEST_REREAD = 4  # vectors in a backward that can read its row twice; smaller images leave that code out
 CHUNK = 8  # elements along K that a lane of a GEMM reads at once
-ENGINE_DEPTH = 32  # elements along K in a step on the matrix engine
+ENGINE_DEPTH = 32  # elements along K in one iteration of the loop on the matrix engine
 SUM_PADDING = 4  # floats after each row of a GEMM's sums in local memory, so that rows start in different banks
 _LIMITS = {"kMaxGroup": MAX_GROUP, "kMaxSharedGroup": MAX_SHARED_GROUP, "kChunk": CHUNK, "kEngineDepth": ENGINE_DEPTH}
 _LIMITS |= {"kSumPadding": SUM_PADDING, "kMaxWeights": operands.MAX_WEIGHTS}
@@ -35,7 +36,7 @@ class Reread(IntEnum):
 
     nothing = 0
     source = 1
-    both = 2  # and grad_out
+    both = 2  # the source and grad_out
 
 
 class Activation(IntEnum):
@@ -51,7 +52,7 @@ class Summing(IntEnum):
     none = 0  # each element has its own
     along_row = 1  # it stores a sum for each tile of each row
     all_rows = 2  # each work-group stores its sums in `partials`
-    segment = 3  # likewise, in `segment_partials`
+    segment = 3  # each work-group stores its sums in `segment_partials`
     whole_segment = 4  # a segment has one work-group, whose sums are the gradient
 
 
@@ -82,7 +83,7 @@ Strides = _struct("Strides", (c_int64, ["outer", "middle", "inner", "group"]))
 # `rows` rows of `groups` groups of `width` elements; `middle` and `inner` are sizes.
 Space = _struct("Space", (c_int64, ["rows"]), (c_int32, ["width", "groups"]), (c_uint32, ["middle", "inner"]))
 
-# Step s of segment g is row  s / run * segments * run + (g / after * run + s % run) * after + g % after.
+# Row s of segment g is row  s / run * segments * run + (g / after * run + s % run) * after + g % after.
 # `pieces` work-groups share a segment.
 Walk = _struct("Walk", (c_uint32, ["segments", "steps", "run", "after", "pieces", "unused"]))
 
@@ -129,7 +130,7 @@ RotationArgs = _struct(
 
 
 def _sides(name: str, args: type[Structure]) -> type[Structure]:
-    """Work-groups are dealt out in turns: `q_share` to q, and then `k_share` to k."""
+    """Returns the struct for q and k together. Work-groups take turns: `q_share` go to q, then `k_share` to k."""
     rotations = (RotationArgs, ["q_rotation", "k_rotation"])
     return _struct(name, (args, ["q", "k"]), rotations, (c_uint32, ["q_share", "k_share"]))
 
@@ -151,10 +152,10 @@ ProductArgs = _struct(
 
 GemmArgs = _struct(
     "GemmArgs",
-    (c_void_p, ["input", "norm_weight", "residual", "residual_out", "stats"]),
+    (c_void_p, operands.GEMM_STEP_OPERANDS),
     (ProductArgs * operands.MAX_WEIGHTS, ["products"]),
-    (c_int64, ["input_pitch", "residual_pitch"]),
-    (c_int64, ["input_batch", "weight_batch", "residual_batch", "norm_weight_batch", "bias_batch"]),
+    (c_int64, ["input_pitch", "input_residual_pitch", "output_residual_pitch"]),
+    (c_int64, ["input_batch", "weight_batch", "output_residual_batch", "output_norm_weight_batch", "bias_batch"]),
     (c_int32, ["m", "k", "tiles"]),
     (c_float, ["eps", "weight_offset", "alpha", "beta"]),
 )
@@ -183,12 +184,12 @@ def _members(struct: type[Structure]) -> list[tuple[str, type]]:
 
 
 def _parts(array: type) -> tuple[type[Structure], int]:
-    """Its elements' type, and their number."""
+    """Returns an array type's element type and length."""
     return vars(array)["_type_"], vars(array)["_length_"]
 
 
 def fields(struct: type[Structure], prefix: str = "", start: int = 0) -> Iterator[Field]:
-    """Every pointer and number in the struct, in order."""
+    """Yields every pointer and number in the struct, in order."""
     for name, kind in _members(struct):
         offset = start + getattr(struct, name).offset
         if issubclass(kind, Array):
@@ -202,7 +203,7 @@ def fields(struct: type[Structure], prefix: str = "", start: int = 0) -> Iterato
 
 
 def pointers(struct: type[Structure]) -> tuple[str, ...]:
-    """Those of nested structs too, named as in `fields`."""
+    """Returns the names of the struct's pointers, and of its nested structs', as `fields` gives them."""
     return tuple(field.name for field in fields(struct) if field.is_pointer)
 
 
@@ -228,7 +229,7 @@ OPTIONS = (
     "whole_matrices",  # each of those can be read with one access
     "per_pair",  # the tables have one value for both members of a pair
     "dense_tables",  # they can be read a vector at a time
-    "bare",  # the rotation has no norm before it
+    "no_norm",  # the rotation has no norm before it
     "with_k",  # the launch has two sides
     "from_output",  # backward: `source` is the forward's output
     "strided",  # rows do not follow each other at one stride
@@ -238,16 +239,16 @@ OPTIONS = (
     "lanes",  # work-items that share a row
     "slots",  # rows that share a work-group
     "phase",  # backward: see `Phase`
-    "prefetch",  # how many steps ahead to prefetch
-    "norm_first",  # GEMM: the norm comes before the product
-    "norm_last",  # GEMM: the norm comes after the product
+    "prefetch",  # how many rows, or iterations of the K loop, ahead to prefetch
+    "input_norm",  # GEMM: there is a norm before the product
+    "output_norm",  # GEMM: there is a norm after the product, in this kernel
     "gated",  # GEMM: the result is activation(first product) * second product
     "batched",  # GEMM: each batch has a weight of its own
-    "weights",  # GEMM: how many there are
+    "weights",  # GEMM: how many weights there are
     "group",  # GEMM: elements of a quantised weight that share a scale; 0 for a whole row
     *("rows", "columns", "across", "down", "splits"),  # GEMM: see gemm/block.hpp
-    "exact",  # GEMM: the steps cover K exactly, so nothing is masked
-    "accesses",  # GEMM: to each of its weight's rows, that a lane has in flight
+    "exact",  # GEMM: the loop covers K exactly, so nothing is masked
+    "accesses",  # GEMM: how many reads of each of its weight rows a lane has in flight
     "vectors",  # GEMM: the epilogue can take a chunk at a time
 )
 # Beside each pointer's type: what "llama" rounds the normalised value and its product to.

@@ -4,7 +4,7 @@ Validation, layouts, the kernels' argument structs, fakes, what autograd saves a
 are all derived from it. Tensors travel in dicts, under these names.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple, TypeVar
 
@@ -70,6 +70,7 @@ class Operand(NamedTuple):
     # For a result that the caller may supply: the operands that it may be the very same memory as.
     may_replace: tuple[str, ...] = ()
     sided: bool = False  # k has one of its own
+    in_sum: bool = False  # it goes into the sum that is normalised
 
     @property
     def has_rows(self) -> bool:
@@ -97,7 +98,7 @@ def gradient_name(name: str) -> str:
 
 
 def names(table: Table, *extents: Extent) -> tuple[str, ...]:
-    """As a kernel has them, which sees one side at a time."""
+    """Returns the operands of those extents. k's are left out, since a kernel sees one side at a time."""
     return tuple(name for name, each in table.items() if each.extent in extents and not name.endswith(OF_K))
 
 
@@ -107,14 +108,22 @@ def _gradients(table: Table) -> Table:
 
 
 NORM_INPUTS = _table(
-    Operand("input", Extent.ELEMENT, gradient=Gradient.ALWAYS, saved=Saved.WITH_SCALE, required=True, sided=True),
-    Operand("residual", Extent.ELEMENT, gradient=Gradient.AS_INPUT),
+    Operand(
+        "input",
+        Extent.ELEMENT,
+        gradient=Gradient.ALWAYS,
+        saved=Saved.WITH_SCALE,
+        required=True,
+        sided=True,
+        in_sum=True,
+    ),
+    Operand("residual", Extent.ELEMENT, gradient=Gradient.AS_INPUT, in_sum=True),
     Operand("gate", Extent.ELEMENT, gradient=Gradient.ALWAYS, saved=Saved.ALWAYS),
     Operand("weight", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS, sided=True),
     Operand("bias", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.WITH_OUTPUT),
-    Operand("input_bias", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.WITH_SCALE),
+    Operand("input_bias", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.WITH_SCALE, in_sum=True),
     Operand("scale", Extent.SCALAR, Dtype.FLOAT32),
-    Operand("input_scale", Extent.BROADCAST, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS),
+    Operand("input_scale", Extent.BROADCAST, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS, in_sum=True),
     Operand("modulation_scale", Extent.BROADCAST, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS),
     Operand("modulation_shift", Extent.BROADCAST, gradient=Gradient.ON_DEMAND, saved=Saved.FOR_SHAPE),
     Operand("cos", Extent.TABLE, gradient=Gradient.IN_TORCH, saved=Saved.ALWAYS),  # without sin: (..., pairs, 2, 2)
@@ -138,6 +147,8 @@ NORM_RESULTS = _table(
     Operand("amax", Extent.SCALAR, Dtype.FLOAT32),
 )
 DESTINATIONS = tuple(name for name, operand in NORM_RESULTS.items() if operand.may_replace)
+SUM_TERMS = tuple(name for name, operand in NORM_INPUTS.items() if operand.in_sum)
+UP_TO_THE_BIAS = (*SUM_TERMS, "weight", "bias")  # with only these, the result is a plain norm of the sum
 BROADCAST = names(NORM_INPUTS, Extent.BROADCAST)
 ROTATION = names(NORM_INPUTS, Extent.TABLE, Extent.TOKEN)  # the two sides share these
 
@@ -166,7 +177,7 @@ STRIDED = {
 
 
 def sides(named: Mapping[str, _Value]) -> list[dict[str, _Value]]:
-    """q's, and k's if there are any, both under the usual names."""
+    """Splits named values into q's, and k's if there are any. Both then have the usual names."""
     q = {name: value for name, value in named.items() if not name.endswith(OF_K)}
     k = {name[: -len(OF_K)]: value for name, value in named.items() if name.endswith(OF_K)}
     return [q, {**k, **{name: q[name] for name in ROTATION if name in q}}] if k else [q]
@@ -182,7 +193,7 @@ def joined(each_side: Sequence[Mapping[str, _Value]]) -> dict[str, _Value]:
 
 
 def leading_dims(operand: Operand, ranks: Mapping[str, int], rank: int) -> range:
-    """The dimensions of an input of that rank which an operand has, in order, before any of its own."""
+    """Returns the dimensions of an input of that rank which an operand has, in order, before any of its own."""
     if operand.has_rows:
         return range(rank - 2 if operand.extent is Extent.TOKEN else rank)
     if operand.extent is Extent.BROADCAST:
@@ -202,15 +213,21 @@ class Product(NamedTuple):
     zero_point: str
 
 
-def product(index: int) -> Product:
-    return Product(f"weight{index}", f"bias{index}", f"out{index}", f"scale{index}", f"zero_point{index}")
+def product(index: int, out: str = "") -> Product:
+    """Returns the names of the weight at that place. `out` gives its product another name than the usual one."""
+    return Product(f"weight{index}", f"bias{index}", out or f"out{index}", f"scale{index}", f"zero_point{index}")
+
+
+def products_in(named: Collection[str]) -> list[Product]:
+    """Returns the names for each weight that is there. A call may have more of them than one launch takes."""
+    return [product(index) for index in range(len(named)) if f"weight{index}" in named]
 
 
 PRODUCTS = tuple(product(index) for index in range(MAX_WEIGHTS))
-GEMM_INPUTS = _table(
+GEMM_OPERANDS = _table(
     Operand("input", Extent.ELEMENT, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS, required=True),
-    Operand("norm_weight", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS),
-    Operand("residual", Extent.ELEMENT, gradient=Gradient.ON_DEMAND),
+    Operand("input_residual", Extent.ELEMENT, gradient=Gradient.ON_DEMAND),
+    Operand("input_norm_weight", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS),
     *(
         Operand(each.weight, Extent.MATRIX, Dtype.WEIGHT, Gradient.ON_DEMAND, Saved.ALWAYS, required=index == 0)
         for index, each in enumerate(PRODUCTS)
@@ -218,10 +235,13 @@ GEMM_INPUTS = _table(
     *(Operand(each.bias, Extent.COLUMN, gradient=Gradient.ON_DEMAND) for each in PRODUCTS),
     *(Operand(each.scale, Extent.WEIGHT_GROUP, saved=Saved.ALWAYS) for each in PRODUCTS),
     *(Operand(each.zero_point, Extent.WEIGHT_GROUP, Dtype.NUMBER, saved=Saved.ALWAYS) for each in PRODUCTS),
-)
-GEMM_RESULTS = _table(
-    Operand("residual_out", Extent.ELEMENT, Dtype.SUM, Gradient.ALWAYS, Saved.ALWAYS),
-    Operand("stats", Extent.GROUP, Dtype.STATISTICS, saved=Saved.ALWAYS),
+    Operand("output_residual", Extent.ELEMENT, gradient=Gradient.ON_DEMAND),
+    Operand("output_norm_weight", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS),
+    # The results.
     *(Operand(each.out, Extent.ELEMENT, Dtype.OUT, Gradient.ALWAYS) for each in PRODUCTS),
+    Operand("input_sum", Extent.ELEMENT, Dtype.SUM, Gradient.ALWAYS, Saved.ALWAYS),
+    Operand("output_sum", Extent.ELEMENT, Dtype.SUM, Gradient.ALWAYS, Saved.ALWAYS),
+    Operand("stats", Extent.GROUP, Dtype.STATISTICS, saved=Saved.ALWAYS),  # of the norm after the product
 )
-GEMM_OPERANDS = GEMM_INPUTS | GEMM_RESULTS
+# The tensors of the steps around the product, which the kernels know by these same names.
+GEMM_STEP_OPERANDS = tuple(name for name in GEMM_OPERANDS if not name[-1].isdigit())

@@ -37,6 +37,6 @@ ROTARY_LABELS = {"input": "q", "input_k": "k", "weight": "q_weight", "weight_k":
 LABELS = {"qk_norm_rope": ROTARY_LABELS, "glu": {"input": "up"}}
 STEPS = ("input_scale", "modulation", "blocks", "no_norm")  # in a tuning file, those that set a call apart
 
-NORM_FIRST, NORM_LAST, ADD_NORM_FIRST = GEMM_OPS = ("rms_norm_linear", "linear_rms_norm", "add_rms_norm_linear")
+NORM_LINEAR, LINEAR_NORM, ADD_NORM_LINEAR = GEMM_OPS = ("rms_norm_linear", "linear_rms_norm", "add_rms_norm_linear")
 GEMM_STEPS = ("glu", *QUANTISED_WEIGHTS.values())
 GLU_ACTIVATIONS = ("silu", "sigmoid", "gelu", "gelu_tanh")

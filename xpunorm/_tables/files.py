@@ -6,13 +6,13 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-VERSION = 1  # of each of the formats
+VERSION = 1  # the format version of tuning, candidates and results files
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 32
 
 
 class FileError(ValueError):
-    """Its message names the file, and the place in it."""
+    """A user's file cannot be used. The message names the file, and the place in it."""
 
 
 def _is_too_deep(value: object) -> bool:
@@ -50,7 +50,7 @@ def as_json(value: object) -> str:
 
 
 def write_json(path: Path, document: Mapping[str, object]) -> None:
-    """Atomically, and with each item of a list on a line of its own, to suit editors and diffs."""
+    """Writes a file atomically, with each item of a list on a line of its own, to suit editors and diffs."""
 
     def render(value: object) -> str:
         if isinstance(value, list) and value:

@@ -16,7 +16,7 @@ from .._schema.operands import STAGES
 from .._schema.ops import GEMM_OPS, GEMM_STEPS, NORM_OPS, STEPS
 from .files import VERSION, FileError, as_json, read_json
 
-_SHOWN = 80  # characters of a wrong value
+_SHOWN = 80  # how many characters of a wrong value a message shows
 _Format = TypeVar("_Format")
 
 _closed = with_config(ConfigDict(strict=True, extra="forbid"))
@@ -155,7 +155,7 @@ def _adapter(kind: type[_Format]) -> TypeAdapter[_Format]:
 
 
 def checked(kind: type[_Format], raw: object, origin: str) -> _Format:
-    """`raw` in its clean form. `origin` names it in a message."""
+    """Returns `raw` in its clean form, or raises FileError. `origin` names it in the message."""
     try:
         return _adapter(kind).validate_python(raw)  # type: ignore[arg-type]
     except ValidationError as errors:

@@ -1,7 +1,7 @@
 """Reads, looks up and writes tuning files. docs/tuning.md describes the format."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -24,7 +24,7 @@ class Key(NamedTuple):
     dtype: str
     width: int  # in_features, for a GEMM
     out_features: int = 0
-    rows: int = 0  # in an entry's key, the least
+    rows: int = 0  # in an entry's key, the fewest rows that it covers
     steps: frozenset[str] = frozenset()
 
     def without_rows(self) -> "Key":
@@ -39,6 +39,22 @@ class Entry:
     fuse: bool | None
     origin: str  # names the entry in messages
     shipped: bool = False
+
+    @property
+    def settings(self) -> dict[str, int]:
+        """The entry's `config`, in the terms of this release."""
+        return current(self.key.backend, self.key.op, self.config or {})
+
+
+# Each takes a backend, an op and settings that an earlier release may have written. `_released.py` supplies them.
+MIGRATIONS: list[Callable[[str, str, dict[str, int]], dict[str, int]]] = []
+
+
+def current(backend: str, op: str, settings: dict[str, int]) -> dict[str, int]:
+    """Returns settings from a user's file in the terms of this release."""
+    for migrate in MIGRATIONS:
+        settings = migrate(backend, op, settings)
+    return settings
 
 
 _Index = dict[Key, list[Entry]]
@@ -84,7 +100,10 @@ def read(path: Path) -> list[Entry]:
 
 
 def shipped_entries() -> list[Entry]:
-    """Taken on trust, which spares a first call the checking. A test reads them as it would a user's file."""
+    """Reads the shipped tables unchecked, which saves a first call time.
+
+    A test checks them as it would a user's file.
+    """
     tables = {path: cast("dict[str, list[NormEntry | GemmEntry]]", read_json(path)) for path in _SHIPPED.glob("*.json")}
     return [
         _entry(clean, f"the shipped table {path.name}, entry {at}", shipped=True)
@@ -111,7 +130,7 @@ def _file_index(path: Path, _changed: tuple[int, int]) -> _Index:
 
 
 def users_index(path: Path | None = None) -> _Index:
-    """Of that file, or of the one in use. Only the file in the usual place may be missing."""
+    """Returns the entries of that file, or of the one in use. Only the file in the usual place may be missing."""
     chosen = path or user_path()
     try:
         status = chosen.stat()
@@ -125,7 +144,10 @@ def users_index(path: Path | None = None) -> _Index:
 
 
 def lookup(key: Key, path: Path | None = None) -> Entry | None:
-    """The user's file wins over the shipped tables, and a later entry over an earlier one."""
+    """Finds the entry for a key.
+
+    The user's file wins over the shipped tables, and a later entry over an earlier one.
+    """
     for index in (users_index(path), _shipped_index()):
         for entry in reversed(index.get(key.without_rows(), [])):
             if entry.key.rows <= key.rows <= entry.most_rows:

@@ -20,8 +20,8 @@ from .._schema.operands import gradient_name
 from .._tables import tuning
 from .._tables.files import FileError
 
-# Of the workload's results.
-_ORDER = ("out", "out0", "out1", "out2", "out_k", "row_scale", "amax", "residual_out")
+# The order in which a workload returns its results.
+_ORDER = ("out", "out0", "out1", "out2", "out_k", "row_scale", "amax", "residual_out", "input_sum", "output_sum")
 # Rounds of a call this long take minutes over all configurations, and two calls of each already rank them.
 _LONG_SECONDS, _FINALISTS = 0.002, 3
 
@@ -66,14 +66,15 @@ def read_candidates(path: Path) -> tuple[Candidate, ...]:
     found = []
     for at, raw in enumerate(formats.read(formats.CandidatesFile, path)["candidates"], 1):
         clean = formats.checked(formats.Candidate, raw, origin := f"{path}, candidate {at}")
-        found.append(Candidate(clean["backend"], clean["op"], clean.get("stage", "forward"), clean["config"], origin))
+        config = tuning.current(clean["backend"], clean["op"], clean["config"])
+        found.append(Candidate(clean["backend"], clean["op"], clean.get("stage", "forward"), config, origin))
     return tuple(found)
 
 
 def _in_order(results: Tensors, call: observe.Call, data: Tensors) -> tuple[torch.Tensor, ...]:
     if "grad_out" not in call.tensors:
         return tuple(results[name] for name in _ORDER if name in results)
-    # A gradient that no kernel writes is another one.
+    # A gradient that no kernel writes is equal to another one.
     passed_on = {"grad_residual": results["grad_input"]} if "grad_residual_out" in call.tensors else {}
     trained = [gradient_name(name) for name, tensor in data.items() if tensor.requires_grad]
     return tuple((passed_on | results).get(name, call.tensors["grad_out"]) for name in trained)
@@ -83,15 +84,15 @@ def _name(config: Mapping[str, int]) -> str:
     return " ".join(f"{setting}={value}" for setting, value in config.items())
 
 
-class _Field(NamedTuple):
+class _Contest(NamedTuple):
     key: tuning.Key
     variants: dict[str, list[timing.Function]]  # to time, all checked; the first is the default
-    settings: dict[str, dict[str, int]]  # of each
+    settings: dict[str, dict[str, int]]  # the settings of each variant
     standing: str  # what the call gets today
     fused: bool
 
 
-def _field(job: Job) -> _Field:
+def _contest(job: Job) -> _Contest:
     work, backend = job.work, selection.KERNEL_BACKENDS[job.backend]
     copies = workload.make_data(work, job.device)
     incoming = workload.incoming_gradients(work, copies[0]) if work.stage == "backward" else []
@@ -108,8 +109,12 @@ def _field(job: Job) -> _Field:
     assert not isinstance(task, WeightTask)
     key, built_in = backend.key(task, job.device), backend.candidates(task, job.device)
     entry = tuning.lookup(key, job.output)
-    built_in.append(standing := built_in[0] | dict(backend.migrated(task, job.device, (entry and entry.config) or {})))
-    fused = bool(entry.fuse) if entry else isinstance(task, GemmTask) and backend.fuses_by_rule(task, job.device)
+    try:
+        standing = backend.completed(task, job.device, entry.settings if entry else {})
+    except BadConfig:  # the entry has a setting that does not exist, and is to be replaced
+        standing = built_in[0] | (entry.settings if entry else {})
+    built_in.append(standing)
+    fused = isinstance(task, GemmTask) and backend.fuses(task, job.device, job.output)
     own = [
         (c.config, c.origin) for c in job.candidates if (c.backend, c.op, c.stage) == (job.backend, work.op, work.stage)
     ]
@@ -126,7 +131,7 @@ def _field(job: Job) -> _Field:
         error = workload.relative_error(_in_order(execute(calls[0].tensors, ()), calls[0], copies[0]), wanted)
         if not error <= allowed:
             raise RuntimeError(f"{config} is wrong on {work}: its relative error is {error:.2g}")
-        config = built_in[0] | dict(backend.migrated(task, job.device, config))
+        config = backend.completed(task, job.device, config)
         settings[_name(config)] = config
         variants[_name(config)] = [partial(execute, call.tensors, ()) for call in calls]
     if not settings:
@@ -134,17 +139,19 @@ def _field(job: Job) -> _Field:
     if work.is_gemm:
         split = workload.ours(work, backend=job.backend, fuse=False)
         variants["split"] = [workload.timed_part(work, split, data, incoming) for data in copies]
-    return _Field(key, variants, settings, _name(standing), fused)
+    return _Contest(key, variants, settings, _name(standing), fused)
 
 
 def warm(job: Job) -> None:
-    _field(job)
+    _contest(job)
 
 
-def _outclassed(field: _Field, device: torch.device) -> dict[str, float]:
-    """The microseconds of each configuration that is not worth timing in rounds."""
-    seconds = {name: min(timing.timed(field.variants[name][0], device)[1] for _ in range(2)) for name in field.settings}
-    kept = {*sorted(seconds, key=seconds.__getitem__)[:_FINALISTS], field.standing, next(iter(seconds))}
+def _outclassed(contest: _Contest, device: torch.device) -> dict[str, float]:
+    """Returns the microseconds of each configuration that is not worth timing in rounds."""
+    seconds = {
+        name: min(timing.timed(contest.variants[name][0], device)[1] for _ in range(2)) for name in contest.settings
+    }
+    kept = {*sorted(seconds, key=seconds.__getitem__)[:_FINALISTS], contest.standing, next(iter(seconds))}
     return {name: round(time * 1e6, 2) for name, time in seconds.items() if time > _LONG_SECONDS and name not in kept}
 
 
@@ -158,8 +165,8 @@ def tune(job: Job) -> Outcome:
         return best if timing.beats(again[best], again[standing]) else standing
 
     with timing.side_stream(job.device):
-        key, variants, settings, standing, fused = field = _field(job)
-        outclassed = _outclassed(field, job.device)
+        key, variants, settings, standing, fused = contest = _contest(job)
+        outclassed = _outclassed(contest, job.device)
         rounds = timing.device_rounds({name: variants[name] for name in variants if name not in outclassed}, job.device)
         times = timing.medians(rounds) | outclassed
         contenders = [name for name in settings if name in rounds]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._core.dtypes import dtype_name
 from .._schema.operands import NORM_INPUTS, Extent
-from .._schema.ops import ADD_NORM_FIRST, GEMM_OPS, LABELS, NORM_LAST, NORM_OPS, NormOp
+from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LABELS, LINEAR_NORM, NORM_OPS, NormOp
 from ..functional import QuantizedWeight
 from ._quantised import Quantisation, quantised_parts
 
@@ -55,7 +55,7 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Case:
-    """Take these from `cases()`; only `name` and `op` are public."""
+    """One call to check. Take these from `cases()`; only `name` and `op` are public."""
 
     op: str
     shape: tuple[int, ...]
@@ -74,7 +74,7 @@ class Case:
     masks: dict[str, str] = field(default_factory=dict)
     k_heads: int = 0  # 0: as many as q has
     tables: str = "elements"  # or pairs, spaced_pairs; without sin they are matrices
-    weights: Quantisation | None = None  # a GEMM's
+    weights: Quantisation | None = None  # how a GEMM's weights are quantised
 
     @property
     def name(self) -> str:
@@ -105,7 +105,7 @@ class Case:
 
 
 def _strides(shape: tuple[int, ...], layout: str) -> tuple[list[int], int]:
-    """The strides, and the storage offset."""
+    """Returns the strides, and the storage offset."""
     order = list(range(len(shape)))  # slowest first
     if layout == "heads" and len(shape) >= 3:  # as (batch, heads, tokens, width) views are
         order[-3], order[-2] = order[-2], order[-3]
@@ -191,7 +191,7 @@ def _shapes(case: Case) -> dict[str, tuple[int, ...]]:
         shapes = {name: row if each.extent is Extent.COLUMN else case.shape for name, each in NORM_INPUTS.items()}
         return shapes | {name: _masked(case.shape, mask) for name, mask in case.masks.items()}
     n, k = case.outputs[0], case.shape[-1]
-    width = n if case.op == NORM_LAST else k
+    width = n if case.op == LINEAR_NORM else k
     shapes = {"norm_weight": (width,), "residual": (*case.shape[:-1], width)}
     for index, n in enumerate(case.outputs):
         shapes |= {f"weight{index}": (n, k), f"bias{index}": (n,)}
@@ -199,7 +199,7 @@ def _shapes(case: Case) -> dict[str, tuple[int, ...]]:
 
 
 def make_tensors(case: Case, device: torch.device, allocate: Allocate) -> dict[str, Tensor]:
-    """Of ordinary size, with weights that are not all ones, so that a wrong kernel cannot pass."""
+    """Makes a case's tensors, of ordinary size and with weights that are not all ones, so that a wrong kernel fails."""
     generator = torch.Generator().manual_seed(zlib.crc32(case.name.encode()))
 
     def normal(*shape: int) -> Tensor:
@@ -243,7 +243,7 @@ def make_tensors(case: Case, device: torch.device, allocate: Allocate) -> dict[s
 
 
 def arguments(case: Case, tensors: dict[str, Tensor]) -> dict[str, object]:
-    """For `getattr(xpunorm, case.op)`."""
+    """Returns the keyword arguments with which to call `getattr(xpunorm, case.op)`."""
     made: dict[str, object] = {slot: t for slot, t in tensors.items() if not slot[-1].isdigit()}
     made |= {option: value for option, value in case.options.items() if option != "out"}
     if case.op in NORM_OPS and NORM_OPS[case.op].takes_shape:
@@ -251,7 +251,7 @@ def arguments(case: Case, tensors: dict[str, Tensor]) -> dict[str, object]:
     if case.kind.rotary:
         made = {"k": None, "sin": None} | made
     made[LABELS.get(case.op, {}).get("input", "input")] = made.pop("input")
-    if case.kind.adds or case.op == ADD_NORM_FIRST:
+    if case.kind.adds or case.op == ADD_NORM_LINEAR:
         made.setdefault("residual", None)
     if case.op in GEMM_OPS:
         made.setdefault("norm_weight", None)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .._core.dtypes import statistics_dtype
-from .._core.errors import Unsupported
+from .._core.errors import NoFloat64
 from .._runtime import observe, selection
-from .._schema.ops import ADD_NORM_FIRST, GEMM_OPS, NORM_FIRST
+from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, NORM_LINEAR
 from . import _memory, _routes, _tolerance
 from ._case import Allocate, Case, SkipCase, arguments, lay_out, make_tensors
 from ._reference import Evaluation
@@ -19,7 +19,7 @@ EXTREME_VALUES = ("huge", "some_huge", "large_mean")
 
 
 def pairs() -> list[tuple[str, str]]:
-    """Every (backend, device) that can run here. "cuda" is also ROCm."""
+    """Returns every (backend, device) that can run here. "cuda" is also ROCm."""
     devices = [kind for kind in ("xpu", "cuda") if getattr(torch, kind).is_available()] + ["cpu"]
     return [(backend, device) for device in devices for backend in selection.available_backends(device)]
 
@@ -36,9 +36,9 @@ def name_results(case: Case, returned: _routes.Returned) -> dict[str, Tensor]:
     names = ["out", "scale", "amax", "residual_out"] if case.quantised else ["out", "residual_out"]
     if case.kind.rotary:
         names = ["out", "out_k"]
-    if case.op == NORM_FIRST:
+    if case.op == NORM_LINEAR:
         names = [f"out{index}" for index in range(len(values))]
-    if case.op == ADD_NORM_FIRST:
+    if case.op == ADD_NORM_LINEAR:
         values = (*(values[:1] if isinstance(values[0], Tensor) else values[0]), values[-1])
         names = [*(f"out{index}" for index in range(len(values) - 1)), "residual_out"]
     return {name: value for name, value in zip(names, values, strict=False) if value is not None}
@@ -67,6 +67,7 @@ class Way:
     name: str
     memory: _memory.Canaries | None = None  # None: torch's own allocation, as users get it
     registered: bool = False
+    watched: bool = True  # a watcher sees which programs run, but keeps a shortcut from running wholly in C
 
 
 def _has_unlike_sides(case: Case) -> bool:
@@ -79,6 +80,17 @@ def _passes_gradients_on(case: Case) -> bool:
     if "input_scale" in case.operands or "input_scale" in case.options:
         return False
     return case.grads == "residual_out" or (case.op == "scaled_add" and "input_bias" not in case.operands)
+
+
+def _assert_ran_as_asked(case: Case, backend: str, calls: list[observe.Call], forwards: int) -> None:
+    """Checks the programs that ran, of which the first `forwards` were the forward's."""
+    seen = [each.explanation for each in calls]
+    assert forwards and {each.backend for each in seen} == {backend}, f"{backend} was asked for, and {seen} ran"
+    assert forwards == 1 or not case.kind.rotary or _has_unlike_sides(case), f"q and k took {forwards} launches"
+    if case.differentiable and not _passes_gradients_on(case):
+        assert len(calls) > forwards, "the backward ran on no backend"
+    if case.options.get("fuse") and 0 not in (*case.shape, *case.outputs):
+        assert calls[0].program.fused, f"fuse=True ran {seen[0].kernel}"
 
 
 def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype, way: Way) -> Run:
@@ -98,7 +110,8 @@ def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype,
     if "scale" in tensors:
         targets["scale"] = tensors["scale"]
 
-    with observe.recording() as calls, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        calls = stack.enter_context(observe.recording()) if way.watched else []
         if way.memory:
             stack.enter_context(_memory.allocating_from(way.memory))
         ops = stack.enter_context(_routes.tracing()) if way.registered else []
@@ -113,14 +126,10 @@ def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype,
                 [outputs[n] for n in incoming], list(leaves.values()), list(incoming.values()), allow_unused=True
             )
             grads = {slot: grad for slot, grad in zip(leaves, found, strict=True) if grad is not None}
-            assert len(calls) > forwards or _passes_gradients_on(case), "the backward ran on no backend"
 
-    seen = [each.explanation for each in calls]
-    assert forwards == 1 or not case.kind.rotary or _has_unlike_sides(case), f"q and k took {forwards} launches"
-    assert not way.registered or len(ops) == len(calls), f"{len(calls)} programs ran, from the registered ops {ops}"
-    assert forwards and {each.backend for each in seen} == {backend}, f"{backend} was asked for, and {seen} ran"
-    if case.options.get("fuse") and 0 not in (*case.shape, *case.outputs):
-        assert "vendor" not in seen[0].kernel, f"fuse=True ran {seen[0].kernel}"
+    if way.watched:
+        _assert_ran_as_asked(case, backend, calls, forwards)
+        assert not way.registered or len(ops) == len(calls), f"{len(calls)} programs ran, from the registered ops {ops}"
     for slot, tensor in (tensors | {f"the gradient of {name}": grad for name, grad in incoming.items()}).items():
         if slot == "scale" or not any(tensor is target for target in targets.values()):
             assert same_bits(tensor, before[slot]), f"{slot} was changed"
@@ -132,7 +141,9 @@ def _run(case: Case, backend: str, device: torch.device, out_dtype: torch.dtype,
             assert out.is_contiguous() and out.untyped_storage().data_ptr() not in storages, (
                 f"{name} aliases an input or is strided"
             )
-    return Run({name: out.detach() for name, out in outputs.items()}, incoming, grads)  # and the inputs can go
+    return Run(
+        {name: out.detach() for name, out in outputs.items()}, incoming, grads
+    )  # detached, so that the inputs can be freed
 
 
 def compare(case: Case, exact: Evaluation, usual: Evaluation, run: Run, real: torch.dtype) -> None:
@@ -169,7 +180,7 @@ def compare(case: Case, exact: Evaluation, usual: Evaluation, run: Run, real: to
 
 
 def references(case: Case, tensors: dict[str, Tensor]) -> tuple[Evaluation, Evaluation, torch.dtype]:
-    """The exact evaluation, the usual one, and the statistics dtype."""
+    """Returns the exact evaluation, the usual one, and the statistics dtype."""
     exact = Evaluation(case, tensors, torch.float64, exact=True)
     real = statistics_dtype([exact.given["input"], exact.dtypes.get("residual_out")])
     if case.values in EXTREME_VALUES:
@@ -178,7 +189,10 @@ def references(case: Case, tensors: dict[str, Tensor]) -> tuple[Evaluation, Eval
 
 
 def applies(case: Case, backend: str) -> bool:
-    """The `torch` backend has no fused GEMM, and the range of torch's own ops."""
+    """Whether the backend promises to pass the case.
+
+    `torch` has no fused GEMM, and only the range of torch's own ops.
+    """
     return backend != "torch" or not (case.options.get("fuse") or case.values in EXTREME_VALUES)
 
 
@@ -202,10 +216,10 @@ def check_ways(case: Case, backend: str, device: torch.device, ways: list[Way]) 
             compare(case, exact, usual, run, real)
             if first is not None and backend != "torch":
                 _assert_same_bits(case, first, run, way)
-        except Unsupported as refusal:
-            if "has no float64" in str(refusal):
-                raise SkipCase(str(refusal)) from None
-            raise
+        except NoFloat64 as refusal:
+            if selection.KERNEL_BACKENDS[backend].has_float64(device):
+                raise
+            raise SkipCase(str(refusal)) from None
         except AssertionError as failure:
             raise AssertionError(f"{failure} ({way.name})") from failure
         first = first or run
@@ -216,5 +230,5 @@ def check(case: Case, backend: str, device: torch.device | str) -> None:
     device = selection.indexed(device)
     ways = [Way("between canaries", _memory.Canaries()), Way("through the registered ops", registered=True)]
     if (backend, device.type) != ("triton", "cpu"):  # the interpreter is slow, and the second way allocates alike
-        ways.append(Way("as users call it"))
+        ways.append(Way("as users call it, by any shortcut that the first way left", watched=False))
     check_ways(case, backend, device, ways)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import bfloat16, float16, float32, float64, int8, int32, uint8
 
-from .._schema.ops import ADD_NORM_FIRST, GLU_ACTIVATIONS, NORM_FIRST, NORM_LAST
+from .._schema.ops import ADD_NORM_LINEAR, GLU_ACTIVATIONS, LINEAR_NORM, NORM_LINEAR
 from ._case import Case, Options
 from ._quantised import Quantisation
 
@@ -18,41 +18,52 @@ _TORCHAOS = Quantisation(uint8, 32, bfloat16, int8, transposed=True)
 
 
 def _layers() -> Iterator[Case]:
-    """At each row count that has a tile of its own, with a K that several steps do not quite cover."""
+    """Yields a layer at each row count that has a tile of its own, with a K that the loop does not cover evenly."""
     rows = ((1, bfloat16), (2, float16), (3, float32), (7, bfloat16), (16, float16), (16, bfloat16), (37, bfloat16))
     for at, (m, dtype) in enumerate(rows):
         gated = _FUSED | Options(glu=GLU_ACTIVATIONS[at % 4])
         yield Case(
-            ADD_NORM_FIRST, (m, 1312), dtype, _ADDED | {"bias2": None}, _FUSED, outputs=(72, 16, 19), grads="none"
+            ADD_NORM_LINEAR, (m, 1312), dtype, _ADDED | {"bias2": None}, _FUSED, outputs=(72, 16, 19), grads="none"
         )
         yield Case(
-            ADD_NORM_FIRST, (m, 1024), dtype, _ADDED | {f"bias{at % 2}": None}, gated, outputs=(88, 88), grads="none"
+            ADD_NORM_LINEAR, (m, 1024), dtype, _ADDED | {f"bias{at % 2}": None}, gated, outputs=(88, 88), grads="none"
         )
     silu = _FUSED | Options(glu="silu")
     for dtype in (bfloat16, float16):  # the loop for many rows, with a last block that is short
-        yield Case(NORM_FIRST, (150, 160), dtype, _NORM | {"bias1": None}, silu, outputs=(144, 144), grads="none")
-        yield Case(NORM_FIRST, (40, 96), dtype, _NORM, _FUSED | {"weight_offset": 1.0}, outputs=(272, 16), grads="none")
+        yield Case(NORM_LINEAR, (150, 160), dtype, _NORM | {"bias1": None}, silu, outputs=(144, 144), grads="none")
+        yield Case(
+            NORM_LINEAR, (40, 96), dtype, _NORM, _FUSED | {"weight_offset": 1.0}, outputs=(272, 16), grads="none"
+        )
         for n in (112, 272):
             returned = _FUSED | Options(return_residual=True, beta=0.5)
-            yield Case(NORM_LAST, (300, 224), dtype, _ADDED | {"bias0": None}, returned, outputs=(n,), grads="none")
+            yield Case(LINEAR_NORM, (300, 224), dtype, _ADDED | {"bias0": None}, returned, outputs=(n,), grads="none")
     wide: _Operands = _NORM | {"residual": float32}
-    yield Case(ADD_NORM_FIRST, (2, 3, 64), bfloat16, wide, _FUSED, outputs=(24,), values="some_huge", grads="none")
-    yield Case(ADD_NORM_FIRST, (9, 64), float16, wide, silu, outputs=(32, 32), values="outliers", grads="none")
+    yield Case(ADD_NORM_LINEAR, (2, 3, 64), bfloat16, wide, _FUSED, outputs=(24,), values="some_huge", grads="none")
+    yield Case(ADD_NORM_LINEAR, (9, 64), float16, wide, silu, outputs=(32, 32), values="outliers", grads="none")
     yield Case(
-        ADD_NORM_FIRST, (5, 37), bfloat16, _ADDED, silu | {"out_dtype": float32}, "offset", outputs=(9, 9), grads="none"
+        ADD_NORM_LINEAR,
+        (5, 37),
+        bfloat16,
+        _ADDED,
+        silu | {"out_dtype": float32},
+        "offset",
+        outputs=(9, 9),
+        grads="none",
     )
-    yield Case(ADD_NORM_FIRST, (5, 64), bfloat16, _NORM, _FUSED | {"residual_dtype": float32}, "padded", outputs=(8,))
+    yield Case(ADD_NORM_LINEAR, (5, 64), bfloat16, _NORM, _FUSED | {"residual_dtype": float32}, "padded", outputs=(8,))
     for fuse in (True, False):
         options = Options(fuse=fuse, weight_offset=1.0)
-        yield Case(ADD_NORM_FIRST, (2, 3, 40), bfloat16, wide | {"bias0": None}, options, outputs=(16, 3, 8, 1, 5))
+        yield Case(ADD_NORM_LINEAR, (2, 3, 40), bfloat16, wide | {"bias0": None}, options, outputs=(16, 3, 8, 1, 5))
         yield Case(
-            ADD_NORM_FIRST, (6, 48), float32, _ADDED | {"bias1": None}, options | {"glu": "gelu"}, outputs=(20, 20)
+            ADD_NORM_LINEAR, (6, 48), float32, _ADDED | {"bias1": None}, options | {"glu": "gelu"}, outputs=(20, 20)
         )
-        yield Case(ADD_NORM_FIRST, (0, 32), bfloat16, _ADDED, options | {"glu": "silu"}, outputs=(16, 16), grads="none")
+        yield Case(
+            ADD_NORM_LINEAR, (0, 32), bfloat16, _ADDED, options | {"glu": "silu"}, outputs=(16, 16), grads="none"
+        )
     yield Case(
-        NORM_FIRST, (70, 48), bfloat16, _NORM, Options(fuse=False, glu="gelu_tanh"), outputs=(20, 20), grads="none"
+        NORM_LINEAR, (70, 48), bfloat16, _NORM, Options(fuse=False, glu="gelu_tanh"), outputs=(20, 20), grads="none"
     )
-    yield Case(ADD_NORM_FIRST, (5, 24), float64, _ADDED, Options(glu="sigmoid"), outputs=(9, 9))
+    yield Case(ADD_NORM_LINEAR, (5, 24), float64, _ADDED, Options(glu="sigmoid"), outputs=(9, 9))
 
 
 def _quantised() -> Iterator[Case]:
@@ -69,8 +80,8 @@ def _quantised() -> Iterator[Case]:
         for turn, m in enumerate((1, (3, 16, 6)[at % 3]), at):
             options, outputs = (_FUSED | Options(glu="silu"), (41, 41)) if turn % 2 else (_FUSED, (70, 16, 3))
             operands = _ADDED | {"bias1": None}
-            yield Case(ADD_NORM_FIRST, (m, 2304), dtype, operands, options, outputs=outputs, grads="none", weights=how)
-    yield Case(NORM_FIRST, (16, 256), bfloat16, _NORM, _FUSED, outputs=(48,), grads="none", weights=_TORCHAOS)
+            yield Case(ADD_NORM_LINEAR, (m, 2304), dtype, operands, options, outputs=outputs, grads="none", weights=how)
+    yield Case(NORM_LINEAR, (16, 256), bfloat16, _NORM, _FUSED, outputs=(48,), grads="none", weights=_TORCHAOS)
     awkward = (
         (Quantisation(uint8, 7, bfloat16, uint8), 70, "dense"),
         (Quantisation(int8, 11, float32, int32), 33, "dense"),
@@ -79,11 +90,11 @@ def _quantised() -> Iterator[Case]:
         (_TORCHAOS, 160, "padded"),
     )
     for how, k, layout in awkward:  # the backward dequantises too
-        yield Case(NORM_FIRST, (5, k), bfloat16, _NORM | {"bias0": None}, _FUSED, layout, outputs=(13,), weights=how)
+        yield Case(NORM_LINEAR, (5, k), bfloat16, _NORM | {"bias0": None}, _FUSED, layout, outputs=(13,), weights=how)
     for how, dtype in formats[1::2]:
-        yield Case(ADD_NORM_FIRST, (40, 768), dtype, _ADDED, Options(glu="silu"), outputs=(24, 24), weights=how)
+        yield Case(ADD_NORM_LINEAR, (40, 768), dtype, _ADDED, Options(glu="silu"), outputs=(24, 24), weights=how)
     yield Case(
-        NORM_FIRST,
+        NORM_LINEAR,
         (33, 640),
         float16,
         _NORM,
@@ -92,7 +103,7 @@ def _quantised() -> Iterator[Case]:
         grads="none",
         weights=_TORCHAOS,
     )
-    yield Case(NORM_FIRST, (0, 64), bfloat16, _NORM, _FUSED, outputs=(8,), weights=_TORCHAOS)
+    yield Case(NORM_LINEAR, (0, 64), bfloat16, _NORM, _FUSED, outputs=(8,), weights=_TORCHAOS)
 
 
 def cases() -> Iterator[Case]:

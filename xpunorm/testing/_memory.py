@@ -16,7 +16,7 @@ _CANARY_BYTES = 256
 
 
 def _placed(raw: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Through set_, so that autograd sees a tensor of its own and not a view."""
+    """Returns a tensor inside `raw`. It is made with set_, so that autograd does not take it for a view."""
     strides = torch.empty(tuple(shape), device="meta").stride()
     return raw.new_empty(0, dtype=dtype).set_(raw.untyped_storage(), start // dtype.itemsize, shape, strides)
 
@@ -39,7 +39,7 @@ class Canaries:
 
 
 class GuardPages(Canaries):
-    """CPU buffers that touch an unreadable page at one end, so that a stray read kills the process."""
+    """An allocator whose CPU buffers touch an unreadable page at one end, so that a stray read kills the process."""
 
     def __init__(self, end: bool) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class GuardPages(Canaries):
 
 @contextlib.contextmanager
 def allocating_from(allocator: Canaries) -> Iterator[None]:
-    """Programs take their results and temporaries from it meanwhile."""
+    """Makes programs take their results and temporaries from the allocator, and checks it afterwards."""
     with observe.watching(lambda call: allocator):
         yield
     allocator.assert_intact()

@@ -24,7 +24,7 @@ _FIELDS = ("op", "shape", "dtype", "layout", "grads", "outputs", "k_heads", "tab
 def pairwise(
     factors: dict[str, list[object]], is_allowed: Callable[[dict[str, object]], bool]
 ) -> Iterator[dict[str, object]]:
-    """A few choices in which every two values that can go together do. Greedy, from a seeded sample."""
+    """Yields a few choices in which every two values that can go together do. Greedy, from a seeded sample."""
     generator = random.Random(0)
     sample = [{name: generator.choice(values) for name, values in factors.items()} for _ in range(2500)]
     pool = [(choice, set(itertools.combinations(choice.items(), 2))) for choice in sample if is_allowed(choice)]
@@ -36,7 +36,10 @@ def pairwise(
 
 
 def case_of(choice: dict[str, object]) -> Case:
-    """A factor such as "cos@" is that operand's mask, and "factor" is a number as input_scale."""
+    """Makes the case for a choice.
+
+    A factor such as "cos@" is that operand's mask, and "factor" a number as input_scale.
+    """
     options = {name: value for name, value in choice.items() if value != ABSENT}
     fields = {name: options.pop(name) for name in _FIELDS if name in options}
     operands = {name: options.pop(name) for name in _OPERANDS if name in options}

@@ -17,7 +17,7 @@ class Quantisation(NamedTuple):
 
 
 def quantised_parts(weight: Tensor, how: Quantisation, generator: torch.Generator) -> dict[str, Tensor]:
-    """Scales and zero points differ from group to group, so that a kernel which takes the wrong one cannot pass."""
+    """Makes a weight's parts. They differ from group to group, so that a kernel which mixes those up fails."""
     groups = weight.double().unflatten(1, (-1, how.group or weight.shape[1]))
     spread = 1 + torch.rand(groups.shape[:2], generator=generator)
     scale = (groups.abs().amax(-1) * spread / _LARGEST[how.data]).clamp(min=2**-14).to(how.scale)
@@ -36,7 +36,7 @@ def quantised_parts(weight: Tensor, how: Quantisation, generator: torch.Generato
 
 
 def weight_of(data: Tensor, scale: Tensor, zero_point: Tensor | None, packed: bool) -> Tensor:
-    """In float64."""
+    """Returns the weight that those parts stand for, in float64."""
     codes = data.double()
     if packed:
         codes = torch.stack([codes % 16, codes // 16], -1).flatten(1)

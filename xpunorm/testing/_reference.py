@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._schema.ops import ADD_NORM_FIRST, GEMM_OPS, NORM_LAST
+from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LINEAR_NORM
 from . import _quantised, _rotation
 from ._case import Case
 
@@ -109,12 +109,12 @@ class Evaluation:
         return x * self._input_scale + get("residual", 0)
 
     def _rounded_sum(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """That is what is normalised, so the exact evaluation rounds it too."""
+        """Rounds the residual sum. The rounded sum is what is normalised, so the exact evaluation rounds it too."""
         wide = torch.float64 if torch.float64 in (dtype, *self.given.values()) else torch.float32
         return x - x.detach() + self._sum(wide, detached=True).to(dtype) if self.exact else self._round(x, dtype)
 
     def _weighted(self, y: Tensor, dtype: torch.dtype, slot: str, input: str = "input") -> tuple[Tensor, torch.dtype]:
-        """And the dtype that it has, unless another is asked for."""
+        """Applies the weight. Returns the result, and the dtype that it has unless another is asked for."""
         if self.case.options.get("rounding") != "llama" or self.case.options.get("norm", "head") is None:
             return self._scale(y, slot, input), dtype
         dtype = min(dtype, self.case.options.get("out_dtype") or dtype, key=lambda each: each.itemsize)
@@ -169,9 +169,9 @@ class Evaluation:
 
     def _gemm(self) -> None:
         options, dtype = self.case.options, self.given["input"]
-        if self.case.op != NORM_LAST:
+        if self.case.op != LINEAR_NORM:
             x = self._get("input")
-            if adds := self.case.op == ADD_NORM_FIRST:
+            if adds := self.case.op == ADD_NORM_LINEAR:
                 x = self._rounded_sum(self._sum(self.real, detached=False), self._sum_dtype())
             self.source = x
             y = self._scale(self._normalise(x, dtype), "norm_weight")
@@ -191,7 +191,7 @@ class Evaluation:
             self._output("residual_out", x, dtype)
 
     def gradients(self, incoming: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Of each leaf that the used outputs depend on. Also fills `scales`."""
+        """Returns the gradient of each leaf that the used outputs depend on. Also fills `scales`."""
         leaves = {slot: leaf for slot, leaf in self.leaves.items() if leaf.requires_grad}
         outputs = [self.outputs[name] for name in incoming]
         grads = [grad.to(out.device).to(out.dtype) for grad, out in zip(incoming.values(), outputs, strict=True)]
@@ -210,7 +210,7 @@ class Evaluation:
         return results
 
     def _note_scales(self, norm: _Inner, at_out: Tensor, at_xhat: Tensor, at_scaled: Tensor, at_source: Tensor) -> None:
-        """Of a gradient that is a sum: the sum of its terms' magnitudes."""
+        """Notes the scale of each gradient. For one that is a sum, that is the sum of its terms' magnitudes."""
         dx = torch.maximum((at_xhat * norm.rstd).abs(), at_source.abs())
         terms = {norm.weight: at_scaled * norm.xhat, "bias": at_scaled, "modulation_shift": at_out}
         terms |= {slot: x * (dx if slot == "input_scale" else at_out) for slot, x in self._factors.items()}

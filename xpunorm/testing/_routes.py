@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from .. import _compat, functional
-from .._schema.ops import ADD_NORM_FIRST, NORM_FIRST, NORM_OPS
+from .. import functional
+from .._schema.ops import ADD_NORM_LINEAR, NORM_LINEAR, NORM_OPS
 from ._case import Case
 
 Returned = Tensor | Sequence[Any]
@@ -36,9 +37,9 @@ def _norm_linear(case: Case, given: dict[str, Any]) -> Returned:
 
 
 def by_op(case: Case, given: Mapping[str, object]) -> Returned:
-    """What the function would return, from `torch.ops.xpunorm`. Call it inside `tracing`."""
+    """Calls the case through `torch.ops.xpunorm`, and returns what the function would. Call it inside `tracing`."""
     given, packet = dict(given), getattr(torch.ops.xpunorm, case.op)
-    if case.op in (NORM_FIRST, ADD_NORM_FIRST):
+    if case.op in (NORM_LINEAR, ADD_NORM_LINEAR):
         return _norm_linear(case, given)
     if case.op not in NORM_OPS:
         return (packet.residual if given.pop("return_residual", False) else packet.default)(**given)
@@ -67,14 +68,25 @@ def _tensor(value: object) -> Tensor:
     return value
 
 
+class _Tracer(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[str] = []
+
+    def __torch_dispatch__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if str(func).startswith("xpunorm.traced_"):
+            self.seen.append(str(func))
+        return func(*args, **kwargs or {})
+
+
 @contextlib.contextmanager
 def tracing() -> Iterator[list[str]]:
-    """Looks on as a tracer does, so that calls take the traced route. Gives the ops of ours that it saw."""
-    seen: list[str] = []
-
-    def note(op: Callable[..., object]) -> None:
-        if str(op).startswith("xpunorm.traced_"):
-            seen.append(str(op))
-
-    with _compat.dispatch_watcher(note):
-        yield seen
+    """Looks on as a tracer does, so that calls take the traced route. Yields the list of our ops that it sees."""
+    with (tracer := _Tracer()):
+        yield tracer.seen

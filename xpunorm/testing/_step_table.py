@@ -72,7 +72,7 @@ def _modulated() -> Iterator[Case]:
         yield case_of({name: value for name, value in choice.items() if adds or name not in _SCALED})
 
     def case(shape: tuple[int, ...], *masks: str, dtype: torch.dtype = bfloat16, **more: object) -> Case:
-        """With every operand, so that every gradient is summed at once."""
+        """Returns a case with every operand, so that every gradient is summed at once."""
         own = dict(zip(("input_scale", *_BOTH), masks, strict=True))
         return Case("add_layer_norm", shape, dtype, _EVERY, masks=own, **more)  # type: ignore[arg-type]
 

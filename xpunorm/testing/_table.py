@@ -211,6 +211,6 @@ def _gemms() -> Iterator[Case]:
 
 @cache
 def cases() -> tuple[Case, ...]:
-    """Every op with its options in pairs, then the shapes, layouts and values that break kernels."""
+    """Returns every op with its options in pairs, then the shapes, layouts and values that break kernels."""
     paired = (case_of(choice) for factors in _FACTORS for choice in pairwise(factors, _is_allowed))
     return (*paired, *_widths(), *_layouts(), *_values(), *_gemms(), *_step_table.cases(), *_decoding_table.cases())

@@ -7,6 +7,8 @@ from .._core.dtypes import QUANTISED_MAX
 from ._case import Case
 
 _EPSILONS = 8
+_FEWEST_FOR_LEAN = 64  # elements, from which the mean of their errors says something
+_STANDARD_ERRORS = 6
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -18,7 +20,7 @@ def _largest(tensor: Tensor) -> float:
 
 
 def _last_place(exact: Tensor, dtype: torch.dtype) -> Tensor:
-    """The spacing of `dtype` at each value."""
+    """Returns the spacing of `dtype` at each value."""
     info = torch.finfo(dtype)
     # finfo gives float8_e5m2 half of its true epsilon.
     eps = 0.25 if dtype == torch.float8_e5m2 else info.eps
@@ -28,7 +30,7 @@ def _last_place(exact: Tensor, dtype: torch.dtype) -> Tensor:
 def assert_accurate(
     name: str, got: Tensor, exact: Tensor, usual: Tensor, real: torch.dtype, scale: Tensor, extra: float = 0
 ) -> None:
-    """The error is at most twice `usual`'s, plus one rounding, plus (8 epsilons + `extra`) times the scale."""
+    """Asserts an error of at most twice `usual`'s, plus one rounding, plus (8 epsilons + `extra`) times the scale."""
     assert got.shape == exact.shape, f"{name} has shape {list(got.shape)}, not {list(exact.shape)}"
     exact = _wide(exact)
     error, usual_error = _largest(_wide(got) - exact), _largest(_wide(usual) - exact)
@@ -38,6 +40,19 @@ def assert_accurate(
     assert error <= allowed, (
         f"{name} is off by {error:.3g}; {allowed:.3g} is allowed, and torch's ops are off by {usual_error:.3g}"
     )
+    if got.itemsize == 2:
+        _assert_not_truncated(name, got, exact, usual)
+
+
+def _assert_not_truncated(name: str, got: Tensor, exact: Tensor, usual: Tensor) -> None:
+    """Asserts that the errors do not lean towards zero. Each error of a truncated result is small enough to pass."""
+    spacing, sign = _last_place(exact, got.dtype), exact.sign()
+    ours, theirs = (((_wide(each) - exact) * sign / spacing).clamp(-2, 2).flatten() for each in (got, usual))
+    if len(ours) >= _FEWEST_FOR_LEAN:
+        # Truncation leans by half a unit. Chance must not explain it, nor a lean that torch's ops have as well.
+        lean = max(float(ours.mean()), float((ours - theirs).mean()))
+        by_chance = _STANDARD_ERRORS * float(ours.std()) / len(ours) ** 0.5
+        assert lean > -max(0.25, by_chance), f"{name} is rounded towards zero, by {-lean:.2f} units in the last place"
 
 
 def assert_within_last_place(name: str, got: Tensor, exact: Tensor) -> None:

@@ -46,12 +46,12 @@ class SyclBackend(KernelBackend[Limits, KernelCall]):
     plan_dequantising = staticmethod(gemm_calls.dequantising)
 
     def __init__(self) -> None:
-        self.runtimes: dict[torch.device, Runtime | str] = {}  # or why there is none
+        self.runtimes: dict[torch.device, Runtime | str] = {}  # a string says why a device has none
         self._opening = threading.Lock()
         self._forked = False
 
     def after_fork(self) -> None:
-        """The runtime's worker threads are gone in a child, and a launch would wait for them for ever."""
+        """Turns the backend off in a child, which has lost the runtime's threads, and would wait for them for ever."""
         self._forked = (
             self._forked or self._opening.locked() or any(isinstance(r, Runtime) for r in self.runtimes.values())
         )
@@ -83,12 +83,7 @@ class SyclBackend(KernelBackend[Limits, KernelCall]):
     def fuses_by_rule(self, task: GemmTask, device: torch.device) -> bool:
         return plan_gemm.fuses_by_rule(task, self.limits(device))
 
-    def migrated(self, task: Task, device: torch.device, settings: Settings) -> Settings:
-        return plan_gemm.migrated(task, self.limits(device), settings) if isinstance(task, GemmTask) else settings
-
     def plan(self, task: Task, limits: Limits, settings: Settings | None = None) -> Plan[KernelCall]:
-        if settings and isinstance(task, GemmTask):
-            settings = plan_gemm.migrated(task, limits, settings)
         plan = super().plan(task, limits, settings)
         for call in plan.calls:
             if call.groups > _MAX_GROUPS:
@@ -96,7 +91,7 @@ class SyclBackend(KernelBackend[Limits, KernelCall]):
         return plan
 
     def program_within(self, limits: Limits, problem: Problem, settings: Settings) -> Program:
-        """A kernel's own limit is known only once it is built, so plan again under it if need be."""
+        """Makes the program. A kernel's own limit is known only once it is built, so this may plan again under it."""
         try:
             return super().program_within(limits, problem, settings)
         except OverKernelLimit as refusal:

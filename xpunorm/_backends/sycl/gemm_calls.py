@@ -10,18 +10,18 @@ from ..._core.matrices import GemmTask
 from ..._core.sizes import divide_up
 from ..._core.weights import Format, WeightTask, group_strides
 from ..._schema.abi import CHUNK, Activation
-from ..._schema.operands import PRODUCTS, Product
+from ..._schema.operands import GEMM_STEP_OPERANDS, PRODUCTS, Product
 from ..plan import Plan, next_power_of_two
 from . import plan_norm
 from .kernel_call import KernelCall, type_constants
 from .limits import Limits
 
 _DEQUANTISING_GROUP = 256
-_SHARED = ("input", "norm_weight", "residual", "residual_out", "stats")
+_OF_THE_OUTPUT_NORM = ("output_sum", "output_norm_weight", "stats")
 
 
 def _product(place: str, layouts: Layouts, names: Product, pitch: int) -> tuple[dict[str, str], dict[str, float]]:
-    """The pointers and the numbers of the `ProductArgs` at that place."""
+    """Returns the pointers and the numbers of the `ProductArgs` at that place."""
     pointers = {"weight": names.weight, "weight_scale": names.scale, "zero_point": names.zero_point}
     pointers |= {"bias": names.bias, "out": names.out}
     numbers = dict(
@@ -57,9 +57,12 @@ def dequantising(task: WeightTask, limits: Limits) -> Plan[KernelCall]:
 
 
 def _scaled(task: GemmTask, limits: Limits) -> tuple[GemmTask, Plan[KernelCall]]:
-    """The task with its norm's weight moved into copies of the GEMM's, and what makes those."""
+    """Moves the norm's weight into copies of the GEMM's weights.
+
+    Returns the new task, and the plan that makes those.
+    """
     layouts, calls = dict(task.layouts), []
-    factor, scratch = layouts.pop("norm_weight"), {}
+    factor, scratch = layouts.pop("input_norm_weight"), {}
     for names, n in zip(task.products, task.ns, strict=True):
         weight, name = layouts[names.weight], _scaled_name(names)
         scratch[name] = layouts[names.weight] = weight.copied()
@@ -67,7 +70,7 @@ def _scaled(task: GemmTask, limits: Limits) -> tuple[GemmTask, Plan[KernelCall]]
         (call,) = dequantising(copying, limits).calls
         constants = call.constants | type_constants({"norm_weight": factor.dtype})
         fields = call.fields | {"weight_offset": _fields(task)["weight_offset"]}
-        tensors = {"product.weight": names.weight, "product.out": name, "norm_weight": "norm_weight"}
+        tensors = {"product.weight": names.weight, "product.out": name, "norm_weight": "input_norm_weight"}
         calls.append(replace(call, constants=constants, fields=fields, tensors=tensors))
     pitches = task.pitches | {names.weight: task.k for names in task.products}
     return replace(task, layouts=layouts, pitches=pitches), Plan(calls, scratch)
@@ -83,48 +86,52 @@ def _fields(task: GemmTask) -> dict[str, float]:
     fields |= {
         name: ctypes.c_float(getattr(task.spec, name)).value for name in ("eps", "weight_offset", "alpha", "beta")
     }
-    fields |= {f"{name}_pitch": task.pitches.get(name, 0) for name in ("input", "residual")}
-    fields |= {f"{name}_batch": task.batch_steps.get(name, 0) for name in ("input", "residual", "norm_weight")}
+    fields |= {f"{name}_pitch": task.pitches.get(name, 0) for name in ("input", "input_residual", "output_residual")}
+    fields |= {
+        f"{name}_batch": task.batch_steps.get(name, 0) for name in ("input", "output_residual", "output_norm_weight")
+    }
     return fields | {"weight_batch": task.batch_steps["weight0"], "bias_batch": task.batch_steps.get("bias0", 0)}
 
 
 def _epilogue(task: GemmTask, outputs: int, items: int, rows: int, limits: Limits) -> dict[str, int]:
-    """A block with a work-item for each of its results is done soonest one by one."""
-    aligned = task.norm_first or "residual" not in task.layouts or task.is_aligned("residual")
+    """Returns the epilogue's constants. A block with a work-item for each result is fastest without vectors."""
+    aligned = "output_residual" not in task.layouts or task.is_aligned("output_residual")
     vectors = aligned and not any(size % CHUNK for size in (outputs, *task.ns)) and rows * outputs > items
     lanes = next_power_of_two(outputs // (CHUNK if vectors else 1) + 1) // 2
     return {"vectors": vectors, "lanes": min(lanes, limits.sub_group)}
 
 
 def gemm(task: GemmTask, template: KernelCall, many_rows: bool, limits: Limits) -> Plan[KernelCall]:
-    """`template` has all that the configuration decides."""
+    """Completes `template`, which has all that the configuration decides, and adds any launches before and after it."""
     first = Plan[KernelCall]([])
-    if many_rows and task.norm_first and "norm_weight" in task.layouts:
+    if many_rows and "input_norm_weight" in task.layouts:
         task, first = _scaled(task, limits)
     shape, glu = template.constants, task.spec.glu
     rows, outputs = shape["rows"] * shape["down"], shape["columns"] * shape["across"] // (2 if glu else 1)
     blocks = task.column_blocks(outputs)
-    norm_last = not task.norm_first and blocks == 1
-    tensors, fields = {name: name for name in _SHARED if name in task.layouts}, _fields(task) | {"tiles": blocks}
+    spans_row = blocks == 1  # if not, a norm after the product is a launch of its own
+    tensors, fields = (
+        {name: name for name in GEMM_STEP_OPERANDS if name in task.layouts},
+        _fields(task) | {"tiles": blocks},
+    )
     for at, names in enumerate(task.products):
         pointers, numbers = _product(f"products[{at}]", task.layouts, names, task.pitches[names.weight])
         pointers |= {f"products[{at}].weight": _scaled_name(names)} if first.calls else {}
         tensors, fields = tensors | pointers, fields | numbers
     scratch = first.scratch
     later = []
-    if not task.norm_first and not norm_last:
-        tensors = {
-            pointer: name for pointer, name in tensors.items() if name not in ("residual_out", "stats", "norm_weight")
-        }
+    if task.spec.output_norm and not spans_row:
+        tensors = {pointer: name for pointer, name in tensors.items() if name not in _OF_THE_OUTPUT_NORM}
         tensors["products[0].out"], scratch = matrices.sum_buffer(task)
         norm, norm_tensors = matrices.second_pass(task)
         later = [call.on(norm_tensors) for call in plan_norm.PLANNER.plan(norm, limits, {}).calls]
 
     layouts = task.layouts | scratch
-    types = {name: layouts[name].dtype for name in _SHARED if name in tensors}
+    types = {name: layouts[name].dtype for name in GEMM_STEP_OPERANDS if name in tensors}
     types |= {"out": layouts[tensors["products[0].out"]].dtype} | ({"bias": task.dtype} if task.biased else {})
     constants = shape | type_constants(types) | _format_constants(task.format)
-    constants |= {"norm_first": task.norm_first, "norm_last": norm_last, "offset": task.spec.weight_offset != 0}
+    constants |= {"input_norm": task.spec.input_norm, "output_norm": task.spec.output_norm and spans_row}
+    constants |= {"offset": task.spec.weight_offset != 0}
     constants |= {"gated": bool(glu), "activation": Activation[glu or "sigmoid"], "weights": len(task.ns)}
     constants |= {"batched": task.batch > 1} | _epilogue(task, outputs, template.group_size, rows, limits)
     groups = blocks * divide_up(task.m, rows) * task.batch

@@ -39,7 +39,7 @@ class KernelCall:
         return replace(self, tensors=tensors)
 
     def block(self, layouts: Layouts) -> tuple[str, dict[str, object]]:
-        """The argument struct, as a format of `struct` and the values for it. The rest is zero."""
+        """Returns the argument struct, as a format of `struct` and the values for it. The rest is zero."""
         tensors = {name: name for name in layouts} if self.tensors is None else self.tensors
         values: dict[str, object] = {name: value for name, value in self.fields.items() if not _is_zero(value)}
         values |= {name: Address(Ref(tensors[name])) for name in abi.pointers(self.kernel.args) if name in tensors}
@@ -53,7 +53,7 @@ class KernelCall:
         return f"{layout}{ctypes.sizeof(self.kernel.args) - end}x", arguments
 
     def image(self) -> bytes:
-        """The built image with this call's constants fixed."""
+        """Returns the built image with this call's constants fixed."""
         path = paths.find_built(self.kernel.file(self.target))
         if path is None:
             raise Unsupported(f"{self.kernel.file(self.target)} is missing or damaged; run `xpunorm build`")
@@ -65,14 +65,14 @@ class KernelCall:
 
     @property
     def variant(self) -> Variant:
-        """Equal for calls that run the same compiled code."""
+        """A key that is equal for calls that run the same compiled code."""
         constants = tuple(sorted((name, int(value)) for name, value in self.constants.items() if value))
         bounds = (self.group_size, self.resident) if self.target.format == "ptx" else ()
         return self.kernel.file(self.target), constants, bounds
 
 
 def _is_zero(value: float) -> bool:
-    """In every call that the program serves."""
+    """Whether the value is zero in every call that the program serves."""
     return type(value) is int and value == 0
 
 
@@ -81,5 +81,5 @@ def type_constants(dtypes: Mapping[str, torch.dtype | None]) -> dict[str, int]:
 
 
 def real_bits(value: float, real: torch.dtype) -> int:
-    """A number that is too large for float32 becomes infinite, as in torch."""
+    """Returns a number's bits in that dtype. One that is too large for float32 becomes infinite, as in torch."""
     return int.from_bytes(bytes((ctypes.c_double if real == torch.float64 else ctypes.c_float)(value)), "little")

@@ -21,7 +21,7 @@ INSTALL_CPU_RUNTIME = "install xpunorm's `cpu` extra (intel-sycl-rt and intel-op
 
 
 def loaded_libsycl() -> Path | None:
-    """The one that torch, or dpctl, has put in this process."""
+    """Returns the path of the libsycl that torch, or dpctl, has loaded into this process, if either has."""
     found = re.search(r"/.*/libsycl\.so\.\d+\S*$", Path("/proc/self/maps").read_text(), re.MULTILINE)
     return Path(found[0]) if found else None
 
@@ -38,7 +38,7 @@ def find_libsycl() -> Path:
 
 
 def expose_cpu_device(libsycl: Path) -> None:
-    """The CPU runtime's wheel registers itself under a wrong path, so name it to the OpenCL loader."""
+    """Names the CPU runtime to the OpenCL loader, since that runtime's wheel registers it under a wrong path."""
     driver = libsycl.parent / "libintelocl.so"
     named = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if name]
     if driver.exists() and not any(Path(name).name == driver.name for name in named):

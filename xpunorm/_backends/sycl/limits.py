@@ -18,8 +18,10 @@ class Limits(DeviceLimits):
 
     @property
     def target(self) -> catalog.Target:
-        """GPUs that offer sub-groups of 8 have 32-byte registers. There, 8 lanes get the 128 words
-        each that 16 lanes get on later GPUs, and XMX needs that size too.
+        """The format and the sub-group size of the images that this device runs.
+
+        GPUs that offer sub-groups of 8 have 32-byte registers. There, 8 lanes get the 128 words each that 16 lanes get
+        on later GPUs, and the matrix engine needs that size too.
         """
         if self.kind == "nvidia":
             return catalog.PTX

@@ -17,8 +17,7 @@ from ..grids import Grid, Side, Sum
 from ..plan import Plan
 from .kernel_call import KernelCall, real_bits, type_constants
 from .limits import Limits
-
-_MANY_COLUMNS = 8192  # which fill an H100 with fewer work-items on each
+from .policy import policy_for
 
 
 def _within(prefix: str, numbers: Mapping[str, float]) -> dict[str, float]:
@@ -39,15 +38,15 @@ def _constants(task: NormTask, grid: Grid, tile: int, layouts: Layouts) -> dict[
         "gate_first": spec.gate_first,
         "activation": Activation[spec.activation],
         "input_factor": spec.input_factor != 1,
-        "from_output": task.from_output,
+        "from_output": task.spec.from_output,
         "strided": task.strided,
         "grouped": any(side.groups > 1 for side in task.sides),
         "segmented": grid.walk is not None,
     }
-    if rotation := task.rotation:
-        constants |= {"head_dim": rotation.head_dim, "rotary_dim": spec.rotary_dim, "interleaved": spec.interleaved}
-        constants |= {"matrices": rotation.matrices, "per_pair": rotation.per_pair, "dense_tables": rotation.dense}
-        constants |= {"bare": not spec.normalise, "with_k": task.k is not None, "whole_matrices": rotation.whole}
+    if rope := task.rope:
+        constants |= {"head_dim": rope.head_dim, "rotary_dim": spec.rotary_dim, "interleaved": spec.interleaved}
+        constants |= {"matrices": rope.matrices, "per_pair": rope.per_pair, "dense_tables": rope.dense}
+        constants |= {"no_norm": not spec.normalise, "with_k": task.k is not None, "whole_matrices": rope.whole}
     return constants
 
 
@@ -74,10 +73,10 @@ def _fields(side: Side, grid: Grid) -> dict[str, float]:
 
 def _call(task: NormTask, template: KernelCall, grid: Grid, constants: dict[str, int]) -> KernelCall:
     call = replace(template, constants=template.constants | constants, groups=grid.groups)
-    if task.rotation is None:
+    if task.rope is None:
         return replace(call, fields=_fields(grid.sides[0], grid), tensors=grid.sides[0].tensors)
-    tables: dict[str, float] = {"max_position": task.rotation.max_position}
-    for name, table in task.rotation.tables.items():
+    tables: dict[str, float] = {"max_position": task.rope.max_position}
+    for name, table in task.rope.tables.items():
         tables |= _within(f"{name}_table", table._asdict())
     fields: dict[str, float] = {}
     tensors = {}
@@ -90,7 +89,7 @@ def _call(task: NormTask, template: KernelCall, grid: Grid, constants: dict[str,
 
 
 def forward(task: NormTask, template: KernelCall, tile: int) -> Plan[KernelCall]:
-    """`template` has the kernel, and all that its configuration decides."""
+    """Completes `template`, which has the kernel and all that its configuration decides."""
     spec, grid = task.spec, grids.forward_grid(task, template.constants["slots"], tile)
     roundings = {"source": spec.sum_dtype, "normalised": spec.normalised_dtype, "product": spec.product_dtype}
     constants = _constants(task, grid, tile, task.layouts) | type_constants(roundings)
@@ -98,11 +97,7 @@ def forward(task: NormTask, template: KernelCall, tile: int) -> Plan[KernelCall]
 
 
 def _sum_call(task: NormTask, total: Sum, layouts: Layouts, limits: Limits) -> KernelCall:
-    """The fewer partial sums a column has, the more columns a work-group takes."""
-    lanes, group = (128, 128) if total.has_few_blocks else (16, 512) if total.segments is None else (32, 256)
-    if limits.kind == "nvidia" and total.segments is None and total.columns >= _MANY_COLUMNS:
-        lanes = 64
-    slices = 1 if limits.kind == "cpu" else min(limits.max_group, group) // lanes
+    lanes, slices = policy_for(limits).sum_geometry(total)
     return KernelCall(
         catalog.sum_partials(task.real == torch.float64),
         limits.target,
@@ -117,7 +112,7 @@ def _sum_call(task: NormTask, total: Sum, layouts: Layouts, limits: Limits) -> K
 def backward(task: NormTask, template: KernelCall, tile: int, resident: int, limits: Limits) -> Plan[KernelCall]:
     launches, sums, scratch = grids.backward_grids(task, template.constants["slots"], tile, resident)
     layouts, calls = task.layouts | scratch, []
-    no_sums = {f"{name}_type": 0 for name in SUMMED_GRADIENTS}  # measuring gives none of these
+    no_sums = {f"{name}_type": 0 for name in SUMMED_GRADIENTS}  # the first of two launches gives no gradients
     for grid in launches:
         constants = _constants(task, grid, tile, layouts)
         twice = "row_sums" in grid.sides[0].tensors

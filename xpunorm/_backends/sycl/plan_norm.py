@@ -1,7 +1,7 @@
 """Plans a norm: a pure function from a task and a device's limits to kernels and their geometry."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -11,76 +11,40 @@ from ..._core.errors import require
 from ..._core.layout import ACCESS_BYTES
 from ..._core.rows import NormTask
 from ..._core.sizes import divide_up
-from ..._schema.abi import MAX_GROUP, MAX_SHARED_GROUP, Reread
-from ..plan import Config, Plan, Planner, is_power_of_two, next_power_of_two
+from ..._schema.abi import FEWEST_REREAD, MAX_GROUP, MAX_SHARED_GROUP, Reread
+from ..plan import Plan, Planner, is_power_of_two
 from . import norm_calls
+from .configs import NormConfig
 from .kernel_call import KernelCall
 from .limits import Limits
+from .policy import policy_for
 
-_NARROW_GROUP = 128  # work-items in a group that narrow rows share
-_ELEMENTWISE_GROUP = 256  # at most, where no statistics tie a row to one work-group
-_INTEL_THREADS_PER_ENGINE = 8
-_NVIDIA_REGISTERS = 65536
-_NVIDIA_SPARE_REGISTERS = 32  # per work-item, beside the arrays that the backward holds
-_FEWEST_REREAD = 4  # vectors; smaller images leave that code out
-_MOST_REREADING = 512  # work-items; more have too few registers each
-_WIDE_BYTES = 16384  # of a row
-_BYTES_AHEAD = 32768  # for each compute unit. On an H100, half of that gains little, and twice that can lose
-
-
-@dataclass(frozen=True)
-class NormConfig(Config):
-    vectors: int  # accesses per work-item; 0 streams the row (forward only)
-    lanes: int  # work-items per row
-    rows: int  # rows per work-group
-    resident: int = 0  # work-groups per compute unit (per 8 vector engines on Intel GPUs); 0 sets no number
-    prefetch: int = 0  # rows ahead in the backward; in the forward, 1 reads the weight or RoPE's tables early
-    ahead: int = 0  # forward: 1 has each work-group fetch a later one's row into the cache
-    reread: int = 0  # backward: a `Reread`, which saves registers
+_ELEMENTWISE_GROUP = 256  # the most work-items in a work-group, where no statistics tie a row to one
+_TILED_TEAM = 256  # the work-items of a backward whose row takes several tiles
+_CACHE_LINE_BYTES = 128
+# With `ahead=1`, a work-group prefetches the row that lies this many bytes further on for each compute unit. On an
+# H100, half of that gained little, and twice that could lose.
+_BYTES_AHEAD = 32768
 
 
 def _family(task: NormTask) -> str:
-    return ROTARY if task.rotation else ELEMENTWISE if task.elementwise else NORM
+    return ROTARY if task.rope else ELEMENTWISE if task.elementwise else NORM
 
 
 def _elements(task: NormTask, limits: Limits) -> int:
-    """Per vector. The CPU's compiler makes vectors across work-items, and only of scalar accesses."""
-    per_access = 1 if task.real == torch.float64 or limits.kind == "cpu" else task.vector
-    if limits.kind == "intel" and task.rotation and "positions" in task.layouts and "grad_out" in task.layouts:
-        per_access = min(per_access, ACCESS_BYTES // task.layouts["grad_out"].dtype.itemsize)  # or Max would spill
+    """Returns how many elements make a vector."""
+    per_access = 1 if task.real == torch.float64 else policy_for(limits).access_elements(task)
     return per_access * catalog.accesses(_family(task))
 
 
 def _built_vectors(task: NormTask, limits: Limits, elements: int) -> tuple[int, ...]:
+    """Returns the counts of vectors per work-item that this task can have."""
     kind = (_family(task), task.stage)
     if task.real == torch.float64:
         return (catalog.FLOAT64_VECTORS[kind],)
-    more = catalog.PTX_VECTORS.get((*kind, elements), ()) if limits.kind == "nvidia" else ()
-    built = catalog.VECTORS[kind][elements] + more
-    # The smallest of the unaligned backwards is for the calls that would spill in the next.
+    built = catalog.vector_counts(*kind, elements, limits.target)
+    # The smallest of the unaligned backwards is only for the calls that would spill in the next.
     return built[1:] if (*kind, elements) == (NORM, "backward", 1) and "input_scale" not in task.steps else built
-
-
-def _read_early(task: NormTask, limits: Limits) -> int:
-    """How many tensors the backward reads before its reduction, that it needs only later."""
-    names = ("grad_residual_out", "input")
-    return sum(name in task.layouts for name in names) if limits.kind == "nvidia" and task.stage == "backward" else 0
-
-
-def _live_words(task: NormTask, limits: Limits) -> int:
-    """Registers that each element takes in a work-item."""
-    if task.rotation and task.stage == "backward":
-        return 5 + len(task.summed_grads)  # with the tables and the weight, which are in flight together
-    if task.stage == "forward":
-        more_operands = limits.kind == "intel" and ("bias" in task.layouts or task.quantised)
-        return 1 + (task.bytes_read > task.dtype.itemsize or more_operands)
-    return 2 + len(task.summed_grads) + _read_early(task, limits) + 2 * (("gate" in task.layouts) + task.from_output)
-
-
-def _is_ragged_backward(task: NormTask, limits: Limits) -> bool:
-    """Of a plain norm on an NVIDIA GPU, over rows that it must read an element at a time."""
-    is_plain = _family(task) == NORM and not task.steps and task.real == torch.float32
-    return limits.kind == "nvidia" and task.stage == "backward" and task.vector == 1 and is_plain
 
 
 def _holds_blocks(task: NormTask, limits: Limits, elements: int, lanes: int) -> bool:
@@ -89,169 +53,84 @@ def _holds_blocks(task: NormTask, limits: Limits, elements: int, lanes: int) -> 
     return not task.block_size or (not rest and is_power_of_two(sharing) and sharing <= min(lanes, limits.sub_group))
 
 
-def _fits_registers(task: NormTask, limits: Limits, elements: int, vectors: int, lanes: int) -> bool:
-    words = elements * vectors * _live_words(task, limits)
-    if limits.kind == "intel":
-        # Of 128 words a lane, addresses and operands in flight take the rest. `make isa` checks this.
-        words += (2 + 3 * len(task.steps)) * vectors if elements == 1 and task.stage == "backward" else 0
-        return words <= (32 if task.stage == "forward" else 48) or vectors == 1
-    if limits.kind == "nvidia":
-        return words + _NVIDIA_SPARE_REGISTERS <= min(_NVIDIA_REGISTERS // lanes, 192)
-    return True
-
-
-def _lanes_for(count: int, limits: Limits) -> int:
-    """The smallest team with `count` lanes or more."""
-    return (
-        next_power_of_two(count) if count <= limits.sub_group else divide_up(count, limits.sub_group) * limits.sub_group
-    )
-
-
-def _rows_for(task: NormTask, lanes: int, limits: Limits) -> int:
-    if limits.kind == "cpu":  # several rows in a group hide that neighbouring lanes are adjacent: 34 ms against 5
-        return max(1, limits.sub_group // lanes)
-    if task.stage == "forward":
-        return 1 if lanes > limits.sub_group else min(_NARROW_GROUP, limits.max_group) // lanes
-    return 1 if task.rotation and lanes > 64 else max(1, min(MAX_SHARED_GROUP, limits.max_group) // lanes)
-
-
-def _resident(task: NormTask, limits: Limits, held: int, group: int) -> int:
-    if limits.kind == "nvidia":
-        registers = held * _live_words(task, limits) + _NVIDIA_SPARE_REGISTERS
-        registers += _NVIDIA_SPARE_REGISTERS // 2 if _is_ragged_backward(task, limits) else 0
-        return max(1, min(_NVIDIA_REGISTERS // (registers * group), 1024 // group))
-    return 2 if limits.kind == "cpu" else max(1, 8 * _INTEL_THREADS_PER_ENGINE * limits.sub_group // group)
-
-
 def _config(task: NormTask, limits: Limits, vectors: int, lanes: int) -> NormConfig:
-    rows = _rows_for(task, lanes, limits)
-    resident = _resident(task, limits, vectors * _elements(task, limits), lanes * rows)
-    on_nvidia = limits.kind == "nvidia"
-    if task.rotation and task.stage == "forward" and on_nvidia:
-        # Early tables take 1.0x the floor against 1.15x. With no norm, a cap makes the compiler issue all loads first.
-        early = task.spec.normalise and vectors > 0 and (vectors > 1 or lanes > limits.sub_group)
-        return NormConfig(vectors, lanes, rows, 0 if task.spec.normalise else resident, int(early))
-    if _family(task) != NORM and not task.summed_grads:  # nothing is gained by keeping a work-group for more rows
-        return NormConfig(vectors, lanes, rows)
-    if task.stage == "forward":  # a cap on registers pays only where it lets a second large group in
-        config = NormConfig(vectors, lanes, rows, resident if on_nvidia and lanes > 256 else 0)
-        if not on_nvidia or not vectors or task.vector == 1 or task.bytes_read > task.dtype.itemsize or task.steps:
-            return config
-        if task.spec.center:  # which has two reductions to wait through, and a third if it is quantised
-            return replace(config, ahead=int(task.width * task.dtype.itemsize >= _WIDE_BYTES // (1 + task.quantised)))
-        return replace(config, prefetch=int(vectors <= 2 and lanes >= 256 and not task.quantised))  # for few rows
-    # With several groups in flight, a third tensor or a wide row, prefetching cost more than it hid on an H100.
-    lone = limits.kind == "nvidia" and resident == 1 and "grad_residual_out" not in task.layouts and task.width <= 8192
-    return NormConfig(vectors, lanes, rows, resident, int(lone or _is_ragged_backward(task, limits)))
+    """Completes the configuration that has that many vectors and lanes."""
+    policy = policy_for(limits)
+    rows = policy.rows_per_group(task, lanes)
+    resident = policy.resident(task, vectors * _elements(task, limits), lanes * rows)
+    # Keeping a work-group for more rows gains something only where it sums gradients over them.
+    stays = task.stage == "backward" and (_family(task) == NORM or bool(task.summed_grads))
+    return policy.with_prefetching(task, NormConfig(vectors, lanes, rows, resident if stays else 0), resident)
 
 
 def _whole_row_configs(task: NormTask, limits: Limits) -> list[NormConfig]:
-    """Each way to hold a row in one team's registers."""
-    elements = _elements(task, limits)
-    pairs = [
-        (v, _lanes_for(divide_up(task.widest, elements * v), limits))
-        for v in _built_vectors(task, limits, elements)
-        if v
-    ]
-    most = min(limits.max_group, MAX_GROUP)
+    """Returns each way to hold a row in one team's registers."""
+    policy, elements = policy_for(limits), _elements(task, limits)
+    counts = filter(None, _built_vectors(task, limits, elements))
+    teams = {vectors: policy.team_for(divide_up(task.widest, elements * vectors)) for vectors in counts}
     return [
         _config(task, limits, vectors, lanes)
-        for vectors, lanes in pairs
-        if lanes <= most
-        and _fits_registers(task, limits, elements, vectors, lanes)
+        for vectors, lanes in teams.items()
+        if lanes <= min(limits.max_group, MAX_GROUP)
+        and policy.fits_registers(task, elements, vectors, lanes)
         and _holds_blocks(task, limits, elements, lanes)
     ]
 
 
 def _rereading_configs(task: NormTask, limits: Limits) -> list[NormConfig]:
-    """For a backward that one work-group can take only if it holds less of the row. The best comes first."""
-    elements, plain = _elements(task, limits), not (task.steps or task.from_output or "gate" in task.layouts)
-    if limits.kind != "nvidia" or _family(task) != NORM or task.stage != "backward" or elements == 1 or not plain:
-        return []
-    found = []
-    for reread, vectors in itertools.product((Reread.source, Reread.both), _built_vectors(task, limits, elements)):
-        lanes = _lanes_for(divide_up(task.width, elements * vectors), limits)
-        words = elements * vectors * (len(task.summed_grads) + (reread is Reread.source)) + _NVIDIA_SPARE_REGISTERS
-        if vectors >= _FEWEST_REREAD and lanes <= _MOST_REREADING and words * lanes <= _NVIDIA_REGISTERS:
-            is_light = task.width * task.bytes_read <= 4 * _WIDE_BYTES
-            found.append(NormConfig(vectors, lanes, 1, 1, int(is_light), reread=int(reread)))
-    return found
+    elements = _elements(task, limits)
+    return policy_for(limits).rereading_configs(task, elements, _built_vectors(task, limits, elements))
 
 
 def _elementwise_config(task: NormTask, limits: Limits, vectors: int, most_lanes: int) -> NormConfig:
     """Cuts a row into tiles that leave few lanes idle."""
     count = divide_up(task.width, vectors * _elements(task, limits))
     tiles = divide_up(count, min(most_lanes, limits.max_group))
-    return _config(task, limits, vectors, _lanes_for(divide_up(count, tiles), limits))
-
-
-def _ragged_vectors(task: NormTask, limits: Limits, whole: list[NormConfig]) -> int:
-    """Ten where its smaller team lets more rows be in flight, unless a second sum would make it spill.
-
-    Just over width 8192 nothing else holds a row, so ten is taken whatever this says, and does spill.
-    """
-    in_flight = {config.vectors: config.resident * config.rows for config in whole}
-    return 10 if in_flight.get(10, 0) > in_flight.get(8, 0) and _live_words(task, limits) <= 3 else 8
+    return _config(task, limits, vectors, policy_for(limits).team_for(divide_up(count, tiles)))
 
 
 def default_config(task: NormTask, limits: Limits) -> NormConfig:
-    """Never depends on the row count, so neither do the bits of a row's result."""
-    elements, forward = _elements(task, limits), task.stage == "forward"
+    """Chooses a configuration. That never depends on the row count, so neither do the bits of a row's result."""
+    policy, elements, forward = policy_for(limits), _elements(task, limits), task.stage == "forward"
+    built = _built_vectors(task, limits, elements)
     if task.elementwise:
-        return _elementwise_config(task, limits, _built_vectors(task, limits, elements)[0], _ELEMENTWISE_GROUP)
-    if limits.kind == "cpu" and forward:
+        return _elementwise_config(task, limits, built[0], _ELEMENTWISE_GROUP)
+    if forward and policy.streams_forward:
         return _config(task, limits, STREAMED, limits.sub_group)
     if whole := _whole_row_configs(task, limits):
-        wanted = 2 if elements >= 8 and (not forward or (task.width <= 4096 and not task.spec.center)) else 4
-        if _is_ragged_backward(task, limits):
-            wanted = _ragged_vectors(task, limits, whole)
-        elif task.rotation:  # with two vectors, more heads share each read of their token's tables
-            wanted = 2 if task.spec.normalise and 64 < task.widest <= 256 else 1
-        elif task.steps == {"modulation"} and limits.kind == "nvidia":
-            wanted = 3 if forward else min(divide_up(task.width, 128 * elements), 3)  # two teams to a work-group
+        wanted = policy.wanted_vectors(task, elements, whole)
 
         def cost(config: NormConfig) -> tuple[bool, bool, bool, int]:
-            idle = config.vectors * config.lanes * elements > 1.15 * task.widest
-            partial_lines = config.lanes * ACCESS_BYTES < 128 and config.vectors > 1 and not task.rotation
-            crowded = config.lanes > 512 and not _is_ragged_backward(task, limits)
-            return partial_lines, idle, crowded, abs(config.vectors - wanted)
+            reads_partial_lines = (
+                config.lanes * ACCESS_BYTES < _CACHE_LINE_BYTES and config.vectors > 1 and not task.rope
+            )
+            leaves_lanes_idle = config.vectors * config.lanes * elements > 1.15 * task.widest
+            is_crowded = policy.is_crowded(task, config.lanes)
+            return reads_partial_lines, leaves_lanes_idle, is_crowded, abs(config.vectors - wanted)
 
         return min(whole, key=cost)
     if forward:
-        return _config(
-            task,
-            limits,
-            STREAMED,
-            min(_lanes_for(divide_up(task.widest, elements), limits), limits.max_group, MAX_GROUP),
-        )
+        lanes = min(policy.team_for(divide_up(task.widest, elements)), limits.max_group, MAX_GROUP)
+        return _config(task, limits, STREAMED, lanes)
     if rereading := _rereading_configs(task, limits):
         return rereading[0]
-    lanes = min(256, limits.max_group)
-    built = _built_vectors(task, limits, elements)
-    fitting = [v for v in built if v * elements <= 16 and _fits_registers(task, limits, elements, v, lanes)]
+    lanes = min(_TILED_TEAM, limits.max_group)
+    fitting = [v for v in built if v * elements <= 16 and policy.fits_registers(task, elements, v, lanes)]
     return _config(task, limits, max(fitting, default=built[0]), lanes)
 
 
 def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
-    found = [default_config(task, limits), *_whole_row_configs(task, limits), *_rereading_configs(task, limits)]
+    """Returns the configurations that the tuner tries."""
+    elements = _elements(task, limits)
     if task.elementwise:
-        shapes = itertools.product(_built_vectors(task, limits, _elements(task, limits)), (128, 256, 512))
+        shapes = itertools.product(_built_vectors(task, limits, elements), (128, 256, 512))
         return [_elementwise_config(task, limits, *shape) for shape in shapes]
+    found = [default_config(task, limits), *_whole_row_configs(task, limits), *_rereading_configs(task, limits)]
     if task.stage == "forward":
-        held = [config for config in found if config.vectors and limits.kind == "nvidia"]
-        for config in held:
-            cap = _resident(task, limits, config.vectors * _elements(task, limits), config.lanes * config.rows)
-            found += [replace(config, resident=0), replace(config, resident=cap)]
-            if config.lanes == limits.sub_group:
-                found += [replace(config, rows=rows, resident=0) for rows in (1, 2)]
-        found += [replace(config, prefetch=1) for config in found if task.rotation and config.vectors]
-        found += [replace(config, ahead=1 - config.ahead) for config in held[:1] if _family(task) == NORM]
-        return list(dict.fromkeys(found))
-    varied = [
-        replace(c, resident=max(1, c.resident + more), prefetch=prefetch)
-        for c, more, prefetch in itertools.product(found, (0, -1, -2, 1) if task.steps else (0, -1, -2), (0, 1))
-    ]
-    return list(dict.fromkeys(found + varied))
+        found = policy_for(limits).forward_variants(task, elements, found)
+        return found + [replace(config, prefetch=1) for config in found if task.rope and config.vectors]
+    changes = itertools.product(found, (0, -1, -2, 1) if task.steps else (0, -1, -2), (0, 1))
+    return found + [replace(c, resident=max(1, c.resident + more), prefetch=ahead) for c, more, ahead in changes]
 
 
 def _check(task: NormTask, config: NormConfig, limits: Limits, elements: int) -> None:
@@ -269,10 +148,9 @@ def _check(task: NormTask, config: NormConfig, limits: Limits, elements: int) ->
         group % sub_group == 0 and group <= most,
         f"lanes * rows must be a multiple of {sub_group} up to {most}, got {group}",
     )
-    require(
-        config.resident * group <= 2048 or limits.kind != "nvidia",
-        f"resident * lanes * rows must be at most 2048, got {config.resident * group}",
-    )
+    if most_items := policy_for(limits).most_resident_items:
+        items = config.resident * group
+        require(items <= most_items, f"resident * lanes * rows must be at most {most_items}, got {items}")
     require(config.prefetch <= 8, f"prefetch must be at most 8, got {config.prefetch}")
     require(config.ahead <= 4, f"ahead must be at most 4, got {config.ahead}")
     require(config.reread <= Reread.both, f"reread must be at most {Reread.both:d}, got {config.reread}")
@@ -301,7 +179,7 @@ def _rows_ahead(task: NormTask, limits: Limits) -> int:
 
 
 def _full_vectors(width: int, config: NormConfig, elements: int) -> int:
-    """How many of each lane's vectors lie inside the row, even in its last tile."""
+    """Returns how many of each lane's vectors lie inside the row, even in its last tile."""
     step = config.lanes * elements
     return ((width - 1) % (config.vectors * step) + 1) // step if config.vectors and width else 0
 
@@ -309,19 +187,17 @@ def _full_vectors(width: int, config: NormConfig, elements: int) -> int:
 def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]:
     elements = _elements(task, limits)
     _check(task, config, limits, elements)
-    units = max(1, limits.compute_units // 8) if limits.kind == "intel" else limits.compute_units
-    forward, early_scale = task.stage == "forward", limits.kind == "nvidia" and "grad_modulation_scale" in task.layouts
-    reads_early = _read_early(task, limits) > 0 or early_scale
+    policy, forward = policy_for(limits), task.stage == "forward"
     tile = config.vectors * config.lanes * elements
-    # An entry that is older than this setting gets the default's, whatever its own tile.
-    can_reread = not forward and config.vectors >= _FEWEST_REREAD and elements > 1 and tile >= task.width
+    # An entry that does not set `reread` gets the default's, which its own tile may not allow.
+    can_reread = not forward and config.vectors >= FEWEST_REREAD and elements > 1 and tile >= task.width
     reread = config.reread if can_reread else 0
     template = KernelCall(
         catalog.norm(_family(task), task.stage, task.real == torch.float64, elements, config.vectors),
         limits.target,
         {
             "native_fp8": task.quantised and limits.native_fp8,
-            "early": config.prefetch > 0 if forward else not reread and reads_early,
+            "early": config.prefetch > 0 if forward else not reread and policy.reads_early(task),
             "lanes": config.lanes,
             "slots": config.rows,
             "prefetch": config.ahead * _rows_ahead(task, limits) if forward else config.prefetch,
@@ -338,7 +214,7 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
     )
     if forward:
         return norm_calls.forward(task, template, tile)
-    return norm_calls.backward(task, template, tile, units * config.resident, limits)
+    return norm_calls.backward(task, template, tile, policy.cores * config.resident, limits)
 
 
-PLANNER = Planner(default_config, candidates, plan)
+PLANNER = Planner(lambda task, limits, settings: default_config(task, limits), candidates, plan)

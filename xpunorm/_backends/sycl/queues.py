@@ -27,7 +27,7 @@ def _fail(call: KernelCall, message: bytes) -> NoReturn:
 
 
 class QueueRuntime(Runtime):
-    """`current_queue` gives a queue's address, and is asked at every launch."""
+    """A runtime that launches on a SYCL queue. `current_queue` gives its address, and is asked at every launch."""
 
     def __init__(self, current_queue: Callable[[], int], kind: Literal["cpu", "intel"], *, wait: bool) -> None:
         super().__init__()
@@ -97,7 +97,7 @@ def open_cpu() -> QueueRuntime:
 
 
 def open_xpu(index: int) -> QueueRuntime:
-    """A queue carries its device, so no device guard is needed."""
+    """Returns the runtime of one of torch's XPUs. A queue carries its device, so no device guard is needed."""
     if not torch.xpu.is_available() or index >= torch.xpu.device_count():
         raise Unsupported("torch sees no such XPU; install torch's XPU build and Intel's GPU driver")
     torch.xpu.init()

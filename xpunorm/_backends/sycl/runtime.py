@@ -29,7 +29,10 @@ class Runtime(ABC):
         self._lock = threading.Lock()
 
     def kernel(self, call: KernelCall, queue: int = 0) -> int:
-        """The handle from `_load`, which runs once. A failure is remembered too, since a build takes a while."""
+        """Returns a loaded kernel's handle.
+
+        Each is loaded once, and a failure is remembered too, since builds are slow.
+        """
         key = (call.variant, queue)
         with self._lock:
             if key not in self._kernels:
@@ -54,4 +57,4 @@ class Runtime(ABC):
 
     @abstractmethod
     def target(self, call: KernelCall) -> Target:
-        """The same, for the native executor."""
+        """Returns what the native executor needs in order to launch that call itself."""

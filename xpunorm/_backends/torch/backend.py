@@ -6,9 +6,9 @@ import torch
 
 from ..._core.errors import Unsupported
 from ..._core.layout import Tensors
-from ..._core.problem import NormProblem, Problem, WeightProblem
+from ..._core.problem import Problem
 from ..._core.program import Compute, Copy, Explanation, Program, Ref, refs
-from ..._core.spec import NormSpec
+from ..._core.spec import DequantiseSpec, NormSpec
 from ..._schema.operands import DESTINATIONS
 from ..base import Backend
 from . import formulas, weights
@@ -26,9 +26,9 @@ def _forward(tensors: Tensors, spec: NormSpec, dtypes: dict[str, torch.dtype]) -
         return {name: values[name].to(dtype).contiguous().detach() for name, dtype in dtypes.items()}
 
 
-def _backward(tensors: Tensors, spec: NormSpec, dtypes: dict[str, torch.dtype], from_output: bool) -> Tensors:
+def _backward(tensors: Tensors, spec: NormSpec, dtypes: dict[str, torch.dtype]) -> Tensors:
     with torch.no_grad(), without_autocast(tensors["grad_out"].device):
-        values = formulas.backward(spec, tensors, from_output=from_output)
+        values = formulas.backward(spec, tensors)
         # A sum over one row is a view of its terms, and results must not alias.
         return {
             name: values[name].to(dtype, copy=name != "grad_input" or not spec.normalise).contiguous().detach()
@@ -36,9 +36,9 @@ def _backward(tensors: Tensors, spec: NormSpec, dtypes: dict[str, torch.dtype], 
         }
 
 
-def _dequantise(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+def _dequantise(tensors: Tensors, spec: DequantiseSpec) -> Tensors:
     with torch.no_grad():
-        return {"out0": weights.dequantise(tensors["weight0"], tensors["scale0"], tensors.get("zero_point0"), dtype)}
+        return weights.dequantise(spec, tensors)
 
 
 class TorchBackend(Backend):
@@ -48,19 +48,18 @@ class TorchBackend(Backend):
         return None
 
     def program(self, problem: Problem) -> Program:
-        if isinstance(problem, WeightProblem):
+        if isinstance(problem.spec, DequantiseSpec):
             compute = Compute(_dequantise, (problem.spec,), refs(*problem.given), refs(*problem.results))
             return Program(problem, Explanation(self.name, "torch_dequantise", ""), (compute,))
-        if not isinstance(problem, NormProblem):
+        if not isinstance(problem.spec, NormSpec):
             raise Unsupported("it has no fused GEMM")
         written = {name: Ref(f"{name}_value") for name in DESTINATIONS if name in problem.given}
         operands = refs(*(name for name in problem.given if name not in written))
         results = refs(*problem.results) | written
         dtypes = {name: (problem.given | problem.results)[name].dtype for name in results}
-        if problem.stage == "forward":
-            compute = Compute(_forward, (problem.spec, dtypes), operands, results)
-        else:
-            compute = Compute(_backward, (problem.spec, dtypes, problem.from_output), operands, results)
+        compute = Compute(
+            _forward if problem.stage == "forward" else _backward, (problem.spec, dtypes), operands, results
+        )
         copies = (Copy(Ref(name), value) for name, value in written.items())
         return Program(problem, Explanation(self.name, f"torch_{problem.stage}", ""), (compute, *copies))
 

@@ -8,18 +8,17 @@ from torch import Tensor
 
 from ..._core.dtypes import QUANTISED_MAX, statistics_dtype
 from ..._core.layout import Tensors
-from ..._core.spec import NormSpec, column_shape, row_split
-from ..._schema.operands import BROADCAST, NORM_INPUTS, Extent, gradient_name, joined, sides
+from ..._core.spec import GELUS, NormSpec, column_shape, row_split
+from ..._schema.operands import BROADCAST, NORM_INPUTS, UP_TO_THE_BIAS, Extent, gradient_name, joined, sides
 from . import rotation
 from .quantise import quantise
 
 _PEAK, _CUBIC = (2 * math.pi) ** -0.5, 0.044715  # the normal distribution's density at 0, and gelu_tanh's constant
-_AFTER_THE_NORM = ("gate", "modulation_scale", "modulation_shift", "cos")
 _SATURATED = 39  # beyond this, either GELU's distribution is 0 or 1
 
 
 def _grouped(spec: NormSpec, tensor: Tensor, real: torch.dtype) -> Tensor:
-    """As (..., groups, width)."""
+    """Converts a tensor to `real`, and reshapes it to (..., groups, width)."""
     leading, groups, width = row_split(spec, tensor.shape)
     return tensor.to(real).reshape(*leading, groups, width)
 
@@ -29,24 +28,24 @@ def _rounded(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def _activation(spec: NormSpec, gate: Tensor) -> Tensor:
-    if spec.gelu is not None:
-        return F.gelu(gate, approximate=spec.gelu)
-    return F.silu(gate) if spec.silu else torch.sigmoid(gate)
+    if spec.activation in GELUS:
+        return F.gelu(gate, approximate=GELUS[spec.activation])
+    return F.silu(gate) if spec.activation == "silu" else torch.sigmoid(gate)
 
 
 def _activation_slope(spec: NormSpec, gate: Tensor) -> Tensor:
-    if spec.gelu == "none":
+    if spec.activation == "gelu":
         return torch.special.ndtr(gate) + gate * _PEAK * torch.exp(gate.square() / -2)
-    if spec.gelu == "tanh":
+    if spec.activation == "gelu_tanh":
         square = gate.clamp(-_SATURATED, _SATURATED).square()
         level = torch.sigmoid(4 * _PEAK * gate * (1 + _CUBIC * square))
         return level + level * (1 - level) * gate * (4 * _PEAK) * (1 + 3 * _CUBIC * square)
     sigmoid = torch.sigmoid(gate)
-    return sigmoid * (1 + gate * (1 - sigmoid)) if spec.silu else sigmoid * (1 - sigmoid)
+    return sigmoid * (1 + gate * (1 - sigmoid)) if spec.activation == "silu" else sigmoid * (1 - sigmoid)
 
 
 def _statistics(spec: NormSpec, x: Tensor) -> Tensor:
-    """rstd; with centring, then the mean and what remains of it after rounding."""
+    """Returns each group's rstd. For LayerNorm, its mean and that mean's rounding error follow."""
     if not spec.center:
         return torch.rsqrt(x.square().mean(-1, keepdim=True) + spec.eps)
     mean = x.mean(-1, keepdim=True)
@@ -59,7 +58,7 @@ def _normalise(spec: NormSpec, x: Tensor, stats: Tensor) -> Tensor:
 
 
 def _native(spec: NormSpec, source: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    """torch's own norm, where it can express the call."""
+    """Returns the result of torch's own norm, or None where that cannot express the call."""
     if spec.group_size or spec.normalised_dtype or spec.out_dtype != source.dtype or source.numel() == 0:
         return None
     if (spec.weight_offset and weight is not None) or (bias is not None and not spec.center):
@@ -74,7 +73,7 @@ def _native(spec: NormSpec, source: Tensor, weight: Tensor | None, bias: Tensor 
 
 
 def _scaled(spec: NormSpec, x: Tensor, tensors: Tensors) -> Tensor:
-    """Times input_scale."""
+    """Multiplies by input_scale, whether that is a tensor or a number."""
     if "input_scale" in tensors:
         return x * tensors["input_scale"].to(x.dtype)
     return x if spec.input_factor == 1 else x * spec.input_factor
@@ -85,7 +84,7 @@ def _plus(x: Tensor, term: Tensor | None) -> Tensor:
 
 
 def _modulated(spec: NormSpec, x: Tensor, tensors: Tensors) -> Tensor:
-    """Without the shift."""
+    """Multiplies by the modulation's scale, if there is one. The shift is not added."""
     scale = tensors.get("modulation_scale")
     return x if scale is None else x * (scale.to(x.dtype) + spec.modulation_offset)
 
@@ -106,7 +105,7 @@ def _forward(spec: NormSpec, tensors: Tensors, with_stats: bool) -> Tensors:
     if spec.sum_dtype is not None:
         source = results["residual_out"] = source.to(spec.sum_dtype, copy=source is input)
 
-    ends_with_norm = spec.normalise and not any(name in tensors for name in _AFTER_THE_NORM)
+    ends_with_norm = spec.normalise and all(name in UP_TO_THE_BIAS for name in tensors)
     if ends_with_norm and (out := _native(spec, source, weight, bias)) is not None:
         if with_stats:
             results["stats"] = _statistics(spec, _grouped(spec, source, real))
@@ -133,21 +132,21 @@ def _forward(spec: NormSpec, tensors: Tensors, with_stats: bool) -> Tensors:
 
 
 def forward(spec: NormSpec, tensors: Tensors, *, with_stats: bool) -> Tensors:
-    """From NORM_INPUTS."""
+    """Computes NORM_RESULTS from NORM_INPUTS."""
     return joined([_forward(spec, side, with_stats) for side in sides(tensors)])
 
 
 def _through_norm(
-    spec: NormSpec, g: Tensor, tensors: Tensors, from_output: bool, differentiable: bool, grad_stats: Tensor | None
+    spec: NormSpec, g: Tensor, tensors: Tensors, differentiable: bool, grad_stats: Tensor | None
 ) -> tuple[Tensor, Tensors]:
-    """The gradient of the source, and those of the operands between it and the result, as terms to be summed."""
+    """Returns the source's gradient, and those of the operands between it and the result, as terms to be summed."""
     real, shape = g.dtype, g.shape
     grouped = {name: _grouped(spec, tensors[name], real) for name in ("source", "gate", "bias") if name in tensors}
     x, gate, b = grouped["source"], grouped.get("gate"), grouped.get("bias", 0.0)
     w = _grouped(spec, _weight(spec, tensors["weight"], g), real) if "weight" in tensors else 1.0
     stats, terms = tensors["stats"], {}
 
-    if from_output:
+    if spec.from_output:
         xhat = (x - b) / w
     else:
         gated = x * _activation(spec, gate) if gate is not None and spec.gate_first else x
@@ -176,15 +175,13 @@ def _through_norm(
     return dx.reshape(shape), {name: each.reshape(shape) for name, each in terms.items()}
 
 
-def _backward(
-    spec: NormSpec, tensors: Tensors, from_output: bool, differentiable: bool, grad_stats: Tensor | None
-) -> Tensors:
+def _backward(spec: NormSpec, tensors: Tensors, differentiable: bool, grad_stats: Tensor | None) -> Tensors:
     g = tensors["grad_out"].to(statistics_dtype([tensor.dtype for tensor in tensors.values()]))
     terms: Tensors = {}
     if spec.rotary_dim:
         g = rotation.rotate(spec, g, tensors, transposed=True)
     if spec.normalise:
-        g, terms = _through_norm(spec, g, tensors, from_output, differentiable, grad_stats)
+        g, terms = _through_norm(spec, g, tensors, differentiable, grad_stats)
     elif (gate := tensors.get("gate")) is not None:
         terms["gate"] = g * tensors["source"].to(g.dtype) * _activation_slope(spec, gate.to(g.dtype))
         g = g * _activation(spec, gate.to(g.dtype))
@@ -203,23 +200,18 @@ def _backward(
 
 
 def backward(
-    spec: NormSpec,
-    tensors: Tensors,
-    *,
-    from_output: bool,
-    differentiable: bool = False,
-    grad_stats: Tensor | None = None,
+    spec: NormSpec, tensors: Tensors, *, differentiable: bool = False, grad_stats: Tensor | None = None
 ) -> Tensors:
-    """Every gradient but the tables', in the statistics dtype, from BACKWARD_INPUTS.
+    """Returns every gradient but the tables', in the statistics dtype, from BACKWARD_INPUTS.
 
     To be differentiable, the statistics are taken again from `source`. From the output that cannot
     be done, so there rstd is an output of the forward, and `grad_stats` is its gradient.
     """
-    return joined([_backward(spec, side, from_output, differentiable, grad_stats) for side in sides(tensors)])
+    return joined([_backward(spec, side, differentiable, grad_stats) for side in sides(tensors)])
 
 
 def table_gradients(spec: NormSpec, tensors: Tensors) -> Tensors:
-    """Of cos and sin, in the statistics dtype, from BACKWARD_INPUTS."""
+    """Computes the gradients of cos and sin, in the statistics dtype, from BACKWARD_INPUTS."""
     real, totals = statistics_dtype([tensor.dtype for tensor in tensors.values()]), dict[str, Tensor]()
     for side in sides(tensors):
         rotated = side["source"].to(real)

@@ -14,7 +14,7 @@ _BIAS = 127  # of an exponent, in float32 and in float8_e8m0fnu
 
 
 def _power_of_two(largest: Tensor, limit: float) -> Tensor:
-    """The least that is at least `largest / limit`, as float8_e8m0fnu. A quotient or a logarithm would round."""
+    """Rounds `largest / limit` up to a power of two, as float8_e8m0fnu. A quotient or a logarithm would be inexact."""
     (mantissa, exponent), (limit_mantissa, limit_exponent) = torch.frexp(largest), math.frexp(limit)
     biased = (exponent + (mantissa > limit_mantissa) + (_BIAS - limit_exponent)).clamp(min=0)
     biased = torch.where(largest == 0, _BIAS, torch.where(largest.isinf(), 254, biased))
@@ -22,7 +22,7 @@ def _power_of_two(largest: Tensor, limit: float) -> Tensor:
 
 
 def _in_blocks(y: Tensor, size: int) -> Tensor:
-    """As (..., blocks, size), with zeros after a last block that is short."""
+    """Reshapes it to (..., blocks, size), with zeros after a last block that is short."""
     if not size:
         return y.unsqueeze(-2)
     size = max(1, min(size, y.shape[-1]))

@@ -10,7 +10,7 @@ from ..._core.spec import NormSpec
 
 
 class _Matrices(NamedTuple):
-    """For each pair (a, b): what each member of the result takes of each."""
+    """The 2 x 2 matrix of each pair (a, b). `ab` is what the result's a takes of the input's b."""
 
     aa: Tensor
     ab: Tensor
@@ -29,7 +29,7 @@ def _paired(spec: NormSpec, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _known(table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """The table's row for each token, and whether it has one, shaped to select among the rows that are taken."""
+    """Returns the table's row for each token, and whether it has one, shaped to select among the rows taken."""
     known = (positions >= 0) & (positions < table.shape[0])
     return torch.where(known, positions, 0), known[(..., *[None] * (table.ndim - 1))]
 
@@ -54,7 +54,7 @@ def _matrices(spec: NormSpec, tensors: Tensors, real: torch.dtype) -> _Matrices:
 
 
 def rotate(spec: NormSpec, x: Tensor, tensors: Tensors, *, transposed: bool = False) -> Tensor:
-    """`transposed` is the backward."""
+    """Rotates x by the tables. With `transposed`, this is the backward."""
     (a, b), (aa, ab, ba, bb) = _members(spec, x), _matrices(spec, tensors, x.dtype)
     if transposed:
         ab, ba = ba, ab
@@ -62,7 +62,7 @@ def rotate(spec: NormSpec, x: Tensor, tensors: Tensors, *, transposed: bool = Fa
 
 
 def table_gradients(spec: NormSpec, x: Tensor, grad_out: Tensor, tensors: Tensors) -> Tensors:
-    """By the tables' names, from what was rotated."""
+    """Returns the gradient of each table, by that table's name. `x` is what was rotated."""
     (a, b), (grad_a, grad_b) = _members(spec, x), _members(spec, grad_out)
     aa, ab, ba, bb = grad_a * a, grad_a * b, grad_b * a, grad_b * b
     if "sin" not in tensors:

@@ -35,7 +35,7 @@ class TritonBackend(KernelBackend[Limits, KernelCall]):
     plan_dequantising = staticmethod(gemm_calls.dequantising)
 
     def __init__(self) -> None:
-        self._devices: dict[torch.device, Limits | str] = {}  # or why there are none
+        self._devices: dict[torch.device, Limits | str] = {}  # a string says why a device has none
 
     def unavailable(self, device: torch.device) -> str | None:
         if device not in self._devices:

@@ -6,16 +6,16 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ... import _compat
 from ..._core.direct import Direct, Field
 from .. import cuda_driver
+from . import compat
 
 _CODES = {"i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp64": "d"}
 _SLOT = 8  # bytes of the block for each parameter
 
 
 def _parameters(kinds: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[str, object]]:
-    """The arguments that are not compiled in, with their codes of `struct`; empty for one that has none."""
+    """Yields the arguments that are not compiled in, with their codes of `struct`; empty for one that has none."""
     for kind, value in zip(kinds, values, strict=True):
         if isinstance(kind, tuple):
             yield from _parameters(kind, value)
@@ -26,7 +26,7 @@ def _parameters(kinds: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[s
 
 
 def block_of(kinds: Sequence[Any], ptx: str, arguments: Sequence[object]) -> tuple[Field, ...] | None:
-    """None unless that is just what the PTX declares. A kernel also takes pointers to unused scratch memory."""
+    """Lays out the kernel's arguments, with its pointers to unused scratch. None if the PTX declares any others."""
     head = ptx.partition(".entry")[2].partition(")")[0]
     declared = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+) ", head)]
     own = list(_parameters(kinds, arguments))
@@ -37,7 +37,7 @@ def block_of(kinds: Sequence[Any], ptx: str, arguments: Sequence[object]) -> tup
 
 
 def direct_launch(name: str, compiled: Any, arguments: Sequence[object], index: int) -> Direct | None:  # noqa: ANN401
-    if (plain := _compat.triton_cuda_launch(compiled)) is None:
+    if (plain := compat.cuda_launch(compiled)) is None:
         return None
     kinds, ptx, threads, shared_bytes = plain
     if (fields := block_of(kinds, ptx, arguments)) is None:

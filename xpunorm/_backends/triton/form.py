@@ -13,9 +13,9 @@ class Quantisation(NamedTuple):
 
 
 class Form(NamedTuple):
-    ROWS: int  # that a program takes at a time
-    BLOCK: int  # columns, likewise
-    STAGES: int = 1  # backward
+    ROWS: int  # how many rows a program takes at a time
+    BLOCK: int  # how many columns it takes at a time
+    STAGES: int = 1  # backward: how many loads run ahead
     RELOAD: bool = False  # backward: what all rows share is read again for each, to save registers
     DIRECT_TABLES: bool = False
     NATIVE_FP8: bool = False
@@ -23,7 +23,7 @@ class Form(NamedTuple):
     WIDTH: int = 0
     GROUPS: int = 1
     TILES: int = 1  # programs that share the columns of a row
-    Q_SHARE: int = 1  # q's programs in each turn
+    Q_SHARE: int = 1  # how many programs q gets before it is k's turn
     K_SHARE: int = 0
     STRIDED: bool = False
     ALIGN: int = 1
@@ -41,7 +41,7 @@ class Form(NamedTuple):
     FLAT_MODULATION_SCALE: bool = False
     FLAT_MODULATION_SHIFT: bool = False
 
-    # See `Rotation` in _core/rotation.py. HALVES is a rotation that is not interleaved.
+    # See `RopeTables` in _core/rope.py. HALVES is a rotation that is not interleaved.
     HEAD_DIM: int = 0
     ROTARY_DIM: int = 0
     HALVES: bool = False
@@ -49,7 +49,7 @@ class Form(NamedTuple):
     WHOLE_MATRICES: bool = False  # each is read with one access; only where a row is one head
     PER_PAIR: bool = False
     DENSE_TABLES: bool = False
-    ONE_TURN: bool = False  # all rows of a tile are rotated alike
+    SAME_ANGLES: bool = False  # all rows of a tile are rotated alike
 
     # Forward. The three dtypes are what the sum, the normalised value and its product with the weight are rounded to.
     EPS: float = 0.0

@@ -53,7 +53,7 @@ def dequantising(task: WeightTask, limits: Limits) -> Plan[KernelCall]:
 def _call(
     task: GemmTask, config: GemmConfig, tensors: dict[str, str], values: dict[str, object], across: int, pitch: int
 ) -> KernelCall:
-    """`across` programs share their rows, and `pitch` is the first weight's."""
+    """Returns the GEMM's own call. `across` programs share their rows, and `pitch` is that of the first weight."""
     descriptors = {}
     if config.descriptors:
         tensors = tensors | {"input_tiles": "input", "weight_tiles": tensors["weight0"]}
@@ -68,28 +68,33 @@ def _call(
         "COLUMNS": config.columns,
         "DEPTH": config.depth,
     }
-    module, kernel = ("norm_linear", "rms_norm_linear") if task.norm_first else ("linear_norm", "linear_rms_norm")
+    module, kernel = ("linear_norm", "linear_rms_norm") if task.spec.output_norm else ("norm_linear", "rms_norm_linear")
     programs = divide_up(task.m, config.rows) * task.batch * across
     return KernelCall(module, kernel, tensors, values, programs, config.warps, config.stages, descriptors)
 
 
 def _scales_in_bfloat16(task: GemmTask, config: GemmConfig, limits: Limits) -> bool:
-    """That product rounds once too, in a quarter of the instructions; the interpreter cannot take it.
+    """Whether to multiply the input by the norm's weight in bfloat16, and not in float32.
+
+    That product rounds once too, in a quarter of the instructions, but the interpreter cannot take it.
 
     The compiler then has each warp scale the rows that it multiplies. In a small tile all warps have
     the same rows, and it took 30 us against 21.
     """
-    dtypes = {task.dtype, *(task.layouts[name].dtype for name in ("input", "norm_weight") if name in task.layouts)}
+    dtypes = {
+        task.dtype,
+        *(task.layouts[name].dtype for name in ("input", "input_norm_weight") if name in task.layouts),
+    }
     plain = not task.spec.weight_offset and not task.adds
     return dtypes == {torch.bfloat16} and plain and config.rows >= 64 and limits.kind != "cpu"
 
 
-def norm_first(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[KernelCall]:
+def norm_linear(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[KernelCall]:
     tensors, pitches = {name: name for name in task.layouts}, [task.pitches.get(each.weight, 0) for each in PRODUCTS]
     calls, scratch = [], {}
     # The product of the two weights could leave float16's range, and the copy's rows must stay aligned.
     scalable = len(task.ns) == 1 and task.dtype != torch.float16 and not (config.descriptors and task.k % 8)
-    if config.prescale and scalable and not task.quantised and "norm_weight" in tensors:
+    if config.prescale and scalable and not task.quantised and "input_norm_weight" in tensors:
         scratch["scaled"] = task.layouts["weight0"].copied()
         sizes: dict[str, object] = {
             "pitch": pitches[0],
@@ -98,7 +103,7 @@ def norm_first(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Kerne
             "BLOCK": 1024,
         }
         calls.append(KernelCall("norm_linear", "scale_weight", tensors | {"scaled": "scaled"}, sizes, task.ns[0], 4))
-        del tensors["norm_weight"]
+        del tensors["input_norm_weight"]
         tensors["weight0"], pitches[0] = "scaled", task.k
     if task.biased:
         tensors["any_bias"] = next(each.bias for each in task.products if each.bias in task.layouts)
@@ -106,16 +111,20 @@ def norm_first(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Kerne
     values: dict[str, object] = {
         f"strides{at}": (pitches[at], *group_strides(task.layouts, each)) for at, each in enumerate(task.products)
     }
-    values |= {"pitches": (task.pitches["input"], task.pitches.get("residual", 0)), "tiles": tiles}
+    values |= {"pitches": (task.pitches["input"], task.pitches.get("input_residual", 0)), "tiles": tiles}
     values |= {"ns": (*task.ns, 0, 0, 0)[:MAX_WEIGHTS], "Q": _quantisation(task.format, limits), "GLU": task.spec.glu}
-    values |= {"SUM": task.spec.sum_dtype, "DTYPE": task.dtype, "NARROW": _scales_in_bfloat16(task, config, limits)}
+    values |= {
+        "SUM": task.spec.input_sum_dtype,
+        "DTYPE": task.dtype,
+        "NARROW": _scales_in_bfloat16(task, config, limits),
+    }
     return Plan([*calls, _call(task, config, tensors, values, tiles, pitches[0])], scratch)
 
 
-def norm_last(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[KernelCall]:
+def linear_norm(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[KernelCall]:
     spec, tiles = task.spec, task.column_blocks(config.columns)
     whole = tiles == 1 or config.sweep
-    total, scratch = matrices.sum_buffer(task) if tiles > 1 else ("residual_out", {})
+    total, scratch = matrices.sum_buffer(task) if tiles > 1 else ("output_sum", {})
     tensors = {name: name for name in task.layouts} | {
         "weight": "weight0",
         "bias": "bias0",
@@ -124,10 +133,12 @@ def norm_last(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[Kernel
     }
     later = []
     if not whole:
-        tensors = {pointer: name for pointer, name in tensors.items() if pointer not in ("out", "stats", "norm_weight")}
+        tensors = {
+            pointer: name for pointer, name in tensors.items() if pointer not in ("out", "stats", "output_norm_weight")
+        }
         norm, norm_tensors = matrices.second_pass(task)
         later = [call.on(norm_tensors) for call in plan_norm.PLANNER.plan(norm, limits, {}).calls]
-    batched = ("input", "weight0", "residual", "bias0", "norm_weight")
+    batched = ("input", "weight0", "output_residual", "bias0", "output_norm_weight")
     values: dict[str, object] = {
         "pitches": tuple(task.pitches.get(name, 0) for name in batched[:3]),
         "batch_steps": tuple(task.batch_steps.get(name, 0) for name in batched),

@@ -39,7 +39,7 @@ class Limits(DeviceLimits):
 
 
 class IntelProperties(Protocol):
-    """From `torch.xpu.get_device_properties`."""
+    """The fields that we read from the result of `torch.xpu.get_device_properties`."""
 
     name: str
     gpu_eu_count: int
@@ -51,7 +51,10 @@ class IntelProperties(Protocol):
 
 
 def intel_limits(device: IntelProperties, shared_memory: int) -> Limits:
-    """GPUs that offer sub-groups of 8 have registers of half the size, and a matrix engine that Triton leaves idle."""
+    """Returns an Intel GPU's limits.
+
+    One with sub-groups of 8 has half the registers, and Triton leaves its XMX idle.
+    """
     older, cores = 8 in device.sub_group_sizes, device.gpu_subslice_count
     threads = device.gpu_eu_count // cores * _INTEL_THREADS_PER_ENGINE
     core = IntelCore(threads, 64 if older else 128, device.has_subgroup_matrix_multiply_accumulate and not older)
@@ -83,7 +86,7 @@ class KernelCall:
 
     @property
     def flat_values(self) -> dict[str, object]:
-        """With those of a norm's `Form` among them."""
+        """The call's values, with the fields of a norm's `Form` among them."""
         form = self.values.get("F")
         return self.values | (form._asdict() if isinstance(form, Form) else {})
 
@@ -101,12 +104,12 @@ class KernelCall:
 class TileConfig(Config):
     """The settings that the norms and the GEMMs share."""
 
-    rows: int  # that a program takes at once
+    rows: int  # how many rows a program takes at once
     columns: int  # likewise; a wider row is taken in pieces
 
 
 def check_config(config: TileConfig, limits: Limits, stages: int, **powers_of_two: int) -> None:
-    """`powers_of_two` are other settings that must be such, `warps` among them."""
+    """Raises BadConfig unless the tile can be compiled. `powers_of_two` are more settings that must be such."""
     for name, value in {"rows": config.rows, "columns": config.columns, **powers_of_two}.items():
         require(value > 0 and is_power_of_two(value), f"{name} must be a power of two, got {value}")
     warps, tile = powers_of_two["warps"], config.rows * config.columns

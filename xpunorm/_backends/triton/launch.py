@@ -16,6 +16,7 @@ from ..._core.errors import Unsupported
 from ..._core.layout import ACCESS_BYTES, Layout, Layouts
 from ..._core.program import Address, CurrentStream, Kernel, Launch, Ref
 from ..._core.sizes import Size, concrete, replace_all
+from . import compat
 from .direct import direct_launch
 from .form import Form, Quantisation
 from .kernel_call import INTEL_LANES, Descriptor, KernelCall, Limits, intel_limits
@@ -25,7 +26,7 @@ _JitFunction = Any  # Triton has no annotations that can be checked
 
 
 class _Pointer:
-    """All that Triton asks of a tensor in order to compile. Quantised data and its powers of two go in as bytes."""
+    """A stand-in for a tensor, with all that Triton asks in order to compile. Any 8-bit dtype goes in as bytes."""
 
     def __init__(self, layout: Layout, unaligned: bool) -> None:
         self.dtype = torch.uint8 if layout.dtype.itemsize == 1 else layout.dtype
@@ -45,7 +46,7 @@ class _Described(NamedTuple):
     descriptor: Descriptor
 
     def made(self) -> object:
-        return _compat.triton_descriptor_type()(self.tensor, *map(list, self.descriptor))
+        return compat.descriptor_type()(self.tensor, *map(list, self.descriptor))
 
 
 def device_limits(device: torch.device) -> Limits:
@@ -54,7 +55,7 @@ def device_limits(device: torch.device) -> Limits:
     module = getattr(torch, device.type)
     properties = module.get_device_properties(device)
     with module.device(device):
-        target, shared = _compat.triton_device(device.index)
+        target, shared = compat.target_and_shared_memory(device.index)
     if target.backend != ("hip" if torch.version.hip else device.type):
         raise Unsupported(f"the installed Triton compiles for {target.backend}")
     if device.type == "xpu":
@@ -65,7 +66,7 @@ def device_limits(device: torch.device) -> Limits:
     abilities = {
         "native_fp8": arch >= 90,
         "descriptors": arch == 90,
-        "short_tiles": arch > 0 and _compat.triton_pads_rows(),
+        "short_tiles": arch > 0 and compat.pads_rows(),
     }
     return Limits(properties.name, target.backend, *sizes, **abilities)  # type: ignore[arg-type]
 
@@ -83,7 +84,7 @@ def _for_triton(value: object) -> object:
 
 
 def _arguments(call: KernelCall, layouts: Layouts, pointer: Callable[[str], object]) -> dict[str, object]:
-    """For each of the kernel's parameters. `pointer` gives what stands for a tensor that has no descriptor."""
+    """Returns an argument for each of the kernel's parameters. `pointer` stands in for a tensor with no descriptor."""
 
     def argument(parameter: str) -> object:
         if parameter in call.values:
@@ -105,7 +106,7 @@ def _with_descriptors(arguments: tuple[object, ...]) -> list[object]:
 
 
 def _as_triton_sees(number: int, specialised: bool, in_tuple: bool) -> int:
-    """An int for which Triton compiles what it would for this one. Asking adds the guards that keep that so.
+    """Returns an int for which Triton compiles what it would for this one. Asking adds the guards that keep that so.
 
     Triton makes a constant of a 1, and version 3.6 loses its value if it is in a tuple that goes into another.
     """
@@ -116,9 +117,9 @@ def _as_triton_sees(number: int, specialised: bool, in_tuple: bool) -> int:
 
 
 def compile_call(call: KernelCall, layouts: Layouts) -> Any:  # noqa: ANN401
-    """For the target of Triton's active driver."""
+    """Compiles the call's kernel for the target of Triton's active driver."""
     function = _function(call)
-    specialised = _compat.triton_specialised_parameters(function)
+    specialised = compat.specialised_parameters(function)
     # Slices of odd-width rows start anywhere. All must get one kernel, or their sums differ in order.
     unaligned = call.flat_values.get("ALIGN") == 1
 
@@ -131,7 +132,7 @@ def compile_call(call: KernelCall, layouts: Layouts) -> Any:  # noqa: ANN401
     arguments = _arguments(call, layouts, lambda name: _Pointer(layouts[name], unaligned))
     # Without fusion, the bits depend less on Triton's version. Triton-XPU up to 3.6 fuses anyway, which is safe.
     options = {"num_warps": call.warps, "num_stages": call.stages, "enable_fp_fusion": False}
-    if lanes_option := _compat.triton_lanes_option():
+    if lanes_option := compat.lanes_option():
         options[lanes_option] = INTEL_LANES
     return function.warmup(*[stand_in(*each) for each in arguments.items()], grid=(1,), **options)
 
@@ -158,11 +159,11 @@ def interpreted(call: KernelCall, layouts: Layouts) -> Launch:
 
 
 def compiled(call: KernelCall, layouts: Layouts, device: torch.device) -> Launch:
-    """Triton's own dispatch costs more than a launch, and the program's guards settle all that it would ask."""
+    """Returns a launch that skips Triton's own dispatch, which is slow, and asks only what the guards have settled."""
     module, number = getattr(torch, device.type), device.index
     try:
         with module.device(device):
-            run, head = _compat.triton_launcher(kernel := compile_call(call, layouts))
+            run, head = compat.launcher(kernel := compile_call(call, layouts))
     except Exception as error:
         raise Unsupported(f"building {call} failed: {type(error).__name__}: {error}") from error
     current_device = _compat.device_index_getter(device.type)

@@ -12,7 +12,7 @@ from .kernel_call import KernelCall, Limits
 
 
 def _rows_rotated_alike(task: NormTask) -> int:
-    """How many in a run: the heads of a token, as a rule."""
+    """Returns how many neighbouring rows have the same angles. As a rule, those are the heads of one token."""
     return 1 if any(task.strides[name].inner for name in ROTATION if name in task.strides) else task.inner
 
 
@@ -38,13 +38,13 @@ def _form(side: Side, grid: Grid, form: Form) -> Form:
         FLAT_MODULATION_SCALE="modulation_scale" in task.flat,
         FLAT_MODULATION_SHIFT="modulation_shift" in task.flat,
     )
-    if rotation := task.rotation:
-        form = form._replace(HEAD_DIM=rotation.head_dim, ROTARY_DIM=spec.rotary_dim, HALVES=not spec.interleaved)
-        form = form._replace(MATRICES=rotation.matrices, PER_PAIR=rotation.per_pair, DENSE_TABLES=rotation.dense)
-        form = form._replace(ONE_TURN=form.ONE_TURN and _rows_rotated_alike(task) % form.ROWS == 0)
+    if rope := task.rope:
+        form = form._replace(HEAD_DIM=rope.head_dim, ROTARY_DIM=spec.rotary_dim, HALVES=not spec.interleaved)
+        form = form._replace(MATRICES=rope.matrices, PER_PAIR=rope.per_pair, DENSE_TABLES=rope.dense)
+        form = form._replace(SAME_ANGLES=form.SAME_ANGLES and _rows_rotated_alike(task) % form.ROWS == 0)
     if task.stage == "backward":
         given = {name: kind for name, kind in grid.summing.items() if name in side.tensors and not form.MEASURE}
-        form = form._replace(FROM_OUTPUT=task.from_output, SEGMENTED=grid.walk is not None)
+        form = form._replace(FROM_OUTPUT=task.spec.from_output, SEGMENTED=grid.walk is not None)
         sums = {name.upper(): kind.name for name, kind in given.items()}
         return form._replace(TILE_SLOTS=next_power_of_two(side.tiles), **sums)  # type: ignore[arg-type]
     size = task.block_size or task.width
@@ -68,15 +68,15 @@ def _call(task: NormTask, grid: Grid, form: Form, warps: int) -> KernelCall:
         values |= {name_on(at, name): value for name, value in _values(side, grid, form).items()}
     if grid.walk:
         values |= grid.walk._asdict() | {"pieces": grid.pieces}
-    if task.rotation:
-        values |= {f"{name}_table": tuple(table) for name, table in task.rotation.tables.items()}
-        values["max_position"] = task.rotation.max_position
-    kernel = f"rotary_{task.stage}" if task.rotation else task.stage
+    if task.rope:
+        values |= {f"{name}_table": tuple(table) for name, table in task.rope.tables.items()}
+        values["max_position"] = task.rope.max_position
+    kernel = f"rotary_{task.stage}" if task.rope else task.stage
     return KernelCall(task.stage, kernel, tensors, values, grid.groups, warps)
 
 
 def forward(task: NormTask, form: Form, warps: int) -> Plan[KernelCall]:
-    """`form` has all that the configuration decides."""
+    """Plans a forward from `form`, which has all that the configuration decides."""
     return Plan([_call(task, grids.forward_grid(task, form.ROWS, form.BLOCK), form, warps)])
 
 

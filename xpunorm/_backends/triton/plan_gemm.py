@@ -11,7 +11,7 @@ from .gemm_calls import GemmConfig
 from .kernel_call import INTEL_LANES, IntelCore, KernelCall, Limits, check_config
 
 _SMALLEST_TILE = 16  # what tl.dot needs in each dimension
-_SHORT_TILE = 4  # rows, where it pads them itself
+_SHORT_TILE = 4  # the fewest rows of a tile, where tl.dot pads them itself
 _EPILOGUE_BYTES = 8192  # of shared memory, kept free of the stages
 _WIDEST_ROW = 1024  # that a program normalises itself, unless a configuration says otherwise
 
@@ -25,12 +25,14 @@ def _can_describe(task: GemmTask, limits: Limits) -> bool:
 
 
 def _shared_bytes(task: GemmTask, config: GemmConfig) -> int:
-    """Small tiles do not use the asynchronous matrix instructions, and hold one stage fewer."""
-    twice = task.norm_first and (config.prescale or "norm_weight" not in task.layouts) and not config.descriptors
+    """Returns the shared memory that the stages need. Small tiles multiply synchronously, and hold one stage fewer."""
+    twice = (
+        task.spec.input_norm and (config.prescale or "input_norm_weight" not in task.layouts) and not config.descriptors
+    )
     loads = 2 if twice else 1
     if config.rows == 1:
         return 0
-    added = task.layouts["residual"].dtype.itemsize if task.norm_first and "residual" in task.layouts else 0
+    added = task.layouts["input_residual"].dtype.itemsize if "input_residual" in task.layouts else 0
     weights = config.columns * (2 if task.spec.glu else 1)
     per_step = (
         config.rows * (loads * task.layouts["input"].dtype.itemsize + added) + weights * task.format.dtype.itemsize
@@ -40,23 +42,26 @@ def _shared_bytes(task: GemmTask, config: GemmConfig) -> int:
 
 
 def _can_take_one_row(task: GemmTask) -> bool:
-    """In plain arithmetic, with `rows` 1."""
-    return task.norm_first and task.aligned
+    """Whether the kernel for one row, which uses plain arithmetic and has `rows` 1, can run the task."""
+    return task.spec.input_norm and task.aligned
 
 
 def _can_hold_one_row(task: GemmTask, core: IntelCore) -> bool:
-    """A lane holds all the inputs that 16 bytes of a quantised weight meet, which the smaller registers cannot."""
+    """Whether that kernel fits an Intel GPU's registers. The smaller ones cannot hold a quantised weight's inputs."""
     return _can_take_one_row(task) and (core.lane_words >= 128 or not task.quantised)
 
 
 def _one_row(task: GemmTask, columns: int, warps: int, lanes: int = 32) -> GemmConfig:
-    """Each thread reads 16 bytes of each column. `columns` counts both of a gate's weights."""
+    """Returns a configuration in which each thread reads 16 bytes of each column. `columns` counts both gate and up."""
     return GemmConfig(1, columns // (2 if task.spec.glu else 1), warps * lanes * task.format.per_access, warps, 1)
 
 
 def fuses_by_rule(task: GemmTask, limits: Limits) -> bool:
-    """Few rows after a norm, on a GPU. Nothing has been timed on Intel's, so their matrix engine waits for tuning."""
-    if limits.kind == "cpu" or not task.norm_first or not task.aligned:
+    """Whether to fuse where no table has an entry: for a norm before the product, on few rows, on a GPU.
+
+    Nothing has been timed on Intel's, so their matrix engine waits for tuning.
+    """
+    if limits.kind == "cpu" or not _can_take_one_row(task):
         return False
     if limits.intel:
         return task.m == 1 and _can_hold_one_row(task, limits.intel)
@@ -64,7 +69,7 @@ def fuses_by_rule(task: GemmTask, limits: Limits) -> bool:
 
 
 def _fitted(task: GemmTask, limits: Limits, config: GemmConfig) -> GemmConfig:
-    """Cut down to the problem, and to the device's shared memory."""
+    """Cuts a configuration down to the problem, and to the device's shared memory."""
     config = replace(
         config,
         columns=min(config.columns, max(_SMALLEST_TILE, next_power_of_two(max(task.ns)))),
@@ -86,10 +91,10 @@ _Tiles = tuple[tuple[int, int, int, int], ...]  # (rows, columns, depth, warps)
 
 
 def _intel_tiles(task: GemmTask, core: IntelCore) -> list[GemmConfig]:
-    """The first is the default, which tools/triton_audit.py holds to no spills."""
+    """Returns the tiles for an Intel GPU. The first is the default, which tools/triton_audit.py holds to no spills."""
     few: _Tiles
     many: _Tiles
-    last = not task.norm_first  # a norm after the product needs registers beside the accumulators
+    last = task.spec.output_norm  # a norm after the product needs registers beside the accumulators
     if core.multiplies and task.dtype.itemsize == 2:
         few = ((16, 64, 32, 8) if last else (16, 64, 64, 8), (16, 128, 64, 8), (16, 64, 128, 16))
         many = ((64 if last else 128, 128, 32, 32), (64, 128, 32, 16), (128, 128, 32, 32))
@@ -108,7 +113,7 @@ def _intel_tiles(task: GemmTask, core: IntelCore) -> list[GemmConfig]:
 
 
 def _preferred(task: GemmTask, limits: Limits) -> GemmConfig:
-    sweep = int(not task.norm_first and task.ns[0] <= _WIDEST_ROW)
+    sweep = int(task.spec.output_norm and task.ns[0] <= _WIDEST_ROW)
     if limits.intel:
         return replace(_intel_tiles(task, limits.intel)[0], sweep=sweep)
     if task.m == 1 and _can_take_one_row(task):
@@ -125,7 +130,7 @@ def _preferred(task: GemmTask, limits: Limits) -> GemmConfig:
         return GemmConfig(16, columns, 128 if sweep else 256, 4, stages, sweep)
     if task.steps or task.adds:
         return GemmConfig(64, 64 if task.spec.glu else 128, 64, 4, 3)
-    if task.norm_first and task.m > 64:
+    if task.spec.input_norm and task.m > 64:
         if _can_describe(task, limits):  # two fit on a multiprocessor, and one multiplies while the other squares
             return GemmConfig(64, 256, 64, 4, 3, descriptors=1)
         return GemmConfig(128, 256 if limits.kind == "cuda" else 128, 64, 8, 3)
@@ -161,11 +166,11 @@ def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
     elif task.m == 1 and _can_take_one_row(task):
         shapes = itertools.product((4, 8, 16) if task.quantised else (2, 4, 8), (1, 2) if task.quantised else (1, 2, 4))
         found = [*(_one_row(task, *shape) for shape in shapes), *([] if task.quantised else found)]
-    if task.m > 32 and task.norm_first:
+    if task.m > 32 and task.spec.input_norm:
         found += [replace(config, prescale=1) for config in found]
     elif task.m > 32:
         found += [replace(config, sweep=1) for config in found if config.columns < task.ns[0] <= 2 * _WIDEST_ROW]
-    if not task.norm_first and task.ns[0] <= 512 and not limits.intel:
+    if task.spec.output_norm and task.ns[0] <= 512 and not limits.intel:
         found += [GemmConfig(*tile) for tile in _FOR_WHOLE_ROWS]
     # Making descriptors costs host time, which the tuner does not see and which decides decoding.
     found = [replace(config, descriptors=int(task.m > 32)) for config in found]
@@ -174,13 +179,13 @@ def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
 
 def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[KernelCall]:
     check_config(config, limits, config.stages, depth=config.depth, warps=config.warps)
-    if config.rows == 1 and task.norm_first and not task.aligned:  # an entry does not know this call's alignment
+    if config.rows == 1 and task.spec.input_norm and not task.aligned:  # an entry does not know this call's alignment
         config = default_config(task, limits)
-    if config.rows == 1 and task.norm_first:
+    if config.rows == 1 and task.spec.input_norm:
         least = task.format.per_access
         require(config.depth >= least, f"depth must be at least {least}, got {config.depth}")
     else:
-        is_short = config.rows >= _SHORT_TILE and task.norm_first and limits.short_tiles
+        is_short = config.rows >= _SHORT_TILE and task.spec.input_norm and limits.short_tiles
         smallest = min(_SMALLEST_TILE if is_short else config.rows, config.columns, config.depth)
         require(
             smallest >= _SMALLEST_TILE, f"rows, columns and depth must be at least {_SMALLEST_TILE}, got {smallest}"
@@ -192,7 +197,7 @@ def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[KernelCall]
         needed <= limits.shared_memory,
         f"its stages need {needed} bytes of shared memory, and there are {limits.shared_memory}",
     )
-    return (gemm_calls.norm_first if task.norm_first else gemm_calls.norm_last)(task, config, limits)
+    return (gemm_calls.linear_norm if task.spec.output_norm else gemm_calls.norm_linear)(task, config, limits)
 
 
-PLANNER = Planner(default_config, candidates, plan)
+PLANNER = Planner(lambda task, limits, settings: default_config(task, limits), candidates, plan)

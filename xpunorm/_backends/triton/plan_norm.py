@@ -36,29 +36,34 @@ def _warps(elements: int, per_thread: int, limits: Limits) -> int:
 
 
 def _has_direct_tables(task: NormTask) -> bool:
-    """Where each head is a row, staging a copy of its token's tables takes 1.6x the floor, and not doing so 1.1x."""
-    return task.rotation is not None and task.width == task.rotation.head_dim
+    """Whether to read the tables with no staging. Where each head is a row, that takes 1.1x a copy's time, not 1.6x."""
+    return task.rope is not None and task.width == task.rope.head_dim
 
 
-def _is_one_turn(task: NormTask, rows: int) -> bool:
+def _has_same_angles(task: NormTask, rows: int) -> bool:
     """Whether each tile of that many rows is heads of one token, and so reads the tables once."""
     return _has_direct_tables(task) and all(side.shape[-2] % rows == 0 for side in task.sides)
 
 
-def _shares_turn(task: NormTask) -> bool:
+def _heads_share_angles(task: NormTask) -> bool:
     """Whether the forward gains by reading its tables once for several rows. Dense ones cost RoPE alone nothing."""
-    return task.rotation is not None and (task.spec.normalise or not task.rotation.dense)
+    return task.rope is not None and (task.spec.normalise or not task.rope.dense)
 
 
 def _one_warp_config(task: NormTask) -> NormConfig | None:
-    """For heads of one token. With a norm, that takes 1.005x the floor, and a tile of two warps 1.05x."""
+    """Returns a tile of one warp for the heads of one token, if that fits. It takes 1.005x a copy's time, not 1.05x."""
     columns = next_power_of_two(task.widest)
-    fits = task.stage == "forward" and _shares_turn(task) and columns <= 512 and _is_one_turn(task, 512 // columns)
+    fits = (
+        task.stage == "forward"
+        and _heads_share_angles(task)
+        and columns <= 512
+        and _has_same_angles(task, 512 // columns)
+    )
     return NormConfig(512 // columns, columns, 1) if fits else None
 
 
 def _reads_whole_matrices(task: NormTask, limits: Limits) -> bool:
-    return task.rotation is not None and task.rotation.whole and _has_direct_tables(task) and not limits.intel
+    return task.rope is not None and task.rope.whole and _has_direct_tables(task) and not limits.intel
 
 
 def _stages(task: NormTask, limits: Limits, tile: int, resident: int, reload: int, wanted: int) -> int:
@@ -72,15 +77,15 @@ def _stages(task: NormTask, limits: Limits, tile: int, resident: int, reload: in
 
 
 def _per_intel_lane(task: NormTask, core: IntelCore) -> int:
-    """The most elements that a lane holds without a spill, with every step on. tools/triton_audit.py checks that."""
+    """Returns the most elements that a lane holds without a spill, as tools/triton_audit.py checks."""
     words = (8 if task.stage == "forward" else 16) * (4 if task.real == torch.float64 else 1)
     # Unaligned elements each have an address of their own. Quantising, and doubles, strain only the smaller registers.
     strained = core.lane_words < 128 and (task.quantised or task.real == torch.float64)
     if task.stage == "forward" and (task.vector == 1 or strained):
         words *= 2
-    if task.steps & {"input_scale", "modulation", "blocks"} or task.rotation:
+    if task.steps & {"input_scale", "modulation", "blocks"} or task.rope:
         words *= 2
-    return max(core.lane_words // words, 2 if task.rotation else 1)
+    return max(core.lane_words // words, 2 if task.rope else 1)
 
 
 def _intel_config(task: NormTask, limits: Limits, core: IntelCore, per_lane: int, fewest_warps: int = 4) -> NormConfig:
@@ -90,13 +95,13 @@ def _intel_config(task: NormTask, limits: Limits, core: IntelCore, per_lane: int
     streamed = task.stage == "forward" and padded > widest
     columns = widest // 4 if streamed else min(padded, widest)
     rows = _rows(min(fewest_warps * per_warp, columns * fewest_warps * INTEL_LANES), columns)
-    if task.rotation and task.stage == "backward" and task.real == torch.float64 and core.lane_words < 128:
+    if task.rope and task.stage == "backward" and task.real == torch.float64 and core.lane_words < 128:
         rows = max(1, rows // 2)  # a pair of doubles in each lane is already too much
     if streamed:
-        per_warp = INTEL_LANES * max(2 if task.rotation else 1, per_lane // 2)
+        per_warp = INTEL_LANES * max(2 if task.rope else 1, per_lane // 2)
     warps = min(limits.max_warps, max(fewest_warps, rows * columns // per_warp))
     if task.stage == "forward":
-        return NormConfig(rows, columns, warps, reload=int(bool(task.rotation) or "modulation" in task.steps))
+        return NormConfig(rows, columns, warps, reload=int(bool(task.rope) or "modulation" in task.steps))
     return NormConfig(rows, columns, warps, resident=core.threads // warps)
 
 
@@ -110,13 +115,13 @@ def _elementwise_config(task: NormTask, limits: Limits, tile: int, per_thread: i
 
 
 def _rotary_config(task: NormTask, limits: Limits, columns: int) -> NormConfig:
-    """Of a norm; RoPE alone is elementwise."""
+    """Returns the configuration for RoPE after a norm. RoPE alone is planned as an elementwise op."""
     per_head = _has_direct_tables(task)
     rows = _rows(1024 if per_head or task.stage == "forward" else 2048, columns)
     if task.stage == "forward":  # few warps, so that a thread's loads of the tables overlap
         return NormConfig(rows, columns, _warps(rows * columns, 16 if per_head else 64, limits))
     warps = _warps(rows * columns, 16, limits)
-    at_once, wanted = (16, 3) if per_head else (8, 4) if task.rotation and task.rotation.dense else (12, 3)
+    at_once, wanted = (16, 3) if per_head else (8, 4) if task.rope and task.rope.dense else (12, 3)
     resident = max(1, at_once // warps)
     return NormConfig(rows, columns, warps, _stages(task, limits, rows * columns, resident, 0, wanted), resident)
 
@@ -133,7 +138,7 @@ def _modulated_config(task: NormTask, limits: Limits, columns: int) -> NormConfi
 
 
 def default_config(task: NormTask, limits: Limits) -> NormConfig:
-    """Never depends on the row count, so neither do the bits of a row's result."""
+    """Chooses a configuration. That never depends on the row count, so neither do the bits of a row's result."""
     if limits.intel:
         return _intel_config(task, limits, limits.intel, _per_intel_lane(task, limits.intel))
     if one_warp := _one_warp_config(task):
@@ -143,7 +148,7 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
     padded = next_power_of_two(task.widest)
     slim = task.real == torch.float32 and limits.kind == "cuda"
     widest = 8192 if slim and task.vector > 1 and (task.stage == "forward" or len(task.summed_grads) <= 3) else 4096
-    if task.rotation:
+    if task.rope:
         return _rotary_config(task, limits, padded if padded <= widest else 4096)
     if task.steps & {"input_scale", "modulation"} and not task.quantised:
         return _modulated_config(task, limits, padded if padded <= widest else 4096)
@@ -204,18 +209,18 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
     check_config(config, limits, config.stages, warps=config.warps)
     least = int(task.op not in ("glu", "scaled_add", "qk_norm_rope") or bool(task.summed_grads))
     require(least <= config.resident <= 64, f"resident must be from {least} to 64, got {config.resident}")
-    require(config.columns > 1 or not task.rotation, "columns must be at least 2, to hold a pair")
+    require(config.columns > 1 or not task.rope, "columns must be at least 2, to hold a pair")
     require(
         divide_up(task.rows, config.rows) * task.groups <= _MAX_TILES, f"it takes at most {_MAX_TILES} tiles of rows"
     )
     if task.stage == "forward":
         form = Form(config.rows, config.columns, RELOAD=bool(config.reload), NATIVE_FP8=limits.native_fp8)
-        one_turn = _shares_turn(task) and not config.reload and _is_one_turn(task, config.rows)
-        form = form._replace(ONE_TURN=one_turn, WHOLE_MATRICES=_reads_whole_matrices(task, limits))
+        one_turn = _heads_share_angles(task) and not config.reload and _has_same_angles(task, config.rows)
+        form = form._replace(SAME_ANGLES=one_turn, WHOLE_MATRICES=_reads_whole_matrices(task, limits))
         return norm_calls.forward(task, form, config.warps)
     direct = config.stages > 1 and _has_direct_tables(task)
     form = Form(config.rows, config.columns, config.stages, bool(config.reload), DIRECT_TABLES=direct)
     return norm_calls.backward(task, form, config.warps, limits.compute_units * config.resident, limits)
 
 
-PLANNER = Planner(default_config, candidates, plan)
+PLANNER = Planner(lambda task, limits, settings: default_config(task, limits), candidates, plan)

@@ -23,12 +23,12 @@ from .values import STOCK, constant, dtype, fakes, memory, needs_gradient, same,
 
 _HEADS = ("query", "key", "value")
 _PARAMETERS = (*_HEADS, "attn_mask", "dropout_p", "is_causal")
-_MOST_BYTES = 2**30  # of any tensor on the way to a mask
-_WIDEST_HEAD = 256  # that the fast kernels can share between query heads
+_MOST_BYTES = 2**30  # the most that any tensor on the way to a mask may have
+_WIDEST_HEAD = 256  # the widest key that the fast kernels can share between query heads
 
 
 def _calls(rewriter: Rewriter) -> Iterator[tuple[Node, Arguments]]:
-    """Each attention whose (batch, heads, tokens, width) tensors need no broadcasting, and its arguments by name."""
+    """Yields each attention whose (batch, heads, tokens, width) tensors need no broadcasting, with its arguments."""
     for node in rewriter.each("attention"):
         given: Arguments = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
         is_plain = all(_compat.is_plain_fake(each) and not each.is_nested for each in fakes(*node.all_input_nodes))
@@ -38,14 +38,14 @@ def _calls(rewriter: Rewriter) -> Iterator[tuple[Node, Arguments]]:
 
 
 def _makers(mask: Node, hazards: Hazards) -> list[Node]:
-    """The nodes that make the mask, in order. There are none if it could differ from one call to the next."""
+    """Returns the nodes that make the mask, in order, or none if it could differ from one call to the next."""
     nodes = sorted(reached([mask], lambda node: node.all_input_nodes if is_repeatable(node) else ()))
     is_fixed = all(is_repeatable(n) and hazards.is_private(n) and static_bytes(n) <= _MOST_BYTES for n in nodes)
     return nodes if is_fixed else []
 
 
 def _instead_of(makers: list[Node]) -> Arguments:
-    """The arguments that say the same as the mask, if any do. It is worked out on the CPU."""
+    """Returns the arguments that say the same as the mask, if any do. It is worked out on the CPU."""
     results: dict[Node, Argument] = {}
     for node in makers:
         args, kwargs = filled(node, results, torch.device, torch.device("cpu"))
@@ -82,7 +82,7 @@ def drop_masks(rewriter: Rewriter) -> None:
 
 
 def _before_repeating(heads: Node) -> Node | None:
-    """The (batch, heads, tokens, width) tensor of which this has each head several times in a row."""
+    """Returns the (batch, heads, tokens, width) tensor of which this has each head several times in a row."""
     if kind(heads) == "repeat_interleave":
         return first(heads) if argument(heads, 2, "dim") in (1, -3) else None
     if kind(heads) != "reshape" or kind(wide := first(heads)) != "expand" or kind(first(wide)) != "reshape":
@@ -113,7 +113,7 @@ def _with_gqa(new: Builder, node: Node, given: Arguments) -> list[Node]:
 
 
 def _as_tokens(new: Builder, node: Node, given: Arguments) -> list[Node]:
-    """With one token, the query heads that share a key can stand where its tokens would."""
+    """Builds the attention of one token, in which the query heads that share a key stand where its tokens would."""
     query = new.torch("unflatten", new.torch("squeeze", given["query"], 2), 1, (constant(shape(given["key"])[1]), -1))
     result = (*shape(query)[:3], shape(node)[3]), dtype(node)
     (out,) = new.call(F.scaled_dot_product_attention, given | {"query": query}, {(): result})
@@ -121,7 +121,7 @@ def _as_tokens(new: Builder, node: Node, given: Arguments) -> list[Node]:
 
 
 def _way_to_share(given: Arguments) -> Function | None:
-    """The function that builds an attention of those arguments on a fast kernel, if there is one."""
+    """Returns the function that builds an attention of those arguments on a fast kernel, if there is one."""
     heads, _, width = map(constant, shape(given["key"])[1:])
     if not all(same(value(given[role]).stride()[-1:], [1]) for role in ("key", "value")):
         return None
@@ -132,7 +132,7 @@ def _way_to_share(given: Arguments) -> Function | None:
 
 
 def share_heads(rewriter: Rewriter) -> None:
-    """Has attention read the keys and values as they were before the model repeated them for each query head."""
+    """Makes attention read the keys and values as they were before the model repeated them for each query head."""
     for node, given in _calls(rewriter):
         key, values = (_before_repeating(given[role]) for role in ("key", "value"))
         if key is None or values is None or given.get("enable_gqa") or not same(shape(key)[:2], shape(values)[:2]):

@@ -18,7 +18,7 @@ _KEEP_THEIR_SUMS = (functional.add_rms_norm, functional.add_layer_norm, function
 
 
 def note_functions(graph: Graph) -> None:
-    """Dynamo traces with autograd on, so the fakes' own history shows what each node saves on this device."""
+    """Notes each node's autograd functions, from its fake's history. They show what it saves on this device."""
     seen: set[Any] = {None}
     # Tensors that were written to come last, since their history takes in that of later nodes.
     for node in sorted(graph.nodes, key=lambda node: any(map(_compat.may_be_written, fakes(node)))):
@@ -34,7 +34,7 @@ def runs_once(node: Node) -> bool:
 
 
 def kept_arguments(call: Node) -> list[str]:
-    """The keywords of the tensors that a new call's backward may keep. A linear's weights are kept as torch does."""
+    """Names the tensors that a new call's backward may keep, apart from a linear's weights, which torch keeps too."""
     given, unkept = keywords(call), {"residual"}
     if not is_ours(call):  # attention, which keeps its other tensors as it did
         return ["key", "value"]
@@ -50,7 +50,7 @@ def kept_arguments(call: Node) -> list[str]:
 
 
 def kept_memory(node: Node) -> set[object]:
-    """The memory that the node's backward keeps, or that the backward of what it has replaced kept."""
+    """Returns the memory that the node's backward keeps, or that the backward of what it has replaced kept."""
     saved = []
     for function in node.meta.get(_FUNCTIONS, ()):
         for name in (name for name in dir(function) if name.startswith("_saved_") or name == "saved_tensors"):
@@ -63,12 +63,12 @@ def kept_memory(node: Node) -> set[object]:
 
 
 def inherit(call: Node, replaced: Iterable[Node]) -> None:
-    """Has the call count as keeping all that the model kept in its place."""
+    """Makes the call count as keeping all that the model kept in its place."""
     call.meta[_FUNCTIONS] = [function for node in replaced for function in node.meta.get(_FUNCTIONS, ())]
 
 
 def _starts(hazards: Hazards) -> dict[Node, set[Node]]:
-    """For each node, the tensors in others' hands whose `backward()` would run through it."""
+    """Maps each node to the tensors in others' hands whose `backward()` would run through it."""
     starts = {node: set[Node]() for node in hazards.graph.nodes}
     for node in filter(needs_gradient, reversed(hazards.graph.nodes)):
         is_stored = any(written_by(user) and not kind(user) for user in node.users)

@@ -29,13 +29,13 @@ class Builder:
         return node
 
     def torch(self, target: Function, *args: Argument) -> Node:
-        """A function of torch's, or a tensor's method by its name."""
+        """Adds a call of one of torch's functions, or of a tensor's method by its name."""
         fakes = map_arg(args, value)
         with _compat.without_guards(tensors_in(fakes)[0]):
             return self._add(target, args, {}, call(target, tuple(fakes), {}))
 
     def copy(self, node: Node, before: Node) -> Node:
-        """A clone of the node, which runs just before another of the new nodes."""
+        """Adds a clone of the node, which runs just before another of the new nodes."""
         clone = self.torch("clone", node)
         self.nodes.insert(self.nodes.index(before), self.nodes.pop())
         return clone
@@ -50,7 +50,7 @@ class Builder:
         return self._sizes.get(_compat.size_formula(size)) or self.torch("size", node, dim)  # type: ignore[arg-type]
 
     def permuted(self, node: Node, order: Sequence[int]) -> Node:
-        """A node that has fewer dimensions gets them in front first, as in broadcasting."""
+        """Adds a permutation of the node, after any leading dimensions that broadcasting would give it."""
         for _ in range(len(order) - len(shape(node))):
             node = self.torch("unsqueeze", node, 0)
         return self.torch("permute", node, list(order))

@@ -25,7 +25,7 @@ def checkpointed(module: GraphModule, *args: Argument, **options: Argument) -> A
 
 
 def restore_random_state(module: GraphModule) -> None:
-    """In every subgraph, whichever op it belongs to."""
+    """Makes each checkpoint, in any subgraph, recompute with the random state that its forward had."""
     for each in module.modules():
         if isinstance(each, GraphModule) and (nodes := _nodes_in(each)):
             for node in nodes:

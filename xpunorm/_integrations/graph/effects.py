@@ -23,7 +23,7 @@ _UNDECLARED = ("backward", "data", "requires_grad_", "batch_norm", "instance_nor
 
 @functools.cache
 def _tags(spelling: str) -> set[torch.Tag] | None:
-    """The tags of torch's op of that name. None unless it has one that writes only where the name says so."""
+    """Returns the tags of torch's op of that name. None unless there is one that writes only where its name says so."""
     op = None if not spelling or spelling.startswith("_") else getattr(torch.ops.aten, spelling, None)
     overloads = [getattr(op, each) for each in getattr(op, "overloads", list)()]
     if not overloads or any(each in spelling for each in _UNDECLARED):
@@ -59,7 +59,7 @@ def is_barrier(node: Node) -> bool:
 
 
 def written_by(node: Node) -> list[Node]:
-    """The arguments whose values a node that is no barrier may change."""
+    """Returns the arguments whose values a node that is no barrier may change."""
     if is_registered(node):
         written = [argument(node, *place) for place in _compat.written_arguments(node.target) or ()]
     elif is_pythons(node) or name(node).startswith("__"):

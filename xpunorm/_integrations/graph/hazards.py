@@ -15,7 +15,7 @@ _OUTSIDE = object()
 
 
 class Hazards:
-    """Nodes compare by their places in the graph, so this holds while listed nodes are added, moved and erased."""
+    """The hazards of one graph. They stay true while listed nodes are added, moved and erased."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, nodes = graph, list(graph.nodes)
@@ -34,11 +34,11 @@ class Hazards:
         return {_OUTSIDE if each in self._outside else each for each in memory(*nodes)}
 
     def stretch(self, node: Node) -> int:
-        """How many barriers come before the node. No work may move from one stretch to another."""
+        """Counts the barriers before the node. Nodes with one count are a stretch, out of which no work may move."""
         return bisect.bisect_left(self._barriers, node)
 
     def writers(self, *nodes: Node) -> list[Node]:
-        """The nodes, other than barriers, that write to the memory of these, through any view."""
+        """Returns the nodes, other than barriers, that write to the memory of these, through any view."""
         return [writer for each in self._memory(*nodes) for writer in self._writers.get(each, ())]
 
     def is_outside(self, node: Node) -> bool:

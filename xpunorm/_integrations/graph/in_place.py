@@ -28,7 +28,7 @@ def _fills_a_blank(made: Node, writers: list[Node]) -> bool:
 
 
 def _give_versions(versions: list[Node]) -> None:
-    """`versions` are the node that makes a tensor, and then each that writes to it."""
+    """Gives each version of a tensor its own readers and fake. The first node makes it, and the others write to it."""
     last = value(versions[0])
     for at, node in enumerate(versions):
         for earlier in versions[:at]:

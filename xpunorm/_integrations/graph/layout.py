@@ -11,11 +11,11 @@ from .hazards import Hazards
 from .nodes import first, kind, name
 from .values import STOCK, VALUE, is_tensor, traced, value
 
-_NEED_THEIR_STRIDES = ("view", "view_as", "view_as_complex")  # of the listed ops
+_NEED_THEIR_STRIDES = ("view", "view_as", "view_as_complex")  # no other listed op does
 
 
 def laid_out(tensor: Tensor, order: list[int], always_copy: bool) -> Tensor:
-    """The tensor, with its dimensions in that order in memory. A copy is no view."""
+    """Returns the tensor, with its dimensions in that order in memory. A copy is no view."""
     if not always_copy and tensor.permute(order).is_contiguous():
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
@@ -33,7 +33,7 @@ def _has_its_own_layout(node: Node) -> bool:
 
 
 def _relied_on(hazards: Hazards) -> set[Node]:
-    """The nodes whose strides may matter. Only a listed op is known to take any."""
+    """Returns the nodes whose strides may matter. Only a listed op is known to take any."""
     found = set[Node]()
     for node in reversed(hazards.graph.nodes):
         if written := written_by(node):

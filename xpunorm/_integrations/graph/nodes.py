@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate, map_arg
 from ... import functional
 from .values import dtype, is_float, is_number, is_tensor, shape, value
 
-Argument = Any  # of a node: a node, a constant, or a list of those
+Argument = Any  # a node's argument: a node, a constant, or a list of those
 Arguments = dict[str, Argument]  # by keyword
 Function = Any  # the target of a node
 _T = TypeVar("_T")
@@ -48,7 +48,7 @@ MOVES = (*VIEWS, "cast", "neg", "cat", "stack", "flip", "complex", "resolve_conj
 
 
 def assigned(blank: Tensor, index: Any, values: Tensor) -> Tensor:  # noqa: ANN401
-    """`blank[index] = values`, as a call that returns the tensor."""
+    """Does `blank[index] = values`, as a call that returns the tensor."""
     blank[index] = values
     return blank
 
@@ -62,7 +62,7 @@ def is_ours(node: Node) -> bool:
 
 
 def name(node: Node) -> str:
-    """The name of the tensor method or attribute, or of the torch or Python function, that it calls. Else ""."""
+    """Returns the name of the tensor method or attribute, or the torch or Python function, that it calls. Else ""."""
     if OPAQUE in node.meta:
         return ""
     if node.op == "call_method":
@@ -110,7 +110,7 @@ def _is_plain_form(node: Node, found: str) -> bool:
 
 def read_as(node: Node, spelling: str) -> str:
     """Sets and returns the node's kind, as that of a call which is spelled so."""
-    if is_ours(node) or node.target is torch.ops.xpunorm.traced_norm.default:
+    if is_ours(node) or node.target is torch.ops.xpunorm.traced_norm.v3:
         found = "" if OPAQUE in node.meta else "ours"
     elif node.target is assigned or spelling == "getitem":
         found = _kind_of_getitem(node) if spelling == "getitem" else "assigned"
@@ -123,7 +123,7 @@ def read_as(node: Node, spelling: str) -> str:
 
 
 def kind(node: object) -> str:
-    """The word for a listed op, and "" for any other node, which no region may hold.
+    """Returns the word for a listed op, and "" for any other node, which no region may hold.
 
     Listed ops draw no random numbers, and raise for no value. "item" takes one of a tuple of results, "ours" is a call
     of xpunorm, and a "cast" is one between our dtypes on one device.
@@ -138,22 +138,22 @@ def argument(node: Node, place: int, keyword: str, default: object = None) -> Ar
 
 
 def keywords(node: Node) -> Arguments:
-    """A copy of its keyword arguments. A call of ours has no others."""
+    """Returns a copy of the node's keyword arguments. A call of ours has no others."""
     return dict(node.kwargs)
 
 
 def first(node: Node) -> Argument:
-    """What a function of one tensor, or of one list of them, works on."""
+    """Returns what a function of one tensor, or of one list of them, works on."""
     return node.args[0] if node.args else node.kwargs.get("input", node.kwargs.get("tensors"))
 
 
 def operands(node: Node) -> list[Node]:
-    """The nodes whose values it reads, and not those that only lend it a shape or a dtype."""
+    """Returns the nodes whose values it reads, and not those that only lend it a shape or a dtype."""
     return [first(node)] if kind(node) in ("cast", "reshape", "expand") else node.all_input_nodes
 
 
 def pairs(node: object, wanted: str) -> list[tuple[Argument, Argument]]:
-    """The two operands of an "add" or a "mul", in both orders. There are none for a node of another kind."""
+    """Returns the operands of a node of the wanted kind, such as "mul", in both orders. Another kind has none."""
     if not isinstance(node, Node) or kind(node) != wanted:
         return []
     a, b = first(node), argument(node, 1, "other")
@@ -161,26 +161,26 @@ def pairs(node: object, wanted: str) -> list[tuple[Argument, Argument]]:
 
 
 def permutation(node: Node) -> list[int]:
-    """Of a "permute": for each dimension of its result, which of its operand's that is."""
+    """Returns, for each dimension of a "permute" node's result, which dimension of its operand that is."""
     sample = torch.empty(tuple(range(len(shape(node)))), device="meta")
     options = {keyword: each for keyword, each in node.kwargs.items() if keyword != "input"}
     return list(call(node.target, (sample, *node.args[1:]), options).shape)
 
 
 def call(target: Function, args: Sequence[Argument], kwargs: Arguments) -> Argument:
-    """A node's target is a function, or the name of a method."""
+    """Calls a node's target, which is a function or the name of a method."""
     return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
 
 
 def filled(node: Node, results: dict[Node, Argument], of_type: type, stand_in: Argument) -> tuple[Argument, Arguments]:
-    """Its arguments, with each node's result, and with `stand_in` for each constant of that type."""
+    """Returns the node's arguments, with results in place of nodes, and `stand_in` for each constant of that type."""
     given = map_arg((node.args, node.kwargs), results.__getitem__)
     args, kwargs = map_aggregate(given, lambda each: stand_in if isinstance(each, of_type) else each)
     return list(args), dict(kwargs)
 
 
 def reached(starts: Iterable[_T], onward: Callable[[_T], Iterable[_T]]) -> set[_T]:
-    """The starts, and all that `onward` leads to from them."""
+    """Returns the starts, and all that `onward` leads to from them."""
     found, waiting = set[_T](), list(starts)
     while waiting:
         if (each := waiting.pop()) not in found:
@@ -194,5 +194,5 @@ def only_user(node: Node) -> Node | None:
 
 
 def item(node: Node, index: int) -> Node | None:
-    """The node that takes that result from a tuple of them."""
+    """Returns the node that takes that result from a tuple of them."""
     return next((user for user in node.users if kind(user) == "item" and user.args[1] == index), None)

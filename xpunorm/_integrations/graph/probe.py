@@ -8,7 +8,7 @@ from torch import Tensor
 from .sample import Leaf, Sample
 
 _SCALES = (1.0, 1e-6)  # at the second, eps outweighs the variance
-_TOLERANCE = 1e-9  # of a tensor's largest element
+_TOLERANCE = 1e-9  # relative to a tensor's largest element
 _MOST_ELEMENTS = 2**23
 _known: dict[str, str | None] = {}
 
@@ -50,5 +50,5 @@ def _difference(sample: Sample) -> str | None:
 
 
 def difference(sample: Sample) -> str | None:
-    """Why the second half of the sample's outputs cannot stand for the first, if it cannot."""
+    """Says why the second half of the sample's outputs cannot stand for the first, or returns None if it can."""
     return _known[sample.key] if sample.key in _known else _known.setdefault(sample.key, _difference(sample))

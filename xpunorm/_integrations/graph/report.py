@@ -15,7 +15,7 @@ _WORD = re.compile(r"\w+")
 
 
 class FusionReport(NamedTuple):
-    """It prints as a summary."""
+    """What was fused in one call of a model, and what was not. It prints as a summary."""
 
     fused: dict[str, int]  # the name of one of our functions -> how many calls of it the model makes
     skipped: dict[str, str]  # the place of a norm or a rotation that runs as it did -> why
@@ -31,7 +31,7 @@ def combined(reports: list[FusionReport]) -> FusionReport:
 
 
 def place(node: Node) -> str:
-    """Such as "layers.0.norm (model.py:12)". After a graph break, a name starts from the module that was running."""
+    """Names a node's place, such as "layers.0.norm (model.py:12)", from the module that the graph began in."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     words = _WORD.findall(_ROOT.sub("", paths[-1])) if paths else []
     module = ".".join(word for word in words if word not in ("_modules", "__dict__", "_orig_mod"))

@@ -25,11 +25,11 @@ Build = Callable[[Builder], Nodes]
 
 
 class Refusal(Exception):
-    """Why a region stays as it is."""
+    """The reason why a region stays as it is."""
 
 
 def region_of(outputs: Nodes, leaves: Collection[Node]) -> tuple[list[Node], list[Node]]:
-    """Its nodes in order, and its leaves. Any number that can change is one of the given leaves, or a leaf's width."""
+    """Returns the region's nodes in order, and its leaves. A number that can change must be a leaf or its width."""
     widths = [shape(leaf)[-1:] for leaf in leaves if is_tensor(leaf)]
 
     def onward(node: Node) -> list[Node]:
@@ -54,7 +54,7 @@ def check_tensors(nodes: Nodes) -> None:
 
 
 def _check_rounding(region: Nodes, ends: Nodes) -> None:
-    """Our op skips the region's roundings, so each must be to a dtype that holds one which it takes or gives."""
+    """Refuses a region that rounds to a dtype which holds none that it takes or gives, since our op skips that."""
     inner, outer = ({each.dtype for each in fakes(*nodes)} for nodes in (region, ends))
     outer = {each for each in outer if each.is_floating_point}
     if not all(any(torch.promote_types(own, each) == own for each in outer) for own in inner):
@@ -62,7 +62,7 @@ def _check_rounding(region: Nodes, ends: Nodes) -> None:
 
 
 def _replaced(region: Nodes, outputs: Nodes) -> set[Node]:
-    """The region's nodes that go, as nothing else reads them."""
+    """Returns the region's nodes that go, as nothing else reads them."""
     found = set(outputs)
     for node in reversed(region):
         if found.issuperset(node.users):
@@ -71,7 +71,7 @@ def _replaced(region: Nodes, outputs: Nodes) -> set[Node]:
 
 
 def _check_readers(region: Nodes, outputs: Nodes, rows: Nodes) -> None:
-    """What is worked out from the rows would be worked out twice. Views and casts of them may be shared."""
+    """Refuses a region whose work on the rows would have to be done twice. Views and casts may be shared."""
     derived, computed = set(rows), set[Node]()
     for node in region:
         if derived.isdisjoint(sources := operands(node)):
@@ -85,7 +85,7 @@ def _check_readers(region: Nodes, outputs: Nodes, rows: Nodes) -> None:
 
 
 def _place(region: Nodes, outputs: Nodes, leaves: Nodes) -> tuple[Node, list[Node]]:
-    """The node that the replacement is to go before, and the later nodes that must then move ahead of it."""
+    """Returns the node that the replacement is to go before, and the later nodes that must move ahead of it."""
     inside, earliest = set(region), min(outputs)
     reader = min(user for node in outputs for user in node.users if user not in inside)
     if max(leaves) < reader:
@@ -107,13 +107,13 @@ class Rewriter:
         self.reason = ""  # why the last replacement was refused
 
     def each(self, *targets: object) -> Iterator[Node]:
-        """The nodes of those kinds or functions that are there now, and still are when their turn comes."""
+        """Returns the nodes of those kinds or functions that are there now, and still are when their turn comes."""
         listed = filter(kind, self.graph.nodes)
         found = [node for node in listed if kind(node) in targets or (is_ours(node) and node.target in targets)]
         return (node for node in found if node.users)
 
     def _check_order(self, nodes: Nodes, replaced: set[Node], place: Node) -> None:
-        """All the nodes' work will be done at `place`, so nothing may come between them that they would notice."""
+        """Refuses nodes whose work cannot all be done at `place`, because they would notice what comes between them."""
         start, end = min(*nodes, place), max(*nodes, place)
         if self.hazards.stretch(start) != self.hazards.stretch(end):
             raise Refusal("a mode is switched within it, or something runs there that xpunorm cannot see into")
@@ -132,7 +132,7 @@ class Rewriter:
             raise Refusal("its results may each have a backward of their own")
 
     def _keep_no_more(self, new: Builder, made: dict[Node, Node], region: list[Node], place: Node) -> None:
-        """Where our backward would keep a tensor that can change, and the model's would not, it is given a copy."""
+        """Gives our backward a copy of each tensor that can change, and that the model's backward would not keep."""
 
         def is_at_risk(node: Node) -> bool:
             writers = (each for each in self.hazards.writers(node) if each >= place and each not in replaced)
@@ -194,6 +194,6 @@ class Rewriter:
         return made
 
     def call(self, outputs: dict[Path, Node], rows: Nodes, function: Function, arguments: Arguments) -> Nodes:
-        """`replace`, with one call of ours. `outputs` has each under its path through the call's results."""
+        """Replaces the outputs with one call of ours. `outputs` has each under its path through the call's results."""
         results = {path: like(node) for path, node in outputs.items()}
         return self.replace(list(outputs.values()), rows, lambda new: new.call(function, arguments, results))

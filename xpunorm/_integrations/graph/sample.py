@@ -18,7 +18,7 @@ from .effects import written_by
 from .nodes import Argument, call, filled, first, is_ours, keywords, kind, name
 from .values import fakes, shape, traced, value
 
-_KEPT_SIZE = 4  # and any below it
+_KEPT_SIZE = 4  # sizes up to this are not cut down
 _SMALL_SIZES = (2, 4, 6)  # even, so that a weight can still be halved
 _ANY_FLOAT = 0.3  # for a number that is one of the graph's arguments, which may change from call to call
 
@@ -32,7 +32,7 @@ class Leaf(NamedTuple):
 
 
 def _middles(reshape: Node) -> tuple[list[int], list[int], dict[int, int]]:
-    """The sizes that it splits or merges, before and after; and where each other dimension of its result was."""
+    """Returns the sizes that a reshape splits or merges, before and after, and where each other dimension was."""
     before, after = traced(shape(first(reshape))), traced(shape(reshape))
     old, new = ([dim for dim, size in enumerate(sizes) if size != 1] for sizes in (before, after))
     kept = {}
@@ -89,7 +89,7 @@ class _Sizes:
 
 class Sample:
     def __init__(self, leaves: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
-        """`nodes` are in an order that can run, and read only each other and the leaves."""
+        """Takes `nodes` in an order that can run. They must read only each other and the leaves."""
         self._given, self._nodes, self.outputs, self._sizes = leaves, nodes, outputs, _Sizes(nodes)
         self.leaves = [self._sizes.leaf(node) for node in leaves]
         names = {node: f"%{index}" for index, node in enumerate((*leaves, *nodes))}
@@ -109,7 +109,7 @@ class Sample:
             return source.reshape(sizes)
         args, kwargs = filled(node, results, torch.dtype, torch.float64)
         if kind(node) == "ours":  # a traced op gives what its backward needs after its results
-            kwargs |= {"backend": "torch"} | ({} if is_ours(node) else {"keep_sum": True, "keep_stats": True})
+            kwargs |= {"backend": "torch"} | ({} if is_ours(node) else {"keep_sum": True, "trainable": True})
         if "normalized_shape" in kwargs:
             kwargs["normalized_shape"] = results[first(node)].shape[-len(kwargs["normalized_shape"]) :]
         elif kind(node) in ("rms_norm", "layer_norm"):

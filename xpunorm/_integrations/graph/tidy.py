@@ -57,7 +57,7 @@ def drop_identities(graph: Graph) -> None:
 
 
 def _rejoined(node: Node) -> Node | None:
-    """The x of `cat([x[:, :n], x[:, n:]], 1)`, along any dimension."""
+    """Returns the x of `cat([x[:, :n], x[:, n:]], 1)`, along any dimension."""
     parts, dim = first(node), argument(node, 1, "dim", 0)
     if not isinstance(parts, (list, tuple)) or len(parts) != 2 or type(dim) is not int or "axis" in node.kwargs:
         return None
@@ -72,7 +72,7 @@ def _rejoined(node: Node) -> Node | None:
 
 
 def _equal_operand(node: Node) -> Node | None:
-    """The operand whose values the node gives again, if it has the node's shape too."""
+    """Returns the operand whose values the node gives again, if it has the node's shape too."""
     if kind(node) in ("reshape", "index", "expand"):
         return first(node)
     if kind(node) == "cat":

@@ -18,7 +18,7 @@ Value = Any  # a fake tensor, a symbolic number, or a tuple of those
 
 
 def value(node: object) -> Value:
-    """A constant stands for itself."""
+    """Returns the node's fake value. A constant stands for itself."""
     return node.meta.get(VALUE) if isinstance(node, Node) else node
 
 
@@ -32,7 +32,7 @@ def is_float(node: object) -> TypeGuard[Node]:
 
 
 def is_number(node: object) -> bool:
-    """A constant, or one of the graph's arguments."""
+    """Whether it is a number: a constant, or one of the graph's arguments."""
     return type(value(node)) in (int, float, torch.SymInt, torch.SymFloat)
 
 
@@ -51,7 +51,7 @@ def needs_gradient(*nodes: object) -> bool:
 
 
 def memory_of(fake: Tensor) -> object:
-    """An object that is the same for all the views of a tensor."""
+    """Returns an object that is the same for all the views of a tensor."""
     storage = _compat.fake_storage(fake)
     return getattr(storage, _SAME_AS, storage)
 
@@ -75,7 +75,7 @@ def dtype(node: Node) -> torch.dtype:
 
 
 def same(sizes: Sequence[Size], others: Sequence[Size]) -> bool:
-    """In every call that the graph serves."""
+    """Whether the sizes are equal in every call that the graph serves."""
     return len(sizes) == len(others) and all(_compat.always_holds(a == b) for a, b in zip(sizes, others, strict=True))
 
 
@@ -85,7 +85,7 @@ def constant(size: Size) -> int | None:
 
 
 def static_bytes(node: Node) -> float:
-    """Its tensor's size, or infinity if it has none that holds for every call."""
+    """Returns the node's tensor's size, or infinity if it has none that holds for every call."""
     is_static = is_tensor(node) and all(constant(size) is not None for size in shape(node))
     return int(value(node).numel()) * dtype(node).itemsize if is_static else float("inf")
 
@@ -96,7 +96,7 @@ def is_known(tensor: Tensor) -> bool:
 
 
 def traced(sizes: Sequence[Size]) -> tuple[int, ...]:
-    """As they were in the call that was traced; 0 for one that is not known."""
+    """Returns the sizes as they were in the call that was traced, with 0 for one that is not known."""
     return tuple(_compat.traced_size(size) or 0 for size in sizes)
 
 
@@ -110,7 +110,7 @@ def is_vector_for(node: object, rows: Node) -> TypeGuard[Node]:
 
 
 def broadcasts_to(node: object, rows: Node) -> TypeGuard[Node]:
-    """As our operands may: along any dimension but the last."""
+    """Whether it broadcasts to the rows as our operands may: along any dimension but the last."""
     if not is_float(node) or len(shape(node)) > len(shape(rows)) or not same(shape(node)[-1:], shape(rows)[-1:]):
         return False
     return all(same([a], [1]) or same([a], [b]) for a, b in zip(shape(node)[::-1], shape(rows)[::-1], strict=False))

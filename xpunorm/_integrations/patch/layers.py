@@ -19,14 +19,14 @@ from ... import _compat
 from . import norms, swap
 from .listed import OF_A_LAYER, ListedOps, Unrecognised
 from .reads import Reader
-from .recipe import apply
+from .recipe import add_and_apply
 from .watches import Reads
 
 _MAX_SWITCHES = 3  # boolean attributes that are tried in every position
 
 
 class Children(NamedTuple):
-    """By name, in the order in which they run."""
+    """The names of a layer's four children, in the order in which they run."""
 
     first_norm: str
     attention: str
@@ -77,7 +77,7 @@ class LayerState(NamedTuple):
 
 
 def _add_and_normalise(module: Module, attended: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """In one kernel, if calling the norm would do nothing but run our forward on the sum."""
+    """Returns the norm of the sum, and the sum. That is one kernel if calling the norm would only run our forward."""
     state = getattr(module, swap.STATE, None)
     if (
         isinstance(state, norms.NormState)
@@ -91,8 +91,7 @@ def _add_and_normalise(module: Module, attended: Tensor, x: Tensor) -> tuple[Ten
         and norms.is_in_order(x)
         and (norm := state.norm_for(module, x)) is not None
     ):
-        results = apply(norm, attended, residual=x)
-        return results["out"], results["residual_out"]
+        return add_and_apply(norm, attended, x)
     total = x + attended
     return module(total), total
 
@@ -156,7 +155,7 @@ def _verify(reader: Reader, pairs: list[str], given: dict[str, object], defaults
 
 
 def _words(function: Callable[..., object] | None) -> Iterator[str]:
-    """The names that a forward and its decorators hold as strings, as they do a keyword that they rename or drop."""
+    """Yields the strings in a forward and its decorators, among which is any keyword that they rename or drop."""
     while inspect.isfunction(function):
         values = (*function.__code__.co_consts, *inspect.getclosurevars(function).nonlocals.values())
         yield from (value for value in values if isinstance(value, str) and value.isidentifier())
@@ -174,7 +173,7 @@ def _in_every_mode(reader: Reader, attempt: Callable[[], set[_Found | None]]) ->
 
 
 def _reads_that_matter(reader: Reader, attempt: Callable[[], set[_Found | None]], found: _Found) -> Reads:
-    """Without the switches that change nothing, such as one for the checkpointing that a subclass does."""
+    """Returns what the forward read, without any switch that changes nothing, such as one for checkpointing."""
     reads = reader.reads()
     switches = [name for name, value in reads.own_values().items() if isinstance(value, bool)][:_MAX_SWITCHES]
     for positions in itertools.product((False, True), repeat=len(switches)) if switches else ():

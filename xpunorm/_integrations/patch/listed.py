@@ -20,7 +20,7 @@ OF_A_LAYER = frozenset({"add", "mul", "div", "dropout"})
 
 
 class Unrecognised(Exception):
-    """Its message is the reason that the report gives."""
+    """A module cannot be patched. The message is the reason that the report gives."""
 
 
 def _refuse(*_: object) -> NoReturn:
@@ -49,7 +49,7 @@ _VaryingSize: type[int] = type(  # a size that differs between calls: it may be 
 
 class ListedOps(torch.overrides.TorchFunctionMode):
     def __init__(self, listed: Collection[str], fixed_dims: int = 0) -> None:
-        """`fixed_dims` is how many of the input's last dimensions have the same size in every call."""
+        """Takes the ops' names, and how many of the input's last dimensions have the same size in every call."""
         super().__init__()
         self._listed, self._fixed_dims = listed, fixed_dims
         self._called: dict[str, None] = {}

@@ -26,7 +26,7 @@ def is_in_order(tensor: Tensor) -> bool:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Dense, or jagged."""
+    """Whether the tensor is dense or jagged."""
     return tensor.layout == (torch.jagged if tensor.is_nested else torch.strided)
 
 
@@ -44,11 +44,14 @@ class NormState(NamedTuple):
         return {"backend": self.backend}
 
     def _left_to_compiler(self) -> bool:
-        """A compiler's own forward norm is as fast as ours, and a registered op's host time slows decoding by 40%."""
+        """Whether a compiler is to trace the module's own forward.
+
+        Without gradients its norm is as fast as ours, and a registered op's host time would slow decoding by 40%.
+        """
         return torch.compiler.is_compiling() and not torch.is_grad_enabled() and not selection.is_named(self.backend)
 
     def norm_for(self, module: Module, input: Tensor) -> Norm | None:
-        """None where the call, or the module as it is now, is not what was probed."""
+        """Returns the norm to run, or None if the call, or the module as it is now, is not what was probed."""
         recipe, row, shape = self.recipe, self.row, tuple(input.shape)
         if self._left_to_compiler() or len(shape) < recipe.dims or not self.reads.hold_for(module):
             return None
@@ -84,18 +87,18 @@ class NormState(NamedTuple):
             return NotImplemented
         assert gate is None or isinstance(gate, Tensor)
         if recipe.order == "contiguous" or (is_in_order(input) and (gate is None or is_in_order(gate))):
-            return apply(norm, input, gate)["out"]
+            return apply(norm, input, gate)
         if recipe.order != "kept" or gate is not None or input.is_nested:
             return NotImplemented
         order = memory_order(input.shape, input.stride())
         if order[-recipe.dims :] != list(range(input.ndim - recipe.dims, input.ndim)):
             return NotImplemented
-        out = apply(norm, input.permute(order))["out"].permute(inverse(order))
+        out = apply(norm, input.permute(order)).permute(inverse(order))
         return out if out.requires_grad else out.detach()  # a view made with gradients off takes no write with them on
 
 
-def wrong_build(module: Module) -> str | None:
-    """Why the module cannot be one of our norms, from its parts alone."""
+def why_parts_differ(module: Module) -> str | None:
+    """Returns why the module cannot be one of our norms, from its parts alone."""
     if any(isinstance(each, torch.nn.UninitializedParameter) for each in module.parameters(recurse=False)):
         return "its parameters are not initialised"
     if next(module.children(), None) is not None or next(module.buffers(recurse=False), None) is not None:
@@ -110,8 +113,8 @@ Known = dict[object, tuple[Reads, NormState | str]]  # a finding holds for any l
 
 
 def recognise(module: Module, known: Known) -> NormState | str:
-    """Or why it is not a norm that xpunorm has."""
-    if reason := swap.obstacle(module) or wrong_build(module):
+    """Returns the state with which to patch the module, or the reason why it is not a norm that xpunorm has."""
+    if reason := swap.obstacle(module) or why_parts_differ(module):
         return reason
     kind = swap.original_class(module)
     parameters = tuple((name, p.shape) for name, p in module.named_parameters(recurse=False))

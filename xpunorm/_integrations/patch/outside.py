@@ -27,7 +27,7 @@ Getter = Callable[[], object]
 
 
 def _global_getter(function: types.FunctionType, name: str) -> Getter:
-    """Getters are functions, because Dynamo guards what a function reads as it does for the model's own code."""
+    """Returns a function that reads that global. Dynamo guards such a read as it does the model's own."""
     return types.FunctionType((lambda: builtins).__code__.replace(co_names=(name,)), function.__globals__)
 
 
@@ -52,7 +52,7 @@ def _is_stateless(value: object) -> bool:
 
 
 def _own_classes(kind: type) -> list[type]:
-    """The class and its bases, apart from torch's `Module` and Python's own."""
+    """Returns the class and its bases, apart from torch's `Module` and Python's own."""
     return [
         each
         for each in kind.__mro__
@@ -80,7 +80,7 @@ class Lines:
             sys.settrace(earlier)
 
     def instructions(self, code: types.CodeType) -> Iterator[dis.Instruction]:
-        """Those on its lines that ran, and on the lines of the functions and comprehensions inside it."""
+        """Yields the instructions on the lines that ran, in the code and in the functions nested in it."""
         ran = [range(start, end) for start, end, line in code.co_lines() if line in self._ran.get(code, ())]
         own = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
         yield from (each for each in own if any(each.offset in span for span in ran))
@@ -167,7 +167,7 @@ class _Search:
                     self._function(member)
 
     def read_classes(self) -> None:
-        """Any name in the code may be one that it reads from a class, as through `type(self)` or `super()`."""
+        """Watches each class's attribute of any name in the code, which may read it by `type(self)` or `super()`."""
         done = set[tuple[type, str]]()
         while waiting := [pair for pair in itertools.product(self._classes, self._names) if pair not in done]:
             done.update(waiting)
@@ -180,7 +180,10 @@ class _Search:
 
 
 def reads(kind: type, called: Iterable[tuple[str, object]], lines: Lines) -> Reads:
-    """What the called functions, and those that they call, have read. Raises Unrecognised if it cannot be watched."""
+    """Returns what the called functions, and those that they call, have read.
+
+    Raises Unrecognised if it cannot be watched.
+    """
     search = _Search(lines)
     search.add_class(kind)
     for label, function in called:

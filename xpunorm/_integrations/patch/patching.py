@@ -15,7 +15,7 @@ _REASONS_SHOWN = 3
 
 
 class PatchReport(NamedTuple):
-    """Module names, as `named_modules` gives them. It prints as a summary."""
+    """What `patch` did, by the names that `named_modules` gives. It prints as a summary."""
 
     replaced: list[str]
     fused: list[str]  # those of `replaced` that also do the residual add before them
@@ -33,15 +33,15 @@ def _is_named_like_a_norm(module: Module) -> bool:
 
 
 def _is_worth_probing(module: Module) -> bool:
-    """Any module that holds only vectors, whatever its name, and any that calls itself a norm."""
+    """Whether the module holds only vectors, whatever its name, or else calls itself a norm."""
     if isinstance(module, _OURS) or isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
         return False
     vectors = [parameter.ndim == 1 for parameter in module.parameters(recurse=False)]
-    return _is_named_like_a_norm(module) or (bool(vectors) and all(vectors) and norms.wrong_build(module) is None)
+    return _is_named_like_a_norm(module) or (bool(vectors) and all(vectors) and norms.why_parts_differ(module) is None)
 
 
 def _holds_a_norm(module: Module) -> bool:
-    """Then the report speaks of that one, and not of its container."""
+    """Whether there is a norm inside the module. The report then speaks of that one, and not of its container."""
     inside = [each for each in module.modules() if each is not module]
     return any(_is_named_like_a_norm(each) or swap.state_of(each) is not None for each in inside)
 

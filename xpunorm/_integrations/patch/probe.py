@@ -32,7 +32,7 @@ def plain_attributes(module: torch.nn.Module) -> list[tuple[str, object]]:
 
 
 def device_kinds() -> list[str]:
-    """Those that are in use."""
+    """Returns the kinds of device that are in use."""
     return ["cpu", *(kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_initialized())]
 
 
@@ -70,7 +70,7 @@ class _Probe:
         return result
 
     def ours(self, recipe: Recipe, input: Tensor, gate: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return apply((recipe, operands(self.twin, recipe), dtype, "torch"), input, gate)["out"]
+        return apply((recipe, operands(self.twin, recipe), dtype, "torch"), input, gate)
 
     def agrees(
         self, recipe: Recipe, wanted: Tensor, input: Tensor, gate: Tensor | None, tolerance: float = _TOLERANCE
@@ -104,7 +104,7 @@ def _candidates(probe: _Probe, gate: str | None) -> Iterator[Recipe]:
 
 
 def _gate_argument(probe: _Probe, kind: type[torch.nn.Module]) -> tuple[str | None, bool]:
-    """The name of forward's second argument, and whether it runs without one."""
+    """Returns the name of forward's second argument, and whether it runs without one."""
     arguments = list(inspect.signature(kind.forward).parameters.values())[2:]
     named = [each for each in arguments if each.kind == each.POSITIONAL_OR_KEYWORD]
     try:
@@ -127,7 +127,7 @@ def _formula(probe: _Probe, gate_name: str | None) -> Recipe:
 
 
 def _check_behaviour(probe: _Probe, recipe: Recipe) -> None:
-    """The same formula in both modes and at other ranks, with the formula's own gradients."""
+    """Raises unless the module computes the formula, with its gradients, in both modes and at other ranks."""
     gated = recipe.gate is not None
     for probe.twin.training, leading in itertools.product((True, False), _LEADING_SHAPES):
         input, gate = probe.input.view(*leading, *probe.row), probe.gate.view(*leading, *probe.row) if gated else None
@@ -148,7 +148,10 @@ def _check_behaviour(probe: _Probe, recipe: Recipe) -> None:
 
 
 def _order(probe: _Probe, recipe: Recipe) -> Order:
-    """torch's own RMSNorm keeps an input's order on some devices, and not on others."""
+    """Finds how the module lays out the result for a transposed input.
+
+    For torch's RMSNorm, that depends on the device.
+    """
     input = probe.input.transpose(0, 1)
     try:
         result = probe.theirs(input, input if recipe.gate else None)
@@ -160,7 +163,7 @@ def _order(probe: _Probe, recipe: Recipe) -> Order:
 
 
 def _rounding(probe: _Probe, recipe: Recipe) -> Rounding:
-    """Whichever gives the module's own bits more often."""
+    """Returns the rounding that gives the module's own bits more often."""
     probe.set_dtype(torch.bfloat16)
     input, gate = probe.input.bfloat16(), probe.gate.bfloat16() if recipe.gate else None
     wanted = probe.theirs(input, gate)
@@ -171,7 +174,7 @@ def _rounding(probe: _Probe, recipe: Recipe) -> Rounding:
 
 
 def _dtypes(probe: _Probe, recipe: Recipe) -> dict[Situation, torch.dtype]:
-    """The dtype that the module returns in each situation in which it computes the formula, on each device in use."""
+    """Returns the module's output dtype in each situation in which it computes the formula, on the devices in use."""
     found: dict[Situation, set[torch.dtype | None]] = {}
     kinds = device_kinds() if "device" in probe.ops.seen else ["cpu"]
     settings = [*itertools.product(kinds, [None]), *itertools.product(device_kinds(), (torch.bfloat16, torch.float16))]
@@ -196,7 +199,7 @@ def _dtypes(probe: _Probe, recipe: Recipe) -> dict[Situation, torch.dtype]:
 def recognise(
     reader: Reader, kind: type[torch.nn.Module]
 ) -> tuple[Recipe, dict[Situation, torch.dtype], tuple[int, ...] | None, tuple[str, ...] | None]:
-    """The formula, and then the `dtypes`, `row` and `devices` of a `NormState`. Raises Unrecognised."""
+    """Returns the formula, and then the `dtypes`, `row` and `devices` of a `NormState`. Raises Unrecognised."""
     try:
         with (
             warnings.catch_warnings(),

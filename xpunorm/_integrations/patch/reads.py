@@ -32,12 +32,12 @@ class Reader:
             return self._kind.forward(self.twin, *args, **kwargs)
 
     def own_reads(self) -> Reads:
-        """What the forward has read from its module."""
+        """Returns what the forward has read from its module."""
         equal, same = (tuple(((None, path), v) for path, v in each.items()) for each in (self._equal, self._same))
         return Reads(equal, same, tuple(self._methods.items()))
 
     def reads(self) -> Reads:
-        """All that the forward has read. Raises Unrecognised if some of that cannot be watched."""
+        """Returns all that the forward has read. Raises Unrecognised if some of that cannot be watched."""
         called = [("forward", self._kind.forward), *((".".join(path), each) for path, each in self._same.items())]
         own, found = self.own_reads(), outside.reads(self._kind, [*called, *self._methods.items()], self._lines)
         return Reads(own.equal + found.equal, own.same + found.same, own.methods)
@@ -78,7 +78,7 @@ class Reader:
         return type(kind.__name__, (kind,), {"__getattribute__": get, "__setattr__": put})
 
     def _note(self, path: Path, value: object) -> object:
-        """What the forward is given for it."""
+        """Notes that the forward has read a value, and returns what the forward is to get in its place."""
         if is_plain(value):
             self._equal[path] = copy.deepcopy(value)
         elif isinstance(value, (torch.Tensor, types.MethodType)) or not (callable(value) or hasattr(value, "__dict__")):
@@ -90,7 +90,7 @@ class Reader:
         return value
 
     def _watched(self, path: Path, target: object) -> object:
-        """A stand-in for something such as a config."""
+        """Returns a stand-in for something such as a config."""
 
         def get(_: object, name: str) -> object:
             if name == "__class__":

@@ -1,22 +1,12 @@
 """A foreign norm module's formula, in terms of our ops."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ... import _compat
-from ..._core.layout import Tensors
+from ... import _compat, functional
 from ..._core.spec import Activation, Rounding
-from ..._ops.norm import entry
-from ..._ops.norm.call import NormCall
-from ..._schema.ops import NORM_OPS
-
-_OPS = {
-    (op.center, op.adds, op.gated): name
-    for name, op in NORM_OPS.items()
-    if not (op.quantised or op.elementwise or op.rotary)
-}
 
 # All that a norm's output dtype depends on: the input's dtype, the weight's, and the autocast in force.
 Situation = tuple[torch.dtype, torch.dtype | None, tuple[str, torch.dtype] | None]
@@ -61,12 +51,32 @@ def situation(input: Tensor, weight: Tensor | None) -> Situation:
 Norm = tuple[Recipe, Operands, torch.dtype, str | None]  # with the dtype to return, and the backend
 
 
-def apply(norm: Norm, input: Tensor, gate: Tensor | None = None, residual: Tensor | None = None) -> Tensors:
-    """Its results by name. This is every patched module's hot path, so it does what the public functions do itself."""
-    recipe, (weight, bias, eps), out_dtype, backend = norm
-    kind = _OPS[recipe.center, residual is not None, gate is not None]
-    shape = tuple(input.shape)[-recipe.dims :] if residual is None and gate is None else ()
-    call = NormCall(kind, eps, recipe.weight_offset, backend, shape, recipe.rounding, recipe.group_size, out_dtype)
+def _options(norm: Norm) -> dict[str, Any]:
+    recipe, (weight, _, eps), out_dtype, backend = norm
+    return {
+        "weight": weight,
+        "eps": eps,
+        "weight_offset": recipe.weight_offset,
+        "rounding": recipe.rounding,
+        "group_size": recipe.group_size,
+        "out_dtype": out_dtype,
+        "backend": backend,
+    }
+
+
+def apply(norm: Norm, input: Tensor, gate: Tensor | None = None) -> Tensor:
+    """Runs the norm. It goes through the public functions, since only those have shortcuts."""
+    recipe, (_, bias, _), _, _ = norm
     if gate is not None:
-        call = call._replace(gate_first=recipe.gate_first, activation=recipe.activation)
-    return entry.norm(call, {"input": input, "residual": residual, "gate": gate, "weight": weight, "bias": bias})
+        return functional.gated_rms_norm(
+            input, gate, gate_first=recipe.gate_first, activation=recipe.activation, **_options(norm)
+        )
+    function = functional.layer_norm if recipe.center else functional.rms_norm
+    return function(input, tuple(input.shape)[-recipe.dims :], bias=bias, **_options(norm))
+
+
+def add_and_apply(norm: Norm, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the norm of `input + residual`, and that sum."""
+    recipe, (_, bias, _), _, _ = norm
+    function = functional.add_layer_norm if recipe.center else functional.add_rms_norm
+    return function(input, residual, bias=bias, **_options(norm))

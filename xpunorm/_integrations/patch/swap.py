@@ -29,7 +29,7 @@ class State(Protocol):
         """The class's forward, as it was probed."""
 
     def run(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-        """What the forward returns; NotImplemented, with nothing done, where the module's own is to run."""
+        """Returns the forward's result. Returns NotImplemented, with nothing done, if the module's own is to run."""
 
 
 class _Swapped(NamedTuple):
@@ -52,7 +52,7 @@ def state_of(module: Module) -> object:
 
 
 def patched_module(base: type[Module], role: str) -> Module:
-    """An empty module of that class, which is patched as a "norm" or a "layer" once pickle has filled it."""
+    """Returns an empty module of that class, which is patched as a "norm" or a "layer" once pickle has filled it."""
     return object.__new__(_subclass(base, role))  # type: ignore[arg-type]  # mypy takes the class for unhashable
 
 
@@ -104,7 +104,7 @@ def _subclass(base: type[Module], role: str) -> type[Module]:
 
 
 def _bound_forwards(module: Module) -> list[str]:
-    """Instance attributes that hold the class's forward, as accelerate's `_old_forward` does."""
+    """Names the instance attributes that hold the class's forward, as accelerate's `_old_forward` does."""
     own = type(module).forward
     return [
         name
@@ -135,7 +135,7 @@ def swap(module: Module, role: str, state: State) -> None:
 
 
 def restore(module: Module) -> None:
-    """Where FSDP has put a class of its own on top, only the state can go."""
+    """Unpatches a module. Where FSDP has put a class of its own on top, only the state can go."""
     vars(module).pop(STATE, None)
     if "_xpunorm_swapped" in vars(type(module)):
         _set_class(module, original_class(module))

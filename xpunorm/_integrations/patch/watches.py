@@ -54,7 +54,7 @@ class Reads(NamedTuple):
         return True
 
     def own_values(self) -> dict[str, object]:
-        """The plain values among the module's own attributes that were read."""
+        """Returns the plain values among the module's own attributes that were read."""
         return {path[0]: value for (root, path), value in self.equal if root is None and len(path) == 1}
 
     def without(self, *names: str | None) -> "Reads":

@@ -1,137 +1,192 @@
-"""Takes a public GEMM call down the eager route or the traced one."""
+"""The family of the GEMM ops, and the ways into it: casting for autocast, and sorting weights into launches."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ... import _compat
-from ..._backends.torch import formulas
-from ..._backends.torch.backend import without_autocast
 from ..._core.layout import Tensors
-from ..._core.spec import GemmSpec, NormSpec
-from ..._runtime import cache, memory, selection, shortcuts
-from ..._schema.operands import GEMM_OPERANDS, PRODUCTS
-from .. import checks, nested, route, sharding
-from . import autograd, dequantise, programs, split, traced, validate
-from .call import GemmCall
-from .shapes import Gemm
+from ..._core.problem import Problem
+from ..._core.program import Program
+from ..._core.spec import GemmSpec
+from ..._runtime import fusing, memory, selection, shortcuts
+from ..._schema.operands import GEMM_OPERANDS, MAX_WEIGHTS, product
+from .. import checks, dispatch, nested, registry, route
+from ..family import Arguments, Family
+from ..norm.entry import NORM, norm
+from ..norm.validate import NormCall
+from . import backward, split, validate, weights
+from .validate import GemmCall
+from .weights import QuantizedWeight, Weight
+
+Layers = Sequence[tuple[Weight, Tensor | None]]  # each weight, with its bias
+_PLAIN = (Tensor, torch.nn.Parameter, QuantizedWeight)
+_PRODUCTS = [product(index) for index in range(MAX_WEIGHTS)]
 
 
-def autocast_dtype(input: Tensor | None) -> torch.dtype | None:
-    autocast = _compat.autocast_dtype(input) if isinstance(input, Tensor) else None
-    return None if autocast is None else autocast[1]
+def _plan(problem: Problem[GemmSpec], backend: str | None) -> Program:
+    if isinstance(fused := fusing.fused_program(problem, backend), Program):
+        return fused
+    made = split.program(problem, backend)
+    return replace(made, explanation=made.explanation._replace(reason=f"{made.explanation.reason}; split, as {fused}"))
 
 
-def require_storage(tensor: Tensor) -> None:
-    """For a tensor that goes to one of torch's ops, which would read freed memory."""
-    if route.plain(one := {"an operand": tensor}) and route.has_memory(one) and tensor.layout == torch.strided:
-        memory.require_storage("an operand", tensor)
+GEMM = Family(
+    name="traced_gemm",
+    spec_type=GemmSpec,
+    operands=GEMM_OPERANDS,
+    width=lambda tensors: tensors["weight0"].shape,  # a model has several weights for one width of input
+    # A batch goes with its own weight, so it does not count as rows.
+    row_dims=lambda spec, tensors: range(tensors["weight0"].ndim - 2, tensors["input"].ndim - 1),
+    check=validate.forward,
+    formula=lambda spec, tensors: split.run_steps(spec, tensors, NORM.formula),
+    plan=_plan,
+    resolve=validate.resolve,
+    backward=backward.keep,
+)
+registry.register(GEMM)
 
 
-def cast(tensor: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
-    """As autocast does for nn.Linear."""
-    if dtype is None or not isinstance(tensor, Tensor):
-        return tensor
-    if not tensor.is_floating_point() or tensor.dtype in (dtype, torch.float64):
-        return tensor
-    require_storage(tensor)
-    return tensor.to(dtype)
+def _require_storage(tensors: Tensors) -> None:
+    """Refuses freed tensors before they reach torch's own ops, which would read the freed memory."""
+    for name, tensor in tensors.items():
+        if route.plain({name: tensor}) and route.has_memory({name: tensor}):
+            memory.require_storage(name, tensor)
 
 
-def _checked(call: GemmCall, arguments: route.Arguments, autocast: torch.dtype | None) -> Gemm:
-    spec = validate.gemm_spec(call, arguments, autocast)
-    keep = route.keeps_for_backward(route.needs_grad(route.present(arguments)))
-    return Gemm(spec, call.fuse, keep_sum=bool(call.return_residual) or keep, keep_stats=keep)
+def _cast(call: GemmCall, arguments: Arguments, prefixes: tuple[str, ...]) -> Arguments:
+    """Casts the operands whose names begin so, as autocast does for `nn.Linear`."""
+    if _compat.is_any_autocast_enabled():
+        shortcuts.do_not_learn()  # a shortcut's key does not say for which device autocast is on, or to what dtype
+    if call.autocast is None:
+        return arguments
+    tensors = {name: each for name, each in route.present(arguments).items() if name.rstrip("0123456789") in prefixes}
+    tensors = {n: t for n, t in tensors.items() if t.dtype in (torch.float32, torch.float16, torch.bfloat16)}
+    _require_storage(tensors)
+    return {**arguments, **{name: tensor.to(call.autocast) for name, tensor in tensors.items()}}
 
 
-def run(
-    call: GemmCall, launches: list[route.Arguments], autocast: torch.dtype | None, only_fused: bool = False
-) -> list[Tensors]:
-    """GEMM_RESULTS, from the GEMM_INPUTS of each launch. None starts before all are prepared.
+def _on_dense_rows(call: GemmCall, arguments: Arguments, run: Callable[[Arguments], Tensors]) -> Tensors:
+    return (
+        nested.run_on_rows(call.op, GEMM_OPERANDS, arguments, 1, run) if nested.is_nested(arguments) else run(arguments)
+    )
 
-    With `only_fused`, an eager call runs nothing unless all its launches are fused.
+
+def linear_norm(call: GemmCall, arguments: Arguments) -> Tensors:
+    """Runs `linear_rms_norm`."""
+    arguments = _cast(call, arguments, ("input", "weight", "bias"))
+    return _on_dense_rows(call, arguments, lambda dense: dispatch.run(GEMM, call, dense))
+
+
+def _arguments(shared: Arguments, layers: Layers) -> Arguments:
+    arguments = dict(shared)
+    for index, (weight, bias) in enumerate(layers):
+        names = _PRODUCTS[index] if index < MAX_WEIGHTS else product(index)
+        if isinstance(weight, QuantizedWeight):
+            arguments[names.weight], arguments[names.scale], arguments[names.zero_point] = weight
+        else:
+            arguments[names.weight] = weight
+        arguments[names.bias] = bias
+    return arguments
+
+
+def _on_our_ops(call: GemmCall, shared: Arguments, layers: Layers, only_fused: bool = False) -> Tensors:
+    """Takes the weights in as few launches as will do. With `only_fused`, returns nothing if any would be split."""
+    starts = range(0, len(layers), MAX_WEIGHTS)
+    launches = [_cast(call, _arguments(shared, layers[at : at + MAX_WEIGHTS]), ("weight", "bias")) for at in starts]
+    # The backward of a gate needs both products, so the gate is then a kernel of its own.
+    gate_apart, own = call.glu is not None and route.keeps_for_backward(route.present(launches[0])), call
+    if gate_apart or len(launches) > 1:  # checked as a whole, so that an error gives a weight's place among all
+        validate.resolve(checks.with_numbers(call), _arguments(shared, layers), are_cast=False)
+    elif not only_fused:
+        return dispatch.run(GEMM, call, launches[0])
+    if gate_apart:  # spelled out, since torch 2.8 cannot trace `_replace`
+        own = GemmCall(*call[:3], None, call.fuse, call.backend, call.autocast, residual_dtype=call.residual_dtype)
+    prepared = [dispatch.prepare(GEMM, own, each) for each in launches]  # so that any error comes before any launch
+    if only_fused and any(each is not None and not each[0][0].program.fused for each in prepared):
+        return {}
+    results: Tensors = {}
+    for start, arguments, eager in zip(starts, launches, prepared):  # noqa: B905
+        for at, (name, result) in enumerate(dispatch.run(GEMM, own, arguments, eager=eager).items()):
+            results.setdefault(name if name == "input_sum" else f"out{start + at}", result)
+    if gate_apart:
+        gate = NormCall("glu", backend=call.backend, out_dtype=call.out_dtype, activation=call.glu or "")
+        results["out0"] = norm(gate, {"input": results.pop("out1"), "gate": results["out0"]})["out"]
+    return results
+
+
+def _on_own_linears(call: GemmCall, shared: Arguments, layers: Layers) -> Tensors:
+    """Runs our norm and then `F.linear`, which a weight's subclass, or autocast, takes over."""
+    arguments = _arguments(shared, layers)
+    spec, tensors = validate.resolve(checks.with_numbers(call), arguments, are_cast=False), route.present(arguments)
+    _require_storage(tensors if call.autocast is not None else {})
+    backend = selection.scoped(call.backend) if _compat.is_intercepted() else selection.requested(call.backend)
+    return split.run_steps(spec, tensors, lambda step, given: dispatch.run(NORM, step, given, backend), backend)
+
+
+def _may_fuse(call: GemmCall, shared: Arguments, layers: Layers) -> bool:
+    """Whether the call has few enough rows to fuse. Only an eager call can go on to ask its own program."""
+    input = route.present(shared)["input"]
+    if route.plain(shared) is not None and not input.is_meta:
+        return math.prod(input.shape[:-1]) <= fusing.FEW_ROWS
+    spec = validate.resolve(checks.with_numbers(call), _arguments(shared, layers), are_cast=False)
+    parts = route.present(_arguments({}, layers[:MAX_WEIGHTS])).items()
+    described = tuple([(name, tuple([int(size) for size in part.shape]), part.dtype) for name, part in parts])
+    steps = (spec.operand_dtype, spec.input_sum_dtype, spec.glu)
+    return math.prod(input.shape[:-1]) <= fusing.most_rows(
+        *steps, described, input.device, selection.scoped(call.backend)
+    )
+
+
+def _with_subclasses(call: GemmCall, shared: Arguments, layers: Layers) -> Tensors:
+    """Takes torchao's tensors apart where that lets the call fuse, or is the only way to a gradient."""
+    validate.no_gradient(call.op, [weight for weight, _ in layers if weights.is_torchaos(weight)])
+    parts = [(weights.taken_apart(weight), bias) for weight, bias in layers]
+    if call.fuse and (whole := [type(weight).__name__ for weight, _ in parts if weights.is_torchaos(weight)]):
+        raise RuntimeError(
+            f"{call.op}: fuse=True takes only weight-only tensors of torchao, and this {whole[0]} is not"
+        )
+    are_plain = isinstance(shared["input"], Tensor) and not any(weights.has_own_linear(each) for each, _ in parts)
+    trains = route.needs_grad(route.present(shared))
+    if call.fuse or (are_plain and trains and any(weights.has_no_backward(weight) for weight, _ in layers)):
+        return _on_our_ops(call, shared, parts)
+    if are_plain and call.fuse is None and not trains and _may_fuse(call, shared, parts):
+        return _on_our_ops(call, shared, parts, only_fused=True) or _on_own_linears(call, shared, layers)
+    return _on_own_linears(call, shared, layers)
+
+
+def _paired(op: str, given: Sequence[Weight], biases: object) -> Layers:
+    if len(given) == 0:
+        raise ValueError(f"{op}: weight must hold at least one tensor, got an empty sequence")
+    if not isinstance(biases := [None] * len(given) if biases is None else biases, (list, tuple)):
+        raise TypeError(f"{op}: bias must be a sequence, as weight is, got {type(biases).__name__}")
+    if len(biases) != len(given):
+        raise ValueError(f"{op}: bias must have {len(given)} entries, as weight has, got {len(biases)}")
+    return list(zip(given, biases))  # noqa: B905
+
+
+def norm_linear(
+    call: GemmCall, shared: Arguments, weight: Weight | Sequence[Weight], bias: object
+) -> tuple[Tensor | tuple[Tensor, ...], Tensor | None]:
+    """Runs `rms_norm_linear` or `add_rms_norm_linear`, and returns its products and any sum.
+
+    `shared` has the tensors that all the weights share: the input, the norm's weight and any residual.
     """
-    prepared = []
-    for arguments in launches:
-        tensors = route.plain(arguments)
-        if tensors is None:
-            return [_traced(call, each, autocast) for each in launches]
-        training, backend = route.needs_grad(tensors), selection.requested(call.backend)
-        key = programs.key_of((call, autocast, training, backend), tensors)
-        if (found := cache.find(key, tensors)) is None:
-            if not route.has_memory(tensors):
-                return [_traced(call, each, autocast) for each in launches]
-            if (with_numbers := checks.with_numbers(call)) is not call:
-                return run(with_numbers, launches, autocast, only_fused)
-            found = programs.add(key, _checked(call, arguments, autocast), tensors, backend)
-        if only_fused and not programs.is_fused(found[0].program):
-            return []
-        prepared.append((found, tensors, training))
-    if _compat.is_any_autocast_enabled():  # a shortcut would not know which, or to what dtype
-        shortcuts.forgo()
-    return [
-        shortcuts.run(autograd.run_eagerly, found, tensors, backend)
-        if training
-        else shortcuts.run(shortcuts.plainly, found, tensors)
-        for found, tensors, training in prepared
-    ]
-
-
-def _traced(call: GemmCall, arguments: route.Arguments, autocast: torch.dtype | None) -> Tensors:
-    call = checks.with_numbers(call)
-    if nested.is_nested(arguments):
-        return nested.run_on_rows(call.op, GEMM_OPERANDS, arguments, 1, lambda dense: run(call, [dense], autocast)[0])
-    gemm, tensors = _checked(call, arguments, autocast), route.present(arguments)
-    if sharding.is_distributed(tensors):
-
-        def run_here(local: Tensors) -> Tensors:
-            return {name: t for name, t in run(call, [local], autocast)[0].items() if name != "stats"}
-
-        return sharding.run_on_own_rows(call.op, GEMM_OPERANDS, tensors, programs.row_dims(tensors), (), run_here)
-    if route.needs_torch_ops(call.op, call.backend):
-        return _in_torch_ops(call, gemm.spec, tensors)
-    return traced.run(gemm, tensors, selection.scoped(call.backend))
-
-
-def _formula(spec: NormSpec, **tensors: Tensor | None) -> Tensor:
-    return formulas.forward(spec, route.present(tensors), with_stats=False)["out"]
-
-
-def _normalised(spec: GemmSpec, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
-    norm = spec.norm(() if weight is None else weight.shape, dtype)
-    if norm.dims == 2:
-        return _formula(norm, input=x.transpose(0, 1), weight=weight).transpose(0, 1)
-    return _formula(norm, input=x, weight=weight)
-
-
-def _norm_first_in_torch_ops(spec: GemmSpec, tensors: Tensors) -> Tensors:
-    x, dtype = tensors["input"], spec.operand_dtype or tensors["weight0"].dtype
-    if spec.sum_dtype is not None:
-        x = _formula(spec.sum(), input=x, residual=tensors.get("residual"))
-    normalised = _normalised(spec, x, tensors.get("norm_weight"), dtype)
-    outs = {
-        each.out: F.linear(normalised, dequantise.dense(tensors, each, dtype, "torch"), tensors.get(each.bias))
-        for each in PRODUCTS
-        if each.weight in tensors
-    }
-    if spec.glu:
-        outs = {"out0": _formula(spec.gate(), input=outs["out1"], gate=outs["out0"])}
-    outs = {name: out.to(spec.out_dtype) for name, out in outs.items()}
-    return outs if spec.sum_dtype is None else {**outs, "residual_out": x}
-
-
-def _in_torch_ops(call: GemmCall, spec: GemmSpec, tensors: Tensors) -> Tensors:
-    if call.fuse and _compat.is_transformed():
-        raise RuntimeError(f"{call.op}: torch.func and forward-mode AD need fuse=None or False, got True")
-    with without_autocast(tensors["input"].device):
-        if spec.norm_first:
-            return _norm_first_in_torch_ops(spec, tensors)
-        total = split.scaled_product(tensors, spec.alpha)
-        total = (total.add(tensors["residual"], alpha=spec.beta) if "residual" in tensors else total).to(spec.sum_dtype)
-        return {"out0": _normalised(spec, total, tensors.get("norm_weight"), spec.out_dtype), "residual_out": total}
-
-
-def linear_norm(call: GemmCall, arguments: dict[str, Tensor | None]) -> Tensors:
-    if dtype := autocast_dtype(arguments["input"]):
-        arguments = {**arguments, **{name: cast(arguments[name], dtype) for name in ("input", "weight0", "bias0")}}
-    return run(call, [arguments], dtype)[0]
+    several = isinstance(weight, (list, tuple)) and not isinstance(weight, QuantizedWeight)
+    layers: Layers = _paired(call.op, weight, bias) if several else [(weight, bias)]  # type: ignore[arg-type, list-item]
+    if call.glu is not None and len(layers) != 2:
+        raise ValueError(f"{call.op}: with glu, weight must be a sequence of two, (gate, up), got {len(layers)}")
+    # Under autocast, `F.linear` casts a parameter once for all its calls, which saves more than fusing does.
+    shares_casts = call.fuse is None and call.autocast and any(_compat.is_cached_by_autocast(w) for w, _ in layers)
+    run: Callable[..., Tensors] = _on_own_linears if shares_casts else _on_our_ops
+    for each, _ in layers:
+        if isinstance(each, QuantizedWeight):
+            validate.no_gradient(call.op, each)
+        elif type(each) not in _PLAIN and weights.has_own_linear(each):
+            run = _with_subclasses
+    results = _on_dense_rows(call, shared, lambda dense: run(call, dense, layers))
+    total = results.pop("input_sum", None)
+    return tuple(results.values()) if several and call.glu is None else results["out0"], total

@@ -1,35 +1,45 @@
-"""The programs of a GEMM op that is not fused: our norm's kernel beside the vendor's GEMM."""
+"""A GEMM op that is not fused: its steps one after another, as a program or on tensors.
+
+Our kernels run the adds, the norms and the gate, and the vendor's GEMM makes the products.
+"""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..._backends.torch.backend import without_autocast
-from ..._core.dtypes import statistics_dtype
-from ..._core.layout import Tensors
-from ..._core.problem import GemmProblem
-from ..._core.program import Action, Allocate, Compute, Program, Ref, refs, renamed
-from ..._core.spec import GemmSpec
-from ..._schema.operands import PRODUCTS, Product
-from ..norm.programs import forward_program
-from ..norm.shapes import Forward
-from . import dequantise
+from ..._core.gemm_steps import NormStep, ProductStep, steps_of
+from ..._core.layout import Layout, Tensors
+from ..._core.problem import Problem, problem_of
+from ..._core.program import Action, Allocate, Compute, Explanation, Program, Ref, renamed
+from ..._core.results import result_names
+from ..._core.spec import DequantiseSpec, GemmSpec, NormSpec, Spec
+from ..._schema.operands import STAGES
+from .. import route
+from ..family import Family
+from ..norm.entry import NORM
+from .dequantise import DEQUANTISE, dense, parts_of
 
-VENDORS = " + the vendor's GEMM"  # ends the name of such a program's kernels
+_WITH_ROWS = [name for table in STAGES.values() for name, each in table.items() if each.has_rows and name != "stats"]
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """As a matrix. Size.numel would pin a dynamic row count, and -1 is ambiguous with no elements."""
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    """Reshapes it to a matrix. Size.numel would pin a dynamic row count, and -1 is ambiguous with no elements."""
+    return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def scaled_product(tensors: Tensors, alpha: float) -> Tensor:
-    """alpha * input @ weight.mT + bias, with one rounding."""
-    input, weight, bias = tensors["input"], tensors["weight0"], tensors.get("bias0")
+def turned(step: NormStep, tensors: Tensors) -> Tensors:
+    """Transposes the rows of a norm's tensors, from the GEMM's order to the step's or back, where those differ."""
+    if not step.is_per_batch:
+        return tensors
+    return {name: t.transpose(0, 1) if name in _WITH_ROWS else t for name, t in tensors.items()}
+
+
+def _product(input: Tensor, weight: Tensor, bias: Tensor | None, alpha: float) -> Tensor:
+    """Returns `alpha * input @ weight.mT + bias`, rounded once."""
     if alpha == 1 and weight.ndim == 2:
         return F.linear(input, weight, bias)
     addend, beta = (input.new_zeros(()), 0) if bias is None else (bias.unsqueeze(-2), 1)
@@ -38,89 +48,81 @@ def scaled_product(tensors: Tensors, alpha: float) -> Tensor:
     return torch.addmm(addend, flat(input), weight.mT, beta=beta, alpha=alpha).view(*input.shape[:-1], weight.shape[0])
 
 
-def _product(tensors: Tensors, dtype: torch.dtype) -> Tensors:
-    with torch.no_grad(), without_autocast(tensors["input"].device):
-        product = F.linear(tensors["input"], tensors["weight"], tensors.get("bias"))
-        return {"out": product.detach() if product.dtype is dtype else product.to(dtype)}
+def run_steps(spec: GemmSpec, tensors: Tensors, norm: Callable[..., Tensors], backend: str | None = None) -> Tensors:
+    """Runs the steps on tensors, where autograd sees each. `norm` runs a `NormSpec`."""
+    values = dict(tensors)
+    for step in steps_of(spec, tensors, trainable=route.keeps_for_backward(tensors)):
+        if isinstance(step, ProductStep):
+            for each in step.products:
+                input, weight = (
+                    values[step.input].to(spec.operand_dtype),
+                    dense(values, each, spec.operand_dtype, backend),
+                )
+                values[each.out] = _product(input, weight, values.get(each.bias), spec.alpha).to(step.out_dtype)
+            continue
+        given = {own: values[name] for own, name in step.names.items() if name in values}
+        if "residual" in given and step.beta != 1:
+            given["residual"] = given["residual"].to(step.beta_dtype) * step.beta
+        values.update({step.names[own]: t for own, t in turned(step, norm(step.spec, turned(step, given))).items()})
+    return {name: values[name] for name in result_names(spec, tensors) if name in values}
 
 
-def _terms(tensors: Tensors, spec: GemmSpec, real: torch.dtype) -> Tensors:
-    """The product, and the residual times beta where that is not the residual itself."""
-    with torch.no_grad(), without_autocast(tensors["input"].device):
-        terms = {"product": scaled_product(tensors, spec.alpha).contiguous()}
-        if "residual" in tensors and spec.beta != 1:
-            terms["scaled_residual"] = (tensors["residual"].to(real) * spec.beta).contiguous()
-    return terms
+def _linear(tensors: Tensors, alpha: float, dtype: torch.dtype) -> Tensors:
+    input, weight = tensors["input"], tensors["weight"]
+    with torch.no_grad(), without_autocast(input.device):
+        out = _product(
+            input if input.dtype is weight.dtype else input.to(weight.dtype), weight, tensors.get("bias"), alpha
+        )
+        return {"out": (out.detach() if out.dtype is dtype else out.to(dtype)).contiguous()}
+
+
+def _scaled(tensors: Tensors, factor: float, dtype: torch.dtype) -> Tensors:
+    return {"out": (tensors["input"].detach().to(dtype) * factor).contiguous()}
 
 
 def _transposed(tensors: Tensors) -> Tensors:
-    return {name: tensor.transpose(0, 1) for name, tensor in tensors.items()}
+    return {"out": tensors["input"].transpose(0, 1)}
 
 
-def _program(problem: GemmProblem, norm: Program, actions: Iterable[Action]) -> Program:
-    explanation = norm.explanation._replace(kernel=norm.explanation.kernel + VENDORS)
-    return replace(norm, problem=problem, explanation=explanation, actions=tuple(actions))
+def program(problem: Problem[GemmSpec], backend: str | None) -> Program:
+    """Joins the programs of the steps into one."""
+    spec, layouts, actions, explanations = problem.spec, dict(problem.given), list[Action](), []
 
+    def add_program(family: Family, own_spec: Spec, names: dict[str, str]) -> Explanation:
+        given = {own: layouts[name] for own, name in names.items() if name in layouts}
+        made = family.plan(problem_of(own_spec, given), backend)
+        layouts.update({names[own]: layout for own, layout in made.problem.results.items()})
+        actions.extend(renamed(made.actions, names))
+        return made.explanation
 
-def _linear(
-    problem: GemmProblem, names: Product, out: str, dtypes: tuple[torch.dtype, torch.dtype], backend: str | None
-) -> Iterator[Action]:
-    """`dtypes` are those of the operands and of the result. Each dense weight takes the place of the last."""
-    operands = {"input": Ref("normalised"), "weight": Ref(names.weight)}
-    operands |= {"bias": Ref(names.bias)} if names.bias in problem.given else {}
-    if names.scale in problem.given:
-        parts = {own: name for own, name in dequantise.as_first(names).items() if name in problem.given}
-        program = dequantise.program({own: problem.given[name] for own, name in parts.items()}, dtypes[0], backend)
-        yield from renamed(program.actions, parts | {"out0": "dense_weight"})
-        operands["weight"] = Ref("dense_weight")
-    yield Compute(_product, dtypes[1:], operands, {"out": Ref(out)})
+    def add_compute(function: Callable[..., Tensors], *settings: object, out: str, layout: Layout, **names: str) -> str:
+        operands = {own: Ref(name) for own, name in names.items() if name in layouts}
+        actions.append(Compute(function, settings, operands, {"out": Ref(out)}))
+        layouts[out] = layout
+        return out
 
+    def add_norm(norm: NormSpec, names: dict[str, str], step: NormStep) -> None:
+        if step.beta != 1 and (name := names["residual"]) in layouts:
+            scaled = layouts[name].copied()._replace(dtype=step.beta_dtype)
+            names["residual"] = add_compute(_scaled, step.beta, scaled.dtype, out="scaled", layout=scaled, input=name)
+        for own, name in names.items() if step.is_per_batch else ():
+            if name in problem.results:  # allocated here, so that the norm can write through a view of it
+                actions.append(Allocate(Ref(name), layouts.setdefault(name, problem.results[name])))
+            if name in layouts and own in _WITH_ROWS:
+                names[own] = add_compute(_transposed, out=f"{name}_view", layout=layouts[name].transposed(), input=name)
+        explanations.append(add_program(NORM, norm, names))
 
-def _norm_first(problem: GemmProblem, backend: str | None) -> Program:
-    spec, given = problem.spec, problem.given
-    dtype = spec.operand_dtype or given["weight0"].dtype
-    names = {"input": "input", "residual": "residual", "weight": "norm_weight", "out": "normalised"}
-    norm_given = {own: given[name] for own, name in names.items() if name in given}
-    norm_spec = spec.norm((), dtype)._replace(sum_dtype=spec.sum_dtype)
-    norm = forward_program(Forward(norm_spec, keep_sum=True), norm_given, backend)
-    actions = list(renamed(norm.actions, names))
-    if not spec.glu:
-        for each in PRODUCTS:
-            actions += (
-                _linear(problem, each, each.out, (dtype, spec.out_dtype), backend) if each.weight in given else ()
-            )
-        return _program(problem, norm, actions)
-    for each, name in zip(PRODUCTS, ("gate", "up"), strict=False):
-        actions += _linear(problem, each, name, (dtype, dtype), backend)
-    both = dict.fromkeys(("input", "gate"), problem.results["out0"]._replace(dtype=dtype))
-    gate = forward_program(Forward(spec.gate()), both, backend)
-    return _program(problem, norm, (*actions, *renamed(gate.actions, {"input": "up", "out": "out0"})))
-
-
-def _norm_last(problem: GemmProblem, backend: str | None) -> Program:
-    spec, given, made = problem.spec, problem.given, problem.results
-    real = statistics_dtype([spec.sum_dtype, *(layout.dtype for layout in given.values())])
-    terms = {"product": made["out0"]._replace(dtype=given["weight0"].dtype)}
-    if "residual" in given and spec.beta != 1:
-        terms["scaled_residual"] = made["out0"]._replace(dtype=real)
-    actions: list[Action] = [Compute(_terms, (spec, real), refs(*given), refs(*terms))]
-    actions += [Allocate(Ref(name), layout) for name, layout in made.items() if name != "stats"]
-
-    layouts, residual = given | terms | made, "scaled_residual" if "scaled_residual" in terms else "residual"
-    rows = {"input": "product", "residual": residual, "out": "out0", "residual_out": "residual_out"}
-    rows = {own: name for own, name in rows.items() if name in layouts}
-    norm_given = {own: layouts[name] for own, name in rows.items()}
-    norm_spec = spec.norm(given["norm_weight"].shape if "norm_weight" in given else (), spec.out_dtype)
-    if norm_spec.dims == 2:
-        views = {own: f"{name}_view" for own, name in rows.items()}
-        actions.append(Compute(_transposed, (), renamed(refs(*rows), rows), renamed(refs(*rows), views)))
-        rows, norm_given = views, {own: layout.transposed() for own, layout in norm_given.items()}
-    if "norm_weight" in given:
-        norm_given["weight"] = given["norm_weight"]
-    norm_spec = norm_spec._replace(sum_dtype=spec.sum_dtype if "residual_out" in made else real)
-    norm = forward_program(Forward(norm_spec, keep_stats="stats" in made), norm_given, backend)
-    return _program(problem, norm, (*actions, *renamed(norm.actions, rows | {"weight": "norm_weight"})))
-
-
-def program(problem: GemmProblem, backend: str | None) -> Program:
-    return (_norm_first if problem.spec.norm_first else _norm_last)(problem, backend)
+    for step in steps_of(spec, problem.given):
+        if isinstance(step, NormStep):
+            add_norm(step.spec, dict(step.names), step)
+            continue
+        for each in step.products:
+            weight, shape = each.weight, (*layouts["input"].shape[:-1], layouts[each.weight].shape[-2])
+            if each.scale in layouts:  # each dense weight takes the place of the last, so only one is alive
+                layouts.pop(weight := "dense_weight", None)
+                add_program(DEQUANTISE, DequantiseSpec(spec.operand_dtype), parts_of(each) | {"out0": weight})
+            out, names = Layout.dense(shape, step.out_dtype, problem.device), {"weight": weight, "bias": each.bias}
+            add_compute(_linear, spec.alpha, out.dtype, out=each.out, layout=out, input=step.input, **names)
+    name, kernel, reason = explanations[0] if explanations else ("torch", "", "it needs no kernel of ours")
+    kernels = " + ".join(filter(None, (kernel, "the vendor's GEMM")))
+    return Program(problem, Explanation(name, kernels, reason), tuple(actions))

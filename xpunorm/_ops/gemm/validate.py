@@ -1,53 +1,58 @@
-"""Checks a call to a GEMM op, and resolves it to a `GemmSpec`."""
+"""Checks a call of a GEMM op and resolves it to a `GemmSpec`, or checks tensors against an earlier spec."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ... import _compat
 from ..._core.dtypes import FLOATS
 from ..._core.layout import Tensors
-from ..._core.spec import GemmSpec
-from ..._core.weights import in_features
+from ..._core.results import in_features
+from ..._core.spec import DequantiseSpec, GemmSpec
 from ..._schema.formats import QUANTISED_WEIGHTS, WHOLE_ZERO_POINTS
-from ..._schema.operands import Product, product
-from ..._schema.ops import GLU_ACTIVATIONS, NORM_FIRST, NORM_LAST
-from .. import checks
-from ..route import Arguments
-from .call import GemmCall
+from ..._schema.operands import MAX_WEIGHTS, Product, products_in
+from ..._schema.ops import ADD_NORM_LINEAR, GLU_ACTIVATIONS, LINEAR_NORM
+from .. import checks, route
+from ..family import Arguments
 
 _QUANTISED = tuple(getattr(torch, name) for name in QUANTISED_WEIGHTS)
 _ZERO_POINTS = (*FLOATS, *(getattr(torch, name) for name in WHOLE_ZERO_POINTS))
+_LABELS = {f"{place}_{name}": name for place in ("input", "output") for name in ("residual", "norm_weight")}
 
 
-def _products(tensors: Arguments) -> list[Product]:
-    """The names of each weight and its bias. There may be more than one launch takes."""
-    return [each for each in [product(index) for index in range(len(tensors))] if each.weight in tensors]
+class GemmCall(NamedTuple):
+    """The arguments of a public GEMM function that are not tensors, as given and unchecked."""
+
+    op: str
+    eps: float | None
+    weight_offset: float
+    out_dtype: torch.dtype | None
+    fuse: bool | None
+    backend: str | None
+    autocast: torch.dtype | None  # what autocast casts to on the input's device, if it is on
+    residual_dtype: torch.dtype | None = None
+    glu: str | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+    return_residual: bool = False
 
 
-def _labels(products: list[Product], tensors: Arguments) -> dict[str, str]:
-    """What the user calls each weight and bias, and the parts of a quantised weight."""
-    labels = {}
+def _check_types(op: str, arguments: Arguments, required: list[str]) -> dict[str, str]:
+    """Checks that each argument is a tensor of a dtype that its place takes. Returns what the user calls each."""
+    products, labels, dtypes = products_in(arguments), dict(_LABELS), {}
     for index, each in enumerate(products):
-        suffix = f"[{index}]" if len(products) > 1 else ""
-        labels.update({each.weight: f"weight{suffix}", each.bias: f"bias{suffix}"})
-        if each.scale in tensors:
-            labels[each.weight] = f"weight{suffix}.data"
-            labels.update({each.scale: f"weight{suffix}.scale", each.zero_point: f"weight{suffix}.zero_point"})
-    return labels
-
-
-def _tensors(op: str, arguments: Arguments, required: list[str]) -> Tensors:
-    """Those that are present, once each is a tensor of a dtype that its place takes."""
-    products = _products(arguments)
-    labels, dtypes = _labels(products, arguments), {}
-    for each in products:
-        required = [*required, labels[each.weight]]
+        weight, bias = (f"{name}[{index}]" if len(products) > 1 else name for name in ("weight", "bias"))
+        labels.update({each.weight: weight, each.bias: bias})
+        required = [*required, each.weight]
         if each.scale in arguments:
-            required.append(labels[each.scale])
-            dtypes.update({labels[each.weight]: _QUANTISED, labels[each.zero_point]: _ZERO_POINTS})
-    checks.tensors(op, {labels.get(name, name): value for name, value in arguments.items()}, required, dtypes)
-    return {name: tensor for name, tensor in arguments.items() if tensor is not None}
+            labels.update({each.weight: f"{weight}.data", each.scale: f"{weight}.scale"})
+            labels[each.zero_point] = f"{weight}.zero_point"
+            dtypes.update({each.weight: _QUANTISED, each.zero_point: _ZERO_POINTS})
+            required.append(each.scale)
+    checks.tensors(op, arguments, required, labels, dtypes)
+    return labels
 
 
 def no_gradient(op: str, parts: Sequence[object]) -> None:
@@ -55,108 +60,95 @@ def no_gradient(op: str, parts: Sequence[object]) -> None:
         raise RuntimeError(f"{op}: a quantised weight has no gradient, and this one requires it; detach it")
 
 
-def _groups(op: str, tensors: Tensors, each: Product, labels: dict[str, str]) -> None:
-    data, scale = tensors[each.weight], tensors[each.scale]
-    n, k = data.shape[0], in_features(data.dtype, data.shape[1])
-    if scale.ndim != 2 or scale.shape[0] != n or scale.shape[1] == 0:
-        raise RuntimeError(f"{op}: {labels[each.scale]} must have shape ({n}, groups), got {list(scale.shape)}")
-    if k % scale.shape[1]:
-        raise RuntimeError(f"{op}: the {scale.shape[1]} groups of {labels[each.scale]} must divide in_features, {k}")
-    checks.shape(op, labels[each.zero_point], tensors.get(each.zero_point), scale.shape)
+def _check_weight(op: str, tensors: Tensors, names: Product, labels: dict[str, str], rank: int) -> None:
+    weight, scale = tensors[names.weight], tensors.get(names.scale)
+    if weight.ndim != rank:
+        raise RuntimeError(f"{op}: {labels[names.weight]} must have shape (out, in), got {list(weight.shape)}")
+    if scale is not None:
+        n, k, label = weight.shape[0], in_features(weight), labels[names.scale]
+        if scale.ndim != 2 or scale.shape[0] != n or scale.shape[1] == 0:
+            raise RuntimeError(f"{op}: {label} must have shape ({n}, groups), got {list(scale.shape)}")
+        if k % scale.shape[1]:
+            raise RuntimeError(f"{op}: the {scale.shape[1]} groups of {label} must divide in_features, {k}")
+        checks.shape(op, labels[names.zero_point], tensors.get(names.zero_point), scale.shape)
 
 
-def lone_weight(tensors: Tensors) -> None:
-    """As a backward dequantises it."""
+def quantised_weight(spec: DequantiseSpec, tensors: Tensors) -> None:
     op = "the backward of a GEMM, whose saved tensors must stay as the forward left them"
-    _tensors(op, tensors, [])
-    if tensors["weight0"].ndim != 2:
-        raise RuntimeError(f"{op}: weight.data must have 2 dimensions, got shape {list(tensors['weight0'].shape)}")
-    _groups(op, tensors, product(0), _labels([product(0)], tensors))
+    _check_weight(op, tensors, products_in(tensors)[0], _check_types(op, tensors, ["weight0", "scale0"]), 2)
 
 
-def operand_dtype(input: Tensor, autocast: torch.dtype | None) -> torch.dtype:
-    return input.dtype if autocast is None or input.dtype == torch.float64 else autocast
-
-
-def _operands(op: str, tensors: Tensors, dtype: torch.dtype | None, gated: bool) -> None:
-    """`dtype` is that of the weights and biases, unless autocast is yet to give them one."""
-    products, input, first = _products(tensors), tensors["input"], tensors["weight0"]
-    labels, norm_first = _labels(products, tensors), op != NORM_LAST
-    batched = not norm_first and first.ndim == 3
+def _check_operands(op: str, spec: GemmSpec, tensors: Tensors, labels: dict[str, str], are_cast: bool) -> None:
+    """Checks shapes and dtypes. The weights and biases may have any dtype unless they `are_cast` already."""
+    products, input, first = products_in(tensors), tensors["input"], tensors["weight0"]
+    batched = first.ndim == 3 and spec.output_norm and not spec.input_norm and "scale0" not in tensors
     if input.ndim == 0 or (batched and input.ndim != 3):
         needed = "3 dimensions, as weight has" if batched else "at least 1 dimension"
         raise RuntimeError(f"{op}: input must have {needed}, got shape {list(input.shape)}")
-    batch = tuple(input.shape[:1]) if batched else ()
-
-    def check_vector(name: str, size: int) -> None:
-        checks.shape(
-            op, labels.get(name, name), tensors.get(name), *([(size,), (*batch, size)] if batched else [(size,)])
-        )
-
+    batch, k = tuple(input.shape[:1]) if batched else (), input.shape[-1]
+    vectors = {"input_norm_weight": k}
     for each in products:
-        weight = tensors[each.weight]
-        if weight.ndim != len(batch) + 2:
-            raise RuntimeError(f"{op}: {labels[each.weight]} must have shape (out, in), got {list(weight.shape)}")
+        _check_weight(op, tensors, each, labels, len(batch) + 2)
+        weight, label = tensors[each.weight], labels[each.weight]
         if weight.dtype != torch.uint8:
-            checks.shape(op, labels[each.weight], weight, (*batch, weight.shape[-2], input.shape[-1]))
-        elif 2 * weight.shape[1] != input.shape[-1]:
-            raise RuntimeError(
-                f"{op}: {labels[each.weight]} has two values to a byte, so it must be half as wide as the input, "
-                f"{input.shape[-1]}, got shape {list(weight.shape)}"
-            )
-        if each.scale in tensors:
-            _groups(op, tensors, each, labels)
-        check_vector(each.bias, weight.shape[-2])
+            checks.shape(op, label, weight, (*batch, weight.shape[-2], k))
+        elif in_features(weight) != k:
+            needed = f"has two values to a byte, so it must be half as wide as the input, {k}"
+            raise RuntimeError(f"{op}: {label} {needed}, got shape {list(weight.shape)}")
+        vectors[each.bias] = weight.shape[-2]
         for name in (each.bias,) if each.scale in tensors else (each.weight, each.bias):
-            if name in tensors and dtype is not None and tensors[name].dtype != dtype:
+            if are_cast and name in tensors and (dtype := tensors[name].dtype) != spec.operand_dtype:
                 raise RuntimeError(
-                    f"{op}: {labels[name]} must have the input's dtype, {dtype}, got {tensors[name].dtype}"
+                    f"{op}: {labels[name]} must have the input's dtype, {spec.operand_dtype}, got {dtype}"
                 )
     sizes = [tensors[each.weight].shape[0] for each in products]
-    if gated and (len(sizes) != 2 or sizes[0] != sizes[1]):
+    if spec.glu and (len(sizes) != 2 or sizes[0] != sizes[1]):
         raise RuntimeError(f"{op}: with glu there must be two weights of one shape, got out_features {sizes}")
-    check_vector("norm_weight", input.shape[-1] if norm_first else first.shape[-2])
-    checks.shape(
-        op,
-        "residual",
-        tensors.get("residual"),
-        (*input.shape[:-1], (input.shape[-1] if norm_first else first.shape[-2])),
-    )
+    for name, size in {**vectors, "output_norm_weight": first.shape[-2]}.items():
+        checks.shape(op, labels[name], tensors.get(name), *([(size,), (*batch, size)] if batched else [(size,)]))
+    checks.shape(op, "residual", tensors.get("input_residual"), input.shape)
+    checks.shape(op, "residual", tensors.get("output_residual"), (*input.shape[:-1], first.shape[-2]))
 
 
-def traced(spec: GemmSpec, tensors: Tensors) -> None:
-    """A graph may run on other tensors than it was traced with. Under autocast, a norm's input may be the wider."""
-    _tensors(spec.op, tensors, [])
-    if any(each.scale in tensors for each in _products(tensors)) and spec.operand_dtype is None:
-        raise RuntimeError(f"{spec.op}: a quantised weight needs an operand_dtype")
-    dtype = operand_dtype(tensors["input"], spec.operand_dtype or tensors["weight0"].dtype if spec.norm_first else None)
-    _operands(spec.op, tensors, dtype, spec.glu is not None)
+def forward(spec: GemmSpec, tensors: Tensors) -> None:
+    """Checks tensors against a spec that a trace made from other tensors."""
+    labels, count = _check_types(spec.op, tensors, ["input", "weight0"]), len(products_in(tensors))
+    if not spec.input_norm and (dtype := tensors["input"].dtype) != spec.operand_dtype:
+        raise RuntimeError(f"{spec.op}: input must have dtype {spec.operand_dtype}, as when it was traced, got {dtype}")
+    if count > (2 if spec.glu else 1 if spec.output_norm or "output_residual" in tensors else MAX_WEIGHTS):
+        raise RuntimeError(f"{spec.op}: one call cannot take {count} weights with {spec}")
+    _check_operands(spec.op, spec, tensors, labels, are_cast=True)
 
 
-def gemm_spec(call: GemmCall, arguments: Arguments, autocast: torch.dtype | None, cast: bool = True) -> GemmSpec:
-    """`cast` says that the weights have had their turn with autocast."""
-    op = call.op
-    checks.backend(op, call.backend)
-    tensors = _tensors(op, arguments, ["input"])
-    dtype = operand_dtype(tensors["input"], autocast)
+def resolve(call: GemmCall, arguments: Arguments, are_cast: bool = True) -> GemmSpec:
+    """Checks the call, and returns its spec. `are_cast` is False if the weights are yet to be cast by autocast."""
+    op, norm_is_last, tensors = call.op, call.op == LINEAR_NORM, route.present(arguments)
+    labels = _check_types(op, arguments, ["input"])
+    checks.backend_for_call(op, call.backend)
     checks.choice(op, "glu", call.glu, (None, *GLU_ACTIVATIONS))
-    _operands(op, tensors, dtype if cast or autocast is None else None, call.glu is not None)
     checks.choice(op, "fuse", call.fuse, (None, True, False))
     checks.float_dtype(op, "out_dtype", call.out_dtype)
     checks.float_dtype(op, "residual_dtype", call.residual_dtype)
-
-    total = dtype if op == NORM_LAST else tensors["input"].dtype
-    if "residual" in tensors:
-        total = torch.promote_types(total, tensors["residual"].dtype)
-    total = call.residual_dtype or total
-    return GemmSpec(
-        eps=checks.eps(op, call.eps, total),
-        out_dtype=call.out_dtype or (total if op == NORM_LAST else dtype),
-        norm_first=op != NORM_LAST,
+    if call.fuse and _compat.is_transformed():
+        raise RuntimeError(f"{op}: torch.func and forward-mode AD need fuse=None or False, got True")
+    input, keeps = tensors["input"], route.keeps_for_backward(tensors)
+    dtype = input.dtype if call.autocast is None or input.dtype == torch.float64 else call.autocast
+    residual = tensors.get("output_residual" if norm_is_last else "input_residual", input)
+    sum_dtype = call.residual_dtype or torch.promote_types(input.dtype, residual.dtype)
+    spec = GemmSpec(
+        eps=checks.eps(op, call.eps, sum_dtype),
+        out_dtype=call.out_dtype or (sum_dtype if norm_is_last else dtype),
+        operand_dtype=dtype,
         weight_offset=checks.number(op, "weight_offset", call.weight_offset),
+        input_sum_dtype=sum_dtype if op == ADD_NORM_LINEAR else None,
+        input_norm=not norm_is_last,
         alpha=checks.number(op, "alpha", call.alpha),
-        beta=checks.number(op, "beta", call.beta),
-        sum_dtype=None if op == NORM_FIRST else total,
         glu=call.glu,
-        operand_dtype=dtype if any(each.scale in tensors for each in _products(tensors)) else None,
+        beta=checks.number(op, "beta", call.beta),
+        output_sum_dtype=sum_dtype if norm_is_last and (call.return_residual or keeps) else None,
+        output_norm=norm_is_last,
+        trainable=keeps if norm_is_last else call.glu is None,  # a norm before the product is simply run again
+        fuse=call.fuse,
     )
+    _check_operands(op, spec, tensors, labels, are_cast or call.autocast is None)
+    return spec

@@ -12,7 +12,7 @@ _Torchao = Any  # its types cannot be named without importing it
 _WEIGHT_ONLY = ("Int8Tensor", "Float8Tensor", "Int4PlainInt32Tensor")
 
 
-@shortcuts.plain_tuple
+@shortcuts.allow_in_keys
 class QuantizedWeight(NamedTuple):
     """The weight `(data - zero_point) * scale`. It has no gradient.
 
@@ -41,24 +41,22 @@ def is_torchaos(weight: object) -> bool:
 
 
 def has_no_backward(weight: object) -> bool:
-    """torch has no derivative of its 4-bit product."""
+    """Whether it is torchao's 4-bit type, whose product has no derivative in torch."""
     return type(weight).__name__ == "Int4PlainInt32Tensor"
 
 
-def torchaos_parts(weight: _Torchao) -> QuantizedWeight | None:
-    """Views of what a weight-only tensor holds. None if its `linear` does more than a product with those."""
-    steps = (getattr(weight, name, None) for name in ("act_quant_kwargs", "act_pre_scale"))
-    if weight.ndim != 2 or any(step is not None for step in steps):
-        return None
+def taken_apart(weight: _Torchao) -> Weight:
+    """Returns views of what a weight-only tensor of torchao's holds. Any other weight comes back as it is."""
+    does_more = any(getattr(weight, name, None) is not None for name in ("act_quant_kwargs", "act_pre_scale"))
+    if not is_torchaos(weight) or weight.ndim != 2 or does_more:
+        return weight
     data, scale, zero_point = weight.qdata, weight.scale, getattr(weight, "zero_point", None)
     if has_no_backward(weight):  # on an XPU its words are our bytes, in order; an NPU packs in its own way
         usable = data.device.type != "npu" and data.is_contiguous() and data.shape[0] == weight.shape[0]
-        return QuantizedWeight(data.view(torch.uint8), scale.t(), weight.zero_point.t()) if usable else None
+        return QuantizedWeight(data.view(torch.uint8), scale.t(), weight.zero_point.t()) if usable else weight
     if data.dtype not in (torch.int8, torch.float8_e4m3fn) or scale.ndim != 2 or scale.shape[0] not in (1, len(data)):
-        return None
+        return weight
     if scale.shape[0] != len(data):
-        scale, zero_point = (
-            scale.expand(len(data), -1),
-            None if zero_point is None else zero_point.expand(len(data), -1),
-        )
+        scale = scale.expand(len(data), -1)
+        zero_point = None if zero_point is None else zero_point.expand(len(data), -1)
     return QuantizedWeight(data, scale, zero_point)

@@ -10,7 +10,7 @@ from collections import namedtuple
 import triton
 import triton.language as tl
 
-from .rotation import Tables, own_side, rotate, turn_of
+from .rotation import Tables, q_or_k, rotate, turn_of
 from .rows import load, load_broadcast, locate, span_of, starts, store
 from .steps import activation, activation_slope, product, sum_both
 from .sums import add_terms, finish
@@ -57,7 +57,7 @@ def _weight(weight, group, span, every_row, F):
 
 @triton.jit
 def _row_sums(g, xhat, row_sums, index, live, F):
-    """Of g * xhat, and with centring of g."""
+    """Returns each row's sum of g * xhat, and for LayerNorm its sum of g."""
     if F.TILES > 1 and not F.MEASURE:
         tiles = tl.arange(0, F.TILE_SLOTS)[None, :]
         saved, present = row_sums + (index * F.TILES + tiles) * 2, live & (tiles < F.TILES)
@@ -242,7 +242,7 @@ def rotary_backward(
     grad_out_k, source_k, weight_k, stats_k, row_sums_k, partials_k, grad_input_k, grad_out_strides_k, source_strides_k,
     cos_strides_k, sin_strides_k, positions_strides_k, rows_k: tl.int64, middle_k, inner_k, blocks_k, F_k,
 ):  # fmt: skip
-    is_q, program = own_side(F.Q_SHARE, F.K_SHARE)
+    is_q, program = q_or_k(F.Q_SHARE, F.K_SHARE)
     if is_q:
         _rotated_side(
             program, grad_out, source, weight, stats, row_sums, partials, grad_input, grad_out_strides, source_strides,

@@ -9,8 +9,8 @@ from collections import namedtuple
 import triton
 import triton.language as tl
 
-from .quantise import largest_bits, quantise, raise_amax, store_blocks, unit_of
-from .rotation import Tables, own_side, rotate, table_rows, turn_of
+from .quantise import largest_bits, quantise, raise_amax, scale_of, store_blocks
+from .rotation import Tables, q_or_k, rotate, table_rows, turn_of
 from .rows import Span, load, load_broadcast, locate, span_of, starts, store
 from .steps import activation, all_finite, inverse_root, is_finite, product, round_to, shrink_factor, sum_both
 
@@ -26,7 +26,7 @@ Moments = namedtuple("Moments", "rstd mean rest")
 
 @triton.jit
 def _source(before, span, live, F):
-    """What is normalised; zero outside the row."""
+    """Returns what is normalised; zero outside the row."""
     x = load(before.input, span, live, F)
     if before.input_bias is not None:
         x += load(before.input_bias, span, live, F)
@@ -44,7 +44,7 @@ def _source(before, span, live, F):
 
 @triton.jit
 def _average(total, WIDTH: tl.constexpr):
-    """One refinement makes the quotient exact where it can be, so a constant row centres to zero."""
+    """Returns total / WIDTH. One refinement makes that exact where it can be, so a constant row centres to zero."""
     inverse = tl.full((), 1 / WIDTH, total.dtype)
     rough = total[:, None] * inverse
     return tl.fma(tl.fma(rough, tl.full((), -WIDTH, total.dtype), total[:, None]), inverse, rough)
@@ -52,7 +52,7 @@ def _average(total, WIDTH: tl.constexpr):
 
 @triton.jit
 def _measure(held, scale, before, live, F, BLOCK: tl.constexpr):
-    """The variance of row * scale, its mean, and the rest of the mean that one number cannot hold."""
+    """Returns the variance of row * scale, its mean, and the rest of the mean that one number cannot hold."""
     mean = tl.zeros(live.shape, F.REAL)
     rest = mean
     for second in tl.static_range(0 if F.CENTER else 1, 2):
@@ -143,7 +143,7 @@ def _store_with_one_scale(
     largest = tl.zeros(live.shape, tl.int32)
     for storing in tl.static_range(2):
         if storing:
-            unit, inverse = unit_of(largest, results.scale, F)
+            unit, inverse = scale_of(largest, results.scale, F)
         for start in range(0, SIZE, BLOCK):
             columns = block * SIZE + start + tl.arange(0, BLOCK)[None, :]
             inside = (columns < F.WIDTH) & (columns < block * SIZE + SIZE) if SIZE < F.WIDTH else columns < F.WIDTH
@@ -164,7 +164,7 @@ def _store_with_one_scale(
 
 @triton.jit
 def _finish(held, early, moments, before, after, results, live, F, BLOCK: tl.constexpr):
-    """All that comes after the statistics."""
+    """Does all that comes after the statistics, and stores the results."""
     if F.LIMIT == 0 or (F.BLOCK_SIZE < F.WIDTH and BLOCK % F.BLOCK_SIZE == 0):
         _store_tiles(held, early, moments, before, after, results, live, F, BLOCK)
     elif F.BLOCK_SIZE == F.WIDTH:
@@ -224,7 +224,7 @@ def _run(before, after, results, tile, live, F):
                 load(after.weight, whole, live, F) if EARLY and after.weight is not None else None,
                 _scale(after, whole, live, F) if ROOMY and after.modulation_scale is not None else None,
                 _shift(after, whole, live, F) if ROOMY and after.modulation_shift is not None else None,
-                turn_of(after.tables, after.rows, whole, F) if ROOMY and F.ONE_TURN else None,
+                turn_of(after.tables, after.rows, whole, F) if ROOMY and F.SAME_ANGLES else None,
             ),
             before, after, results, live, F,
         )  # fmt: skip
@@ -237,7 +237,7 @@ def _run(before, after, results, tile, live, F):
 
 @triton.jit
 def _rows_of(program, rows, middle, inner, F):
-    """A program's tile of columns, and for its rows: their place, whether each exists, and their statistics' index."""
+    """Returns a program's columns, and for each of its rows: the place, whether it exists, and its index in `stats`."""
     group = program // F.TILES % F.GROUPS
     row = (program // (F.TILES * F.GROUPS)).to(tl.int64) * F.ROWS + tl.arange(0, F.ROWS)
     place = locate(row, group, middle, inner, F.STRIDED)
@@ -311,7 +311,7 @@ def rotary_forward(
     input_k, weight_k, out_k, stats_k, input_strides_k, out_strides_k, cos_strides_k, sin_strides_k,
     positions_strides_k, rows_k: tl.int64, middle_k, inner_k, F_k,
 ):  # fmt: skip
-    is_q, program = own_side(F.Q_SHARE, F.K_SHARE)
+    is_q, program = q_or_k(F.Q_SHARE, F.K_SHARE)
     if is_q:
         _rotate_side(
             program, input, weight, out, stats, input_strides, out_strides,

@@ -21,7 +21,7 @@ def read_source(source, columns, inside, SUM: tl.constexpr):
 
 @triton.jit
 def row_rstd(source, width, scale, eps, SUM: tl.constexpr, BLOCK: tl.constexpr):
-    """rstd of whole rows, from their values times `scale`."""
+    """Measures whole rows, and returns their rstd. The values are multiplied by `scale` before they are squared."""
     squares = tl.zeros((source.input.shape[0], BLOCK), tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
@@ -32,7 +32,7 @@ def row_rstd(source, width, scale, eps, SUM: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def rstd_of(total, source, width, eps, SUM: tl.constexpr):
-    """From the sum of squares. In the rare tile where that overflowed, the rows are read again."""
+    """Returns rstd from the sum of squares. In the rare tile where that overflowed, the rows are read again."""
     rstd = inverse_root(total / width + eps)
     if not all_finite(total):
         rstd = tl.where(is_finite(total), rstd, row_rstd(source, width, shrink_factor(tl.float32), eps, SUM, 32))
@@ -46,7 +46,7 @@ def factor(norm_weight, weight_offset):
 
 @triton.jit
 def load_tiles(input, live, described, start, inside, SQUARED_AS_IS: tl.constexpr):
-    """The input's tile for the product, and the same tile for its squares.
+    """Returns the input's tile for the product, and the same tile for its squares.
 
     `described` is None, or the input's descriptor, the weight's, the first row and the first column.
 
@@ -67,7 +67,7 @@ def load_tiles(input, live, described, start, inside, SQUARED_AS_IS: tl.constexp
 
 @triton.jit
 def add_squares(squares, x):
-    """Neighbours are added up if `squares` is the narrower."""
+    """Adds the squares of x to the running sums. If those are narrower than x, neighbours are added up first."""
     if squares.shape[1] == x.shape[1]:
         return tl.fma(x, x, squares)
     else:

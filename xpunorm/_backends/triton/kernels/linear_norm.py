@@ -9,7 +9,7 @@ from .steps import all_finite, inverse_root, is_finite, product, read, round_to,
 
 @triton.jit
 def _multiply(input, live, weight, described, k, EVEN: tl.constexpr, DEPTH: tl.constexpr):
-    """The product of a column of input rows and a row of weight rows."""
+    """Returns the product of a column of input rows and a row of weight rows."""
     sums = tl.zeros((input.shape[0], weight.shape[1]), tl.float32)
     for start in range(0, k, DEPTH):
         at = start + tl.arange(0, DEPTH)
@@ -38,16 +38,17 @@ def _normalise(held, stored, rstd, norm_weight, weight_offset, stats, out, live,
 
 @triton.jit(do_not_specialize=["m"])
 def linear_rms_norm(
-    input, norm_weight, residual, weight, bias, total, stats, out, input_tiles, weight_tiles,
+    input, output_norm_weight, output_residual, weight, bias, total, stats, out, input_tiles, weight_tiles,
     pitches, batch_steps, m, k, eps, weight_offset, alpha, beta,
     N: tl.constexpr, SPAN: tl.constexpr, EVEN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """A program covers SPAN columns, a tile at a time, and writes their sum to `total` if that is given.
+    """Multiplies SPAN columns in each program, a tile at a time, and writes their sum to `total` if that is given.
 
     With `out`, it spans the row and normalises it too: from registers if the row is one tile, and
     otherwise from `total`, which is still in cache.
     """
+    norm_weight, residual = output_norm_weight, output_residual
     SPANS: tl.constexpr = (N + SPAN - 1) // SPAN
     row_tiles = tl.cdiv(m, ROWS)
     batch = (tl.program_id(0) // SPANS // row_tiles).to(tl.int64)

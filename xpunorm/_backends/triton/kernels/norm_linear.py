@@ -23,7 +23,7 @@ def _multiply(
     source, live, weight, up, described, norm_weight, early_rstd, k, weight_offset, Q,
     SUM: tl.constexpr, DTYPE: tl.constexpr, NARROW: tl.constexpr, EVEN: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """On the matrix engine. Gives the products with `weight` and with any `up`, and the squares of the source."""
+    """Runs the K loop on the matrix engine. Returns the products with `weight` and `up`, and the sums of squares."""
     ROWS: tl.constexpr = source.input.shape[0]
     sums = tl.zeros((ROWS, weight.data.shape[0]), tl.float32)
     up_sums = sums
@@ -64,7 +64,7 @@ def _products(
     source, live, weight, up, described, norm_weight, residual_out, number, tiles, k, eps, weight_offset, Q,
     SUM: tl.constexpr, DTYPE: tl.constexpr, NARROW: tl.constexpr, EVEN: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Of the normalised rows. The programs that have these rows share the work of storing their sum."""
+    """Returns the products of the normalised rows. The programs that have these rows share storing their sum."""
     # In float16, input * weight overflows for large rows and vanishes for small ones, where the
     # normalised value does neither. So there, rstd is taken first and applied before the rounding.
     EARLY: tl.constexpr = DTYPE == tl.float16 and live.shape[0] > 1
@@ -90,18 +90,18 @@ def _products(
 
 
 @triton.jit
-def scale_weight(weight0, norm_weight, scaled, pitch, k, weight_offset, BLOCK: tl.constexpr):
-    """For `prescale`: puts the norm's weight into a copy of the GEMM's, which leaves the input as it is."""
+def scale_weight(weight0, input_norm_weight, scaled, pitch, k, weight_offset, BLOCK: tl.constexpr):
+    """Multiplies the norm's weight into a copy of the GEMM's, for `prescale`. The input can then stay as it is."""
     row = tl.program_id(0).to(tl.int64)
     for start in range(0, k, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        scale = factor(tl.load(norm_weight + at, at < k), weight_offset)
+        scale = factor(tl.load(input_norm_weight + at, at < k), weight_offset)
         write(scaled + row * k + at, read(weight0 + row * pitch + at, at < k, tl.float32) * scale, at < k)
 
 
 @triton.jit
-def _own(weight, scale, zero_point, bias, out, strides, n, any_bias):
-    """One weight's arguments, with pointers in place of None, so that each weight's have the same types."""
+def _typed(weight, scale, zero_point, bias, out, strides, n, any_bias):
+    """Returns one weight's arguments, with pointers in place of None, so that every weight's have the same types."""
     return (
         weight, weight if scale is None else scale, weight if zero_point is None else zero_point,
         any_bias if bias is None else bias, tl.cast(bias is not None, tl.int1), out, tl.cast(n, tl.int32),
@@ -117,24 +117,26 @@ def _pick(tile, chosen, weight, scale, zero_point, bias, out, strides, n, COLUMN
     if out is not None:
         if tile >= tl.cdiv(own_n, COLUMNS):
             tile -= tl.cdiv(own_n, COLUMNS)
-            a, b, c, d, e, f, own_n, g, h, i, j, k = _own(weight, scale, zero_point, bias, out, strides, n, d)
+            a, b, c, d, e, f, own_n, g, h, i, j, k = _typed(weight, scale, zero_point, bias, out, strides, n, d)
     return tile, (a, b, c, d, e, f, own_n, g, h, i, j, k)
 
 
 @triton.jit(do_not_specialize=["m", "tiles"])
 def rms_norm_linear(
-    input, residual, norm_weight, residual_out, any_bias, input_tiles, weight_tiles,
+    input, input_residual, input_norm_weight, input_sum, any_bias, input_tiles, weight_tiles,
     weight0, scale0, zero_point0, bias0, out0, strides0, weight1, scale1, zero_point1, bias1, out1, strides1,
     weight2, scale2, zero_point2, bias2, out2, strides2, weight3, scale3, zero_point3, bias3, out3, strides3,
     pitches, ns, m, k, tiles, eps, weight_offset, Q, SUM: tl.constexpr, DTYPE: tl.constexpr, GLU: tl.constexpr,
     NARROW: tl.constexpr, EVEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """With GLU there is no `out1`, and a program takes the same columns of the first two weights."""
+    """Makes one tile of one product. With GLU there is no `out1`, and the tile takes both weights' columns."""
     # Columns vary fastest, so that programs that run together share their input rows in cache.
     number = tl.program_id(0) % tiles
     first_row = tl.program_id(0) // tiles * ROWS
     rows = (first_row + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    chosen = _own(weight0, scale0, zero_point0, bias0, out0, strides0, ns[0], weight0 if any_bias is None else any_bias)
+    chosen = _typed(
+        weight0, scale0, zero_point0, bias0, out0, strides0, ns[0], weight0 if any_bias is None else any_bias
+    )
     tile, chosen = _pick(number, chosen, weight1, scale1, zero_point1, bias1, out1, strides1, ns[1], COLUMNS)
     tile, chosen = _pick(tile, chosen, weight2, scale2, zero_point2, bias2, out2, strides2, ns[2], COLUMNS)
     tile, chosen = _pick(tile, chosen, weight3, scale3, zero_point3, bias3, out3, strides3, ns[3], COLUMNS)
@@ -144,7 +146,9 @@ def rms_norm_linear(
     own_rows = tl.minimum(rows, m - 1)
     weight_rows = tl.minimum(tile * COLUMNS + tl.arange(0, COLUMNS), n - 1).to(tl.int64)[:, None]
     y, y_up = _products(
-        Source(input + own_rows * pitches[0], None if residual is None else residual + own_rows * pitches[1]),
+        Source(
+            input + own_rows * pitches[0], None if input_residual is None else input_residual + own_rows * pitches[1]
+        ),
         rows < m,
         rows_of(weight, scale, zero, (pitch, scale_row, scale_step, zero_row, zero_step), weight_rows),
         None if GLU is None else rows_of(
@@ -152,7 +156,7 @@ def rms_norm_linear(
             strides1, weight_rows,
         ),
         None if input_tiles is None else (input_tiles, weight_tiles, first_row, tile * COLUMNS),
-        norm_weight, None if residual_out is None else residual_out + rows * k,
+        input_norm_weight, None if input_sum is None else input_sum + rows * k,
         number, tiles, k, tl.cast(eps, tl.float32), weight_offset, Q, SUM, DTYPE, NARROW, EVEN, DEPTH,
     )  # fmt: skip
     if any_bias is not None:

@@ -13,7 +13,7 @@ NIBBLE_BIAS = tl.constexpr(8)
 
 @triton.jit
 def _input(source, norm_weight, at, k, weight_offset, SUM: tl.constexpr):
-    """What is normalised, and that times the norm's weight."""
+    """Returns what is normalised, and that times the norm's weight."""
     x = read_source(source, at, at < k, SUM)
     if norm_weight is None:
         return x, x
@@ -23,7 +23,7 @@ def _input(source, norm_weight, at, k, weight_offset, SUM: tl.constexpr):
 
 @triton.jit
 def _with_byte(INTO: tl.constexpr, PLACE: tl.constexpr, words, AT: tl.constexpr, Q):
-    """The float whose bits are INTO, with byte AT of each word as byte PLACE."""
+    """Returns the float whose bits are INTO, with byte AT of each word as byte PLACE."""
     if Q.NVIDIA:
         pick: tl.constexpr = 0x7654 + (AT - 4 - PLACE) * 16**PLACE
         operands = [words, tl.full(words.shape, INTO, tl.int32), tl.full(words.shape, pick, tl.int32)]
@@ -35,7 +35,7 @@ def _with_byte(INTO: tl.constexpr, PLACE: tl.constexpr, words, AT: tl.constexpr,
 
 @triton.jit
 def _value(words, zero, Q, AT: tl.constexpr):
-    """Value AT of each word. A 4-bit one is halved and biased, and still has its zero point."""
+    """Returns value AT of each word. A 4-bit one is halved and biased, and still has its zero point."""
     if Q.KIND == "int4":
         return _with_byte(0x41000000, 2, (words >> 1 if AT % 2 else words << 3) & 0x78787878, AT // 2, Q)
     elif Q.KIND == "int8":
@@ -63,7 +63,7 @@ def _add_two(sums, words, x, zero, Q, FIRST: tl.constexpr, STEP: tl.constexpr):
 
 @triton.jit
 def _add_four(sums, words, x, zero, Q, FIRST: tl.constexpr, STEP: tl.constexpr):
-    """Likewise. Triton 3.4 takes no function that calls itself."""
+    """Does `_add_two` for four values of each word. Triton 3.4 takes no function that calls itself."""
     even, odd = _even_and_odd(x)
     sums = _add_two(sums, words, even, zero, Q, FIRST, 2 * STEP)
     return _add_two(sums, words, odd, zero, Q, FIRST + STEP, 2 * STEP)
@@ -85,7 +85,7 @@ def _flat(column, PIECES: tl.constexpr):
 
 @triton.jit
 def _pieces(weight, start, k, Q, PIECES: tl.constexpr, PER_WORD: tl.constexpr):
-    """The four words of each piece of each row, its scale and its zero point. One thread has all of a piece."""
+    """Returns the four words of each piece of each row, its scale and its zero point. One thread has all of a piece."""
     ROWS: tl.constexpr = weight.data.shape[0]
     at = start // PER_WORD + tl.arange(0, 4 * PIECES)[None, :]
     pointers = tl.max_contiguous(tl.multiple_of(weight.data.to(tl.pointer_type(tl.int32)) + at, (1, 16)), (1, 4))
@@ -117,7 +117,7 @@ def _add_pieces(sums, pieces, inputs, Q):
 
 @triton.jit
 def _quantised(source, weight, up, norm_weight, k, weight_offset, Q, SUM: tl.constexpr, DEPTH: tl.constexpr):
-    """A piece is 16 bytes of a row, which share a scale."""
+    """Runs the K loop over a quantised weight, in pieces. A piece is 16 bytes of a row, which share a scale."""
     PER_WORD: tl.constexpr = 8 if Q.KIND == "int4" else 4
     PIECES: tl.constexpr = DEPTH // (4 * PER_WORD)
     sums = tl.zeros((weight.data.shape[0], PIECES), tl.float32)

@@ -16,7 +16,7 @@ def _larger(a, b):
 
 @triton.jit
 def largest_bits(x, inside, F):
-    """Of each row. A GPU that converts to float8 also takes a magnitude and a maximum that keeps NaN as one step."""
+    """Returns the bits of each row's largest magnitude. A GPU that has float8 takes one instruction for each value."""
     if F.NATIVE_FP8:
         return magnitude_bits(tl.reduce(tl.where(inside, tl.abs(x.to(tl.float32)), 0.0), 1, _larger), True)
     else:
@@ -24,8 +24,8 @@ def largest_bits(x, inside, F):
 
 
 @triton.jit
-def unit_of(largest, given, F):
-    """What one unit of the result is worth, as it is stored, and its inverse.
+def scale_of(largest, given, F):
+    """Returns the scale for that largest magnitude, as it is stored, and its inverse.
 
     Zeros get a scale of one, and no scale is too small to invert.
     """
@@ -74,7 +74,7 @@ def store_blocks(y, out, scales, start, live, F):
     BLOCKS: tl.constexpr = y.shape[1] // F.BLOCK_SIZE
     columns = start + tl.arange(0, y.shape[1])[None, :]
     largest = tl.max(tl.reshape(magnitude_bits(y, columns < F.WIDTH), (ROWS, BLOCKS, F.BLOCK_SIZE)), 2)
-    unit, inverse = unit_of(largest, None, F)
+    unit, inverse = scale_of(largest, None, F)
     scaled = tl.reshape(tl.reshape(y.to(tl.float32), (ROWS, BLOCKS, F.BLOCK_SIZE)) * inverse[:, :, None], y.shape)
     tl.store(out + columns, quantise(scaled, F.LIMIT, F.NATIVE_FP8), live & (columns < F.WIDTH))
     blocks = start // F.BLOCK_SIZE + tl.arange(0, BLOCKS)[None, :]

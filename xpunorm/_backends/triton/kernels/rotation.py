@@ -24,7 +24,7 @@ def _table_starts(base, strides, table, position, place, ALIGN: tl.constexpr):
 
 @triton.jit
 def _coefficients(base, strides, table, position, place, usable, start, F, BLOCK: tl.constexpr):
-    """One table's values for the first members and for the second."""
+    """Reads one table's values for the pairs' first members, and those for their second."""
     ALIGN: tl.constexpr = F.ALIGN if F.DENSE_TABLES else 1
     row_starts = _table_starts(base, strides, table, position, place, ALIGN)
     if F.DENSE_TABLES and not F.HALVES:
@@ -82,8 +82,8 @@ def turn_of(tables, rows, span, F):
 
 @triton.jit
 def table_rows(first, place, live, rows, middle, inner, F):
-    """The place of a tile's rows in the tables, and which exist. `first` is the number of its first row."""
-    if F.ONE_TURN:
+    """Returns the place of a tile's rows in the tables, and which exist. `first` is the number of its first row."""
+    if F.SAME_ANGLES:
         row = first + tl.zeros((1,), tl.int64)
         return locate(row, place[3], middle, inner, F.STRIDED), (row < rows)[:, None]
     else:
@@ -106,7 +106,7 @@ def rotate(x, turn, span, F, BACKWARD: tl.constexpr):
 
 
 @triton.jit
-def own_side(Q_SHARE: tl.constexpr, K_SHARE: tl.constexpr):
+def q_or_k(Q_SHARE: tl.constexpr, K_SHARE: tl.constexpr):
     """Whether this program is q's, and its number among its side's.
 
     The sides take turns, so that both read a token's tables while those are in cache.

@@ -17,7 +17,7 @@ Span = namedtuple("Span", "start inside present first second")
 
 @triton.jit
 def locate(row, group, middle, inner, STRIDED: tl.constexpr):
-    """Row numbers as indices into the leading dimensions, with the group last."""
+    """Turns row numbers into indices of the leading dimensions, with the group last."""
     if STRIDED:
         above = row.to(tl.int32) // inner
         outer = above // middle
@@ -28,7 +28,7 @@ def locate(row, group, middle, inner, STRIDED: tl.constexpr):
 
 @triton.jit
 def starts(base, strides, place, ALIGN: tl.constexpr):
-    """A column of pointers. Dividing and multiplying shows the compiler that they are aligned."""
+    """Returns a column of pointers to the rows. Dividing and multiplying shows the compiler that they are aligned."""
     offset = place[2] * (strides[2] // ALIGN) + place[3].to(tl.int64) * (strides[3] // ALIGN)
     offset += place[0] * (strides[0] // ALIGN) + place[1] * (strides[1] // ALIGN)
     return base + offset[:, None] * ALIGN
@@ -36,7 +36,7 @@ def starts(base, strides, place, ALIGN: tl.constexpr):
 
 @triton.jit
 def pairs_of(start, F, BLOCK: tl.constexpr):
-    """For each pair of the columns from `start` on: its head, and its number in that."""
+    """Returns, for each pair of the columns from `start` on, its head and its number within that head."""
     pairs = start // 2 + tl.arange(0, BLOCK // 2)[None, :]
     if F.WIDTH == F.HEAD_DIM:
         return 0, pairs
@@ -63,7 +63,7 @@ def span_of(start, F, BLOCK: tl.constexpr):
 
 @triton.jit
 def members(x):
-    """The even columns, and the odd ones."""
+    """Splits a tile into its even columns and its odd ones."""
     return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
 
 
@@ -74,7 +74,7 @@ def paired(a, b):
 
 @triton.jit
 def load(row_starts, span, live, F):
-    """Zero outside the rows. `row_starts` may be one pointer, to a parameter.
+    """Reads a tile, with zeros outside the rows. `row_starts` may be one pointer, to a parameter.
 
     That is read for each row, from cache: one copy for all rows would drag the tile into that copy's layout.
     """
@@ -87,7 +87,7 @@ def load(row_starts, span, live, F):
 
 @triton.jit
 def load_broadcast(row_starts, span, live, F, FLAT: tl.constexpr):
-    """A flat operand has one value for the whole row."""
+    """Reads a tile of an operand that broadcasts. A FLAT one has one value for the whole row."""
     if FLAT:
         return read(row_starts, live, F.REAL)
     else:

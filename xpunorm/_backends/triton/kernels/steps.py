@@ -5,12 +5,12 @@ import os
 import triton
 import triton.language as tl
 
-from .... import _compat
+from .. import compat
 
 # The interpreter truncates to bfloat16, and cannot multiply matrices of it.
 INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 # Intel's compiler before 2.38 removes a conversion to float16 and back. The interpreter tests the way round that.
-AVOID_ROUND_TRIPS = tl.constexpr(INTERPRETED.value or _compat.is_triton_xpu())
+AVOID_ROUND_TRIPS = tl.constexpr(INTERPRETED.value or compat.is_triton_xpu())
 PEAK, CUBIC = tl.constexpr(0.3989422804014327), tl.constexpr(0.044715)  # the normal density at 0; gelu_tanh's constant
 
 
@@ -49,7 +49,10 @@ def write(pointers, x, mask):
 
 @triton.jit
 def _round_float16(x):
-    """The adder rounds: a float32 has 13 bits more, so adding 2^13 times the power of two pushes those out."""
+    """Rounds to float16 in the adder.
+
+    A float32 has 13 bits more, and adding 2^13 times its power of two pushes those out.
+    """
     bits = x.to(tl.int32, bitcast=True)
     power = tl.minimum(tl.maximum(bits & 0x7F800000, (127 - 14) << 23), (127 + 16) << 23)
     large, magnitude = (power + (13 << 23)).to(tl.float32, bitcast=True), bits & 0x7FFFFFFF
@@ -69,7 +72,7 @@ def round_to(x, dtype: tl.constexpr):
 
 @triton.jit
 def product(a, b):
-    """a * b, for a sum over a row.
+    """Returns a * b, in the form that a sum over a row needs.
 
     A compiler may fuse a bare product into the first addition between threads. Their copies of the sum then
     differ in the last bit, and race where they are written to one address. An fma cannot be fused again.
@@ -79,7 +82,7 @@ def product(a, b):
 
 @triton.jit
 def sum_both(a, b):
-    """The sums of each row of two tiles, for one barrier."""
+    """Returns the sums of each row of two tiles, for one barrier."""
     if INTERPRETED:  # NumPy adds pairwise only along the last axis, and one by one is too coarse
         return tl.sum(a, 1), tl.sum(b, 1)
     else:
@@ -96,7 +99,7 @@ def inverse_root(x):
 
 @triton.jit
 def shrink_factor(REAL: tl.constexpr):
-    """Small enough that the squares of any finite row have a finite sum, and exact."""
+    """Returns a power of two that is small enough to give the squares of any finite row a finite sum."""
     if REAL == tl.float64:
         return tl.full((), 2.0**-530, REAL)
     else:
@@ -110,25 +113,25 @@ def is_finite(x):
 
 @triton.jit
 def all_finite(column):
-    """One axis at a time, which moves no data where there is one row."""
+    """Whether all its values are finite. It reduces one axis at a time, which moves no data if there is one row."""
     return tl.min(tl.min(is_finite(column).to(tl.int32), 1), 0) == 1
 
 
 @triton.jit
 def _constant(value: tl.constexpr, like):
-    """A bare literal would be a float32."""
+    """Returns the value in the dtype of `like`. A bare literal would be a float32."""
     return tl.full((), value, like.dtype)
 
 
 @triton.jit
 def _bounded(gate):
-    """Beyond this, either GELU's distribution function is 0 or 1."""
+    """Clamps the gate to the range beyond which either GELU's distribution function is 0 or 1."""
     return tl.where(gate > 39, 39.0, tl.where(gate < -39, -39.0, gate))
 
 
 @triton.jit
 def _level(gate, ACTIVATION: tl.constexpr):
-    """The distribution function that each activation is made of."""
+    """Returns the distribution function that each activation is made of."""
     if ACTIVATION == "gelu":
         level = 0.5 + 0.5 * tl.erf(gate * _constant(0.7071067811865476, gate))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2 z)

@@ -14,13 +14,16 @@ Rows = namedtuple("Rows", "data scale scale_step zero zero_step")
 
 @triton.jit
 def rows_of(data, scale, zero, strides, rows):
-    """`strides` are the pitch, and then two each of the scale and the zero point. What is absent is any pointer."""
+    """Returns pointers to those rows of each part of a weight. An absent part may be any pointer.
+
+    `strides` are the pitch, and then two each for the scale and for the zero point.
+    """
     return Rows(data + rows * strides[0], scale + rows * strides[1], strides[2], zero + rows * strides[3], strides[4])
 
 
 @triton.jit
 def group_of(weight, at, k, Q):
-    """The scale and the zero point of element `at` of each row. Any 8-bit tensor comes as unsigned bytes."""
+    """Returns the scale and the zero point of element `at` of each row. Any 8-bit tensor comes as unsigned bytes."""
     group = tl.minimum(at, k - 1) // Q.GROUP if Q.GROUP > 0 else 0
     scale = tl.load(weight.scale + group * weight.scale_step).to(tl.float32)
     if Q.ZERO == "":
@@ -33,14 +36,17 @@ def group_of(weight, at, k, Q):
 
 @triton.jit
 def unbiased(biased, zero, Q):
-    """From 2^23 plus an integer code, and plus 128 if that is signed. A whole zero point joins the bias exactly."""
+    """Turns 2^23 plus a code, and plus 128 if that is signed, into the code less its zero point.
+
+    A whole zero point joins the bias exactly.
+    """
     BIAS: tl.constexpr = 2.0**23 + (128 if Q.KIND == "int8" else 0)
     return biased - BIAS - zero if Q.ZERO == "float" else biased - (zero + BIAS)
 
 
 @triton.jit
 def value_of(code, zero, Q):
-    """Of codes, as int32, less their zero point. A code goes into a float's bits, since conversions are slow."""
+    """Returns int32 codes as floats, less their zero point. They go into a float's bits, since conversions are slow."""
     if Q.KIND == "fp8":  # as a float16, it is 256 times too small. A carry out of NaN's bits fills the exponent
         magnitude = code & 0x7F
         bits = (magnitude | ((magnitude + 1) & 0x80)) << 7 | (code & 0x80) << 8
@@ -51,7 +57,7 @@ def value_of(code, zero, Q):
 
 @triton.jit
 def dequantised(weight, start, k, Q, DEPTH: tl.constexpr, EVEN: tl.constexpr):
-    """A tile of (rows, DEPTH), in float32. `weight` holds columns of pointers. Past the end it is finite."""
+    """Returns a tile of (rows, DEPTH), in float32. `weight` holds columns of pointers. Past the end it is finite."""
     ROWS: tl.constexpr = weight.data.shape[0]
     if Q.KIND == "int4":
         at = tl.multiple_of(start // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
@@ -73,7 +79,7 @@ def dequantised(weight, start, k, Q, DEPTH: tl.constexpr, EVEN: tl.constexpr):
 
 @triton.jit
 def quantised_tile(weight, start, k, Q, DTYPE: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr):
-    """As the right operand of a product."""
+    """Returns a dequantised tile in DTYPE, transposed to be the right operand of a product."""
     return tl.trans(narrow(dequantised(weight, start, k, Q, DEPTH, EVEN), DTYPE))
 
 

@@ -51,7 +51,7 @@ def _product_and_term(norm: Node, addcmul: Node) -> Arguments | None:
 
 
 def _steps(norm: Node, user: Node) -> Arguments | None:
-    """The keywords that have the norm do what its user does."""
+    """Returns the keywords that have the norm do what its user does."""
     if is_light_cast(user):
         return {}
     if not is_of_last_dim(norm):
@@ -86,7 +86,7 @@ def _grown(rewriter: Rewriter, growth: Growth, rows: list[Node]) -> Nodes:
 
 
 def _past_view(rewriter: Rewriter, norm: Node) -> Nodes:
-    """Where a view stands between a bare norm and its weight, the input is viewed instead. Rows may become groups."""
+    """Moves a view from between a norm and its weight to the norm's input. Rows may become groups by that."""
     view = only_user(norm)
     if kind(view) != "reshape" or not is_float(view) or not _is_free(norm, "weight") or not is_of_last_dim(norm):
         return []
@@ -107,7 +107,7 @@ def _past_view(rewriter: Rewriter, norm: Node) -> Nodes:
 
 
 def _for_each_user(rewriter: Rewriter, norm: Node) -> list[Node]:
-    """A norm that is modulated in two ways is cheaper to work out twice than to store and read back."""
+    """Gives each modulation of one norm a call of its own, which is cheaper than storing the norm and reading it."""
     users = sorted(norm.users)
     steps = [_steps(norm, user) if is_like(user, norm) else None for user in users]
     if not 1 < len(users) <= _MOST_COPIES or not all(steps):

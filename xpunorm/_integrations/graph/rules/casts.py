@@ -15,7 +15,7 @@ def is_light_cast(node: Argument) -> bool:
 
 
 def before_casts(node: Argument) -> Iterator[Argument]:
-    """The node, and then what each cast that led to it was given."""
+    """Yields the node, and then what each cast that led to it was given."""
     yield node
     while is_light_cast(node):
         yield (node := first(node))
@@ -26,20 +26,20 @@ def uncast(node: Argument) -> Argument:
 
 
 def narrowest(node: Argument) -> Argument:
-    """The same values in the fewest bytes: the node as it was before any casts that widened it."""
+    """Returns the same values in the fewest bytes: the node as it was before any casts that widened it."""
     while is_light_cast(node) and torch.promote_types(dtype(node), dtype(first(node))) == dtype(node):
         node = first(node)
     return node
 
 
 def private(node: Argument) -> Node | None:
-    """What is before its casts, if nothing else reads that or any of them."""
+    """Returns what is before its casts, if nothing else reads that or any of them."""
     chain = list(before_casts(node))
     return chain[-1] if all(isinstance(each, Node) and len(each.users) == 1 for each in chain) else None
 
 
 def last_cast(node: Node) -> Node:
-    """The node, or the last of the casts that alone read it."""
+    """Returns the node, or the last of the casts that alone read it."""
     while (user := only_user(node)) is not None and is_light_cast(user):
         node = user
     return node

@@ -22,7 +22,7 @@ def _activation(node: Node | None) -> str | None:
 
 
 def norm_gate(norm: Node, activated: Node | None) -> Arguments | None:
-    """The arguments of `gated_rms_norm`, if that can be the norm with this gate."""
+    """Returns the arguments of `gated_rms_norm`, if that can be the norm with this gate."""
     arguments = {name: each for name, each in norm.kwargs.items() if name != "normalized_shape"}
     fits = norm.target is functional.rms_norm and is_of_last_dim(norm) and arguments.keys() <= _OF_A_GATED_NORM
     if not fits or kind(activated) not in ("silu", "sigmoid") or not is_like(activated, norm):
@@ -39,8 +39,8 @@ def before_norms(rewriter: Rewriter) -> None:
                 break
 
 
-def suit_a_kernel(*operands: Node) -> bool:
-    """With no norm to do, ours beats torch's only on rows that it reads in place. Each width is compiled anew."""
+def suit_our_kernel(*operands: Node) -> bool:
+    """Whether our kernel beats torch's with no norm to do: on rows of one fixed width, which it reads in place."""
     width = constant(shape(operands[0])[-1]) or 0
     return width >= _NARROWEST and all(same(value(each).stride()[-1:], [1]) for each in operands)
 
@@ -51,6 +51,6 @@ def on_their_own(rewriter: Rewriter) -> None:
             if (activation := _activation(activated)) and is_like(activated, product):
                 out, gate, up = last_cast(product), narrowest(first(activated)), narrowest(up)
                 arguments = {"gate": gate, "up": up, "activation": activation, "out_dtype": dtype(out)}
-                if suit_a_kernel(gate, up):
+                if suit_our_kernel(gate, up):
                     rewriter.call({(): out}, [gate], functional.glu, arguments)
                 break

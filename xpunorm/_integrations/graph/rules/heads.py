@@ -25,13 +25,13 @@ def _rotated(new: Builder, arguments: Arguments) -> Node:
 
 
 def _with_tables(arguments: Arguments, change: Callable[[Node, int], Node]) -> Arguments:
-    """`change` is also told how many more dimensions the table has for a row than q has."""
+    """Applies `change` to each table, and tells it how many more dimensions the table has for a row than q has."""
     more = 2 if arguments["sin"] is None else 0
     return arguments | {name: change(arguments[name], more) for name in _TABLES if arguments[name] is not None}
 
 
 def _before_permutation(arguments: Arguments) -> Growth | None:
-    """Models turn (tokens, heads) round first. Before that, q's and k's rows lie as the kernel wants them."""
+    """Moves a rotation before the model's transpose of (tokens, heads), where the rows suit the kernel."""
     q = arguments["q"]
     if kind(q) != "permute" or arguments["norm"] == "all_heads" or (order := permutation(q))[-1] != len(order) - 1:
         return None
@@ -46,7 +46,7 @@ def _before_permutation(arguments: Arguments) -> Growth | None:
 
 
 def _norm_arguments(norm: Node) -> Arguments | None:
-    """Those of `qk_norm_rope` that have it do this norm, if nothing else reads that."""
+    """Returns the arguments of `qk_norm_rope` that make it do this norm, if nothing else reads the norm."""
     if norm.target is not functional.rms_norm or len(norm.users) > 1 or not is_of_last_dim(norm):
         return None
     own = {name: each for name, each in norm.kwargs.items() if name not in ("input", "normalized_shape", "out_dtype")}
@@ -74,7 +74,7 @@ def _over_cast(arguments: Arguments) -> Growth | None:
 
 
 def _before_concatenation(arguments: Arguments) -> Growth | None:
-    """Text and image tokens have norms of their own, and are joined before the rotation. Each gets its part of it."""
+    """Moves a rotation before the `cat` of text and image tokens, so that each part can join its own norm."""
     q = arguments["q"]
     if kind(q) != "cat" or len(q.users) > 1 or arguments["norm"] is not None:
         return None
@@ -116,7 +116,7 @@ def grow(rewriter: Rewriter) -> None:
 
 
 def _sides(rewriter: Rewriter) -> Iterator[tuple[Node, Node]]:
-    """Each rotation, with the last one before it that has the same tables and options and is still on its own."""
+    """Yields each rotation with the last one before it that has the same tables and options, and is still alone."""
     last: dict[str, Node] = {}
     for k in rewriter.each(functional.qk_norm_rope):
         rows, weight = keywords(k)["q"], k.kwargs.get("q_weight")

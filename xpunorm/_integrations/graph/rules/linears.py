@@ -37,7 +37,7 @@ def _linear(node: Node, input: Node) -> _Linear | None:
 
 
 def _linears(normalised: Node, input: Node) -> list[_Linear]:
-    """All that read it, if one launch can take them."""
+    """Returns the linears that read the normalised rows, if nothing else does and one launch can take them all."""
     found = [_linear(user, normalised) for user in sorted(normalised.users)]
     linears = [each for each in found if each is not None]
     kinds = {(type(value(each.weight)), dtype(each.weight), dtype(each.node)) for each in linears}
@@ -50,13 +50,13 @@ def _linears(normalised: Node, input: Node) -> list[_Linear]:
 
 
 def _gate(gate: Node | None, up: Node | None) -> Node | None:
-    """The `glu` that alone reads the two, in either order."""
+    """Returns the `glu` that alone reads the two, in either order."""
     user = gate and only_user(gate)
     return user if user and user.target is functional.glu and up and only_user(up) is user else None
 
 
 def _halved_gate(linears: list[_Linear]) -> Node | None:
-    """The `glu` of the halves of one linear's result."""
+    """Returns the `glu` of the halves of one linear's result."""
     halves = only_user(linears[0].node)
     if len(linears) > 1 or halves is None or halves.target not in ("chunk", torch.chunk) or len(halves.users) != 2:
         return None

@@ -66,15 +66,15 @@ def from_torchs_functions(rewriter: Rewriter) -> None:
             rewriter.refused[node] = rewriter.reason
 
 
-def _bare(node: Argument) -> Argument:
-    """Without the casts and the views that led to it."""
+def _origin(node: Argument) -> Argument:
+    """Returns the node as it was before the casts and the views that led to it."""
     while is_light_cast(node) or kind(node) == "reshape":
         node = first(node)
     return node
 
 
 def _are_same_rows(a: Node | None, b: Node) -> bool:
-    return a is not None and _bare(a) is _bare(b) and same(shape(a)[-1:], shape(b)[-1:])
+    return a is not None and _origin(a) is _origin(b) and same(shape(a)[-1:], shape(b)[-1:])
 
 
 def _is_one_per_row(statistic: Argument, rows: Node) -> bool:
@@ -82,20 +82,20 @@ def _is_one_per_row(statistic: Argument, rows: Node) -> bool:
 
 
 def _reduced(node: Node) -> Node | None:
-    """The rows of a mean, a sum or a variance, if it is taken over each of them."""
+    """Returns the rows of a mean, a sum or a variance, if it is taken over each of them."""
     rows, dims = first(node), argument(node, 1, "dim")
     dims = list(dims) if isinstance(dims, (list, tuple)) else [dims]
     return rows if is_float(rows) and dims in ([-1], [len(shape(rows)) - 1]) else None
 
 
 def _averaged(node: Argument) -> Node | None:
-    """The rows of which the node is the means."""
-    if kind(node := _bare(node)) == "mean":
+    """Returns the rows of which the node is the means."""
+    if kind(node := _origin(node)) == "mean":
         return _reduced(node)
     if kind(node) == "item" and kind(first(node)) == "var_mean" and node.args[1] == 1:
         return _reduced(first(node))
     for total, number in [*pairs(node, "div")[:1], *pairs(node, "mul")]:
-        if kind(total := _bare(total)) == "sum" and is_number(number) and (rows := _reduced(total)):
+        if kind(total := _origin(total)) == "sum" and is_number(number) and (rows := _reduced(total)):
             width = shape(rows)[-1]
             fits = same([value(number)], [width]) if kind(node) == "div" else number == 1 / (constant(width) or -1) > 0
             return rows if fits else None
@@ -103,8 +103,8 @@ def _averaged(node: Argument) -> Node | None:
 
 
 def _squared(node: Argument) -> Node | None:
-    """The rows of which the node is the squares."""
-    if kind(square := _bare(node)) == "square" or (kind(square) == "pow" and argument(square, 1, "exponent") == 2):
+    """Returns the rows of which the node is the squares."""
+    if kind(square := _origin(node)) == "square" or (kind(square) == "pow" and argument(square, 1, "exponent") == 2):
         rows = first(square)
     else:
         rows = next((a for a, b in pairs(square, "mul") if uncast(a) is uncast(b)), None)
@@ -112,16 +112,16 @@ def _squared(node: Argument) -> Node | None:
 
 
 def _uncentred(node: Node) -> Node | None:
-    """`x`, if the node is `x - mean(x)`."""
-    for x, mean in pairs(_bare(node), "sub")[:1]:
+    """Returns `x`, if the node is `x - mean(x)`."""
+    for x, mean in pairs(_origin(node), "sub")[:1]:
         if is_float(x) and _is_one_per_row(mean, x) and _are_same_rows(_averaged(mean), x):
             return x if same(shape(x)[-1:], shape(node)[-1:]) else None
     return None
 
 
 def _measured(spread: Argument) -> tuple[Function, Node] | None:
-    """The norm whose statistic this is, and its input."""
-    spread = _bare(spread)
+    """Returns the norm whose statistic this is, and its input."""
+    spread = _origin(spread)
     if kind(spread) == "item" and kind(first(spread)) == "var_mean" and spread.args[1] == 0:
         spread = first(spread)
     if kind(spread) in ("var", "var_mean"):
@@ -134,7 +134,7 @@ def _measured(spread: Argument) -> tuple[Function, Node] | None:
 
 
 def _scaled_by(factor: Node, is_inverse: bool) -> Iterator[tuple[Node, Node]]:
-    """Each node that divides rows by a root, and those rows. `factor` has the roots, or else their inverses."""
+    """Yields each node that divides rows by a root, and those rows. `factor` has the roots, or their inverses."""
     for user in factor.users:
         if (is_light_cast(user) or kind(user) == "reshape") and first(user) is factor:
             yield from _scaled_by(user, is_inverse)
@@ -148,18 +148,18 @@ def _scaled_by(factor: Node, is_inverse: bool) -> Iterator[tuple[Node, Node]]:
 
 
 def _readings(scaled: Node, norm: _Norm) -> Iterator[_Norm]:
-    """The norm with each input that it could take, if the rows that are scaled are the rows that it measured."""
+    """Yields the norm with each input that it could take, if the rows that are scaled are those that it measured."""
     weighted = [(x, weight) for x, weight in pairs(uncast(scaled), "mul") if is_vector_for(weight, scaled)]
     for rows, weight in [(scaled, None), *weighted]:  # as in `weight * x * rstd`
         x = _uncentred(rows) if norm.function is functional.layer_norm and is_float(rows) else rows
         if is_float(x) and _are_same_rows(x, norm.input):
-            inputs = dict.fromkeys(each for each in (x, norm.input, _bare(x)) if is_like(each, scaled))
+            inputs = dict.fromkeys(each for each in (x, norm.input, _origin(x)) if is_like(each, scaled))
             yield from (norm._replace(input=each, weight=weight) for each in inputs)
 
 
 def _fuse(rewriter: Rewriter, root: Node, is_inverse: bool) -> str | None:
     """Fuses the norm that takes this root. Returns a reason if it looks like one, and stays as it is."""
-    sums = [(spread, eps) for spread, eps in pairs(_bare(first(root)), "add") if is_number(eps)]
+    sums = [(spread, eps) for spread, eps in pairs(_origin(first(root)), "add") if is_number(eps)]
     spread, eps = sums[0] if sums else (first(root), 0.0)
     products = list(_scaled_by(root, is_inverse))
     if found := _measured(spread):
@@ -167,7 +167,7 @@ def _fuse(rewriter: Rewriter, root: Node, is_inverse: bool) -> str | None:
         if any(_replace(rewriter, *each) for each in readings):
             return None
         return rewriter.reason if readings else "its statistic does not simply scale the rows that it measures"
-    if kind(total := _bare(spread)) == "sum" and products and _squared(first(total)):
+    if kind(total := _origin(spread)) == "sum" and products and _squared(first(total)):
         return "it divides by a row's length, which xpunorm has no op for"
     is_spread = kind(total) == "var" or (kind(total) == "mean" and _squared(first(total)))
     return "its statistic is not the mean square or the biased variance of each row" if is_spread else None

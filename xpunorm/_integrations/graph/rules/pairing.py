@@ -16,7 +16,7 @@ from ..sample import Leaf, Sample
 
 
 class Run(NamedTuple):
-    """Evenly spaced entries of one table, whose own dimensions are taken as one."""
+    """A run of evenly spaced entries of one table, whose own dimensions are taken as one."""
 
     table: int
     start: int
@@ -45,7 +45,7 @@ def _coded(leaf: Leaf, own: int, first_code: int) -> Tensor:
 
 
 def _run(codes: Tensor, first_codes: Sequence[int]) -> Run | None:
-    """`first_codes` has each table's, and then the one after the last."""
+    """Finds the run that has those codes. `first_codes` has each table's first code, and then the one past the end."""
     negated = bool(codes[0] < 0)
     codes = -codes if negated else codes
     step = int(codes[1] - codes[0]) if len(codes) > 1 else 1
@@ -58,7 +58,7 @@ def _run(codes: Tensor, first_codes: Sequence[int]) -> Run | None:
 
 
 def _layouts(from_a: Tensor, from_b: Tensor, is_a: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """The codes that our op's tables would need: for each pair, for each element, or as matrices."""
+    """Yields the codes that our op's tables would need: for each pair, for each element, or as matrices."""
     cos, sin = torch.where(is_a, from_a, from_b), torch.where(is_a, -from_b, from_a)
     if torch.equal(cos[is_a], cos[~is_a]) and torch.equal(sin[is_a], sin[~is_a]):
         yield cos[is_a], sin[is_a]
@@ -67,7 +67,7 @@ def _layouts(from_a: Tensor, from_b: Tensor, is_a: Tensor) -> Iterator[tuple[Ten
 
 
 def turn_of(sample: Sample, own_dims: tuple[int, ...]) -> Turn | None:
-    """The sample's leaves are the rows, then a table for each of `own_dims`, and then any numbers."""
+    """Finds the rotation that a sample makes. Its leaves are the rows, a table for each of `own_dims`, and numbers."""
     rows, *rest = sample.leaves
     tables, numbers = list(zip(rest, own_dims, strict=False)), [leaf.number for leaf in rest[len(own_dims) :]]
     assert rows.shape is not None

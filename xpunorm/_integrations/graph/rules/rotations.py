@@ -28,7 +28,7 @@ Tables = dict[Node, int]  # each, and how many of its last dimensions go with th
 
 
 class _Derivations:
-    """Which nodes are made from `rows` in that way, and with which tables."""
+    """The nodes that are made from `rows` in the way that a rotation is, each with the tables that it uses."""
 
     def __init__(self, rows: Node) -> None:
         self._rows, self._leading = rows, shape(rows)[:-1]
@@ -60,7 +60,7 @@ class _Derivations:
         return self._known[node]
 
     def ends(self, seed: Node) -> list[Node]:
-        """What follows from the seed and has the rows' shape, the last first."""
+        """Returns what follows from the seed and has the rows' shape, the last first."""
         found = reached([seed], lambda node: node.users if self.tables(node) else ())
         return sorted((node for node in found if self.tables(node) and is_like(node, self._rows)), reverse=True)
 
@@ -72,7 +72,7 @@ def _product(node: Argument) -> Node | None:
 
 
 def _origins(seed: Node) -> Iterator[Node]:
-    """What the rows may be, the earliest first."""
+    """Yields what the rows may be, the earliest first."""
     products = [seed] if kind(seed) == "mul" else [_product(each) for each in pairs(seed, kind(seed))[0]]
     is_complex_product = _product(seed) is not None and value(seed).is_complex()
     if None in products or (kind(seed) == "mul" and not is_complex_product):
@@ -85,7 +85,7 @@ def _origins(seed: Node) -> Iterator[Node]:
 
 
 def _table(new: Builder, tables: Tables, run: Run, real: torch.dtype) -> Node:
-    """In place, unless it must be negated or narrowed. All the layers then share that work."""
+    """Returns a node for one run of a table. That is a view, unless it must be negated or narrowed."""
     table, own = list(tables.items())[run.table]
     if value(table).is_complex():
         table, own = new.torch(torch.view_as_real, new.torch("resolve_conj", table)), own + 1

@@ -10,7 +10,7 @@ from ..nodes import Argument, Arguments, argument, first, keywords, kind, pairs
 from ..rewriter import Rewriter
 from ..values import broadcasts_to, dtype, is_float, is_like, is_vector_for
 from .casts import before_casts, last_cast, narrowest, private
-from .gates import suit_a_kernel
+from .gates import suit_our_kernel
 from .norms import NORMS, is_of_last_dim
 
 _ADDING: dict[object, object] = dict(zip(NORMS, (functional.add_rms_norm, functional.add_layer_norm), strict=True))
@@ -25,7 +25,7 @@ def _biased(input: Argument, total: Node) -> Iterator[Arguments]:
 
 
 def _scaled(factors: list[tuple[Argument, Argument]], total: Node) -> Iterator[Arguments]:
-    """A number must be a constant, since each is a program of its own."""
+    """Yields the ways to read a product as a scaled input. A number must be constant, as each is a new program."""
     for input, scale in factors:
         if type(scale) in (int, float) or broadcasts_to(scale, total):
             yield from (each | {"input_scale": narrowest(scale)} for each in _biased(input, total))
@@ -44,7 +44,7 @@ def _all_readings(total: Node) -> Iterator[tuple[Argument, Arguments]]:
 
 
 def _readings(total: Node) -> list[Arguments]:
-    """The ways to have our ops make the sum, those that do the most first. The residual is the wider term."""
+    """Returns the ways to have our ops make the sum, those that do the most first. The residual is the wider term."""
     found = [each | {"residual": narrowest(r)} for r, each in _all_readings(total) if is_like(r, total)]
     return sorted(found, key=lambda each: (-len(each), dtype(each["input"]).itemsize))
 
@@ -68,10 +68,10 @@ def into_norms(rewriter: Rewriter) -> None:
 
 
 def on_their_own(rewriter: Rewriter) -> None:
-    """A plain add is one kernel already."""
+    """Makes `scaled_add` of each sum that has a scale or a bias. A plain add is one kernel already."""
     for total in filter(is_float, rewriter.each("add")):
         out = last_cast(total)
         for terms in (each for each in _readings(total) if each.keys() - {"input", "residual"}):
             rows, arguments = [terms["input"]], terms | {"residual_dtype": dtype(out)}
-            if suit_a_kernel(*rows) and rewriter.call({(): out}, rows, functional.scaled_add, arguments):
+            if suit_our_kernel(*rows) and rewriter.call({(): out}, rows, functional.scaled_add, arguments):
                 break

@@ -2,18 +2,19 @@
 
 from functools import lru_cache
 
+import torch
 from torch import Tensor
 
-from ..._core.layout import Tensors
-from ..._schema.operands import DESTINATIONS, NORM_RESULTS
-from ..._schema.ops import ROTARY_LABELS
+from .._core.layout import Tensors
+from .._schema.operands import DESTINATIONS, NORM_RESULTS
+from .._schema.ops import ROTARY_LABELS
 
 _Dims = tuple[tuple[int, int], ...]
 _MOST_CHOICES = 16
 
 
 def _dims(tensor: Tensor) -> _Dims:
-    """(stride in bytes, size), the largest stride first, with the bytes of one element last."""
+    """Returns each dimension as (stride in bytes, size), the largest stride first, and last an element's own bytes."""
     steps = [(step * tensor.itemsize, size) for step, size in zip(tensor.stride(), tensor.shape, strict=True)]
     return *sorted((dim for dim in steps if dim[1] > 1), reverse=True), (1, tensor.itemsize)
 
@@ -22,7 +23,7 @@ def _extent(dims: _Dims) -> int:
     return 1 + sum(step * (size - 1) for step, size in dims)
 
 
-def _is_nested(dims: _Dims) -> bool:
+def _has_distinct_elements(dims: _Dims) -> bool:
     return all(step >= _extent(dims[at + 1 :]) for at, (step, _) in enumerate(dims))
 
 
@@ -38,7 +39,7 @@ def _reachable(distance: int, steps: list[tuple[int, int, int]]) -> bool:
 
 @lru_cache(256)
 def _overlap(a: _Dims, b: _Dims, distance: int) -> bool:
-    """Exact for slices of one buffer, such as q and k of a fused QKV; otherwise it may err towards yes."""
+    """Whether two tensors share a byte. It is exact for slices of one buffer, and otherwise may err towards yes."""
     counts = {step: [0, 0] for step, _ in (*a, *b) if step}
     for dims, end, sign in ((a, 1, 1), (b, 0, -1)):
         for step, size in dims:
@@ -48,19 +49,23 @@ def _overlap(a: _Dims, b: _Dims, distance: int) -> bool:
 
 
 def _label(name: str, tensors: Tensors) -> str:
-    """As the user knows it."""
+    """Returns what the user calls that tensor."""
     replaced = NORM_RESULTS[name].may_replace[0] if name in DESTINATIONS else name
     name = replaced if name != "out" or tensors["out"] is tensors["input"] else name
     return ROTARY_LABELS.get(name, name) if "cos" in tensors else name
 
 
-def check_destinations(tensors: Tensors) -> None:
+def checked_destinations(tensors: Tensors) -> Tensors:
+    """Returns the tensors that are to be written to, once it has seen that they can be."""
+    written = {name: tensors[name] for name in DESTINATIONS if name in tensors}
+    if not torch.is_inference_mode_enabled() and any(tensor.is_inference() for tensor in written.values()):
+        raise RuntimeError("a tensor made in inference_mode can be written to only in inference_mode")
     # No tensor reaches further than its storage is long, which rules out nearly every pair.
     spans = [(name, tensor, tensor.data_ptr(), tensor.untyped_storage().nbytes()) for name, tensor in tensors.items()]
     for destination, target, start, reach in spans:
-        if destination not in DESTINATIONS or target.numel() == 0:
+        if destination not in written or target.numel() == 0:
             continue
-        if not target.is_contiguous() and not _is_nested(_dims(target)):
+        if not target.is_contiguous() and not _has_distinct_elements(_dims(target)):
             raise RuntimeError(
                 f"{_label(destination, tensors)} is written to, so its elements must not overlap; "
                 f"got shape {list(target.shape)} with strides {list(target.stride())}"
@@ -75,3 +80,4 @@ def check_destinations(tensors: Tensors) -> None:
             if tensor.numel() and _overlap(_dims(target), _dims(tensor), distance):
                 label, other = _label(destination, tensors), _label(other, tensors)
                 raise RuntimeError(f"{label} is written to, so it must not overlap {other}; they share memory")
+    return written

@@ -7,7 +7,7 @@ from .spec import NormSpec
 
 
 class Table(NamedTuple):
-    """In elements, as `Table` in _schema/abi.py."""
+    """Where a table's values lie, in elements. `Table` in _schema/abi.py describes the fields."""
 
     start: int
     step: int
@@ -15,7 +15,9 @@ class Table(NamedTuple):
     pitch: int
 
 
-class Rotation(NamedTuple):
+class RopeTables(NamedTuple):
+    """How a kernel reads RoPE's tables, whichever form they were given in."""
+
     head_dim: int
     tables: dict[str, Table]  # "cos" and "sin", even where both lie in one tensor of matrices
     matrices: bool
@@ -26,7 +28,7 @@ class Rotation(NamedTuple):
 
 
 def _in_matrices(cos: Layout, pitch: int) -> dict[str, Table]:
-    """A pair's matrix is ((cos_a, -sin_a), (sin_b, cos_b))."""
+    """Addresses cos and sin inside 2 x 2 matrices. A pair's matrix is ((cos_a, -sin_a), (sin_b, cos_b))."""
     step, down, across = cos.strides[-3:]
     return {"cos": Table(0, step, down + across, pitch), "sin": Table(across, step, down + -1 * across, pitch)}
 
@@ -44,7 +46,7 @@ def _is_in_vectors(layout: Layout, vector: int) -> bool:
     return layout.strides[-1] == 1 and aligned
 
 
-def rotation_of(spec: NormSpec, layouts: Layouts, head_dim: int, vector: int) -> Rotation:
+def tables_of(spec: NormSpec, layouts: Layouts, head_dim: int, vector: int) -> RopeTables:
     cos, indexed = layouts["cos"], "positions" in layouts
     max_position = cos.shape[0] if indexed else 0
     if "sin" not in layouts:
@@ -53,8 +55,8 @@ def rotation_of(spec: NormSpec, layouts: Layouts, head_dim: int, vector: int) ->
             cos.strides[-3:] == (4, 2, 1) and cos.address % ACCESS_BYTES == 0 and not any(step % 4 for step in steps)
         )
         tables = _in_matrices(cos, cos.strides[0] if indexed else 0)
-        return Rotation(head_dim, tables, True, False, False, max_position, whole)
+        return RopeTables(head_dim, tables, True, False, False, max_position, whole)
     tables = {name: _table(spec, layouts[name], indexed) for name in ("cos", "sin")}
     per_pair = cos.shape[-1] != spec.rotary_dim
     dense = not (per_pair and spec.interleaved) and all(_is_in_vectors(layouts[name], vector) for name in tables)
-    return Rotation(head_dim, tables, False, per_pair, dense, max_position)
+    return RopeTables(head_dim, tables, False, per_pair, dense, max_position)

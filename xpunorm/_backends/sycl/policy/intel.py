@@ -1,0 +1,86 @@
+"""Launch policy for Intel GPUs.
+
+None of this has been timed on one. The limits on registers come from the compiler's machine code, which `make isa`
+checks for spills, and the rest follows from the hardware's description.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...._build.catalog import GemmImage
+from ...._core.layout import ACCESS_BYTES
+from ...._core.matrices import GemmTask
+from ...._core.rows import NormTask
+from ...._core.sizes import divide_up
+from ...._schema.abi import ENGINE_DEPTH
+from ..configs import GemmConfig
+from .base import FewRows, Policy
+
+_ENGINES_PER_CORE = 8  # vector engines, which are what SYCL calls compute units
+_THREADS_PER_ENGINE = 8  # each runs one sub-group
+# A lane has 128 words of registers. Addresses and the operands in flight take what the row does not.
+_ROW_WORDS = {"forward": 32, "backward": 48}
+_SPLITS = 8  # sub-groups along K, for few rows
+# The 2D block loads are silently wrong unless each row begins at a multiple of this many bytes, and is as long.
+_BLOCK_LOAD_BYTES = 64
+
+
+class Intel(Policy):
+    most_plain_rows = 4
+
+    @property
+    def cores(self) -> int:
+        return max(1, self.limits.compute_units // _ENGINES_PER_CORE)
+
+    def access_elements(self, task: NormTask) -> int:
+        if task.rope and "positions" in task.layouts and "grad_out" in task.layouts:  # more would spill on Max
+            return min(task.vector, ACCESS_BYTES // task.layouts["grad_out"].dtype.itemsize)
+        return task.vector
+
+    def live_words(self, task: NormTask) -> int:
+        has_more_operands = task.stage == "forward" and ("bias" in task.layouts or task.quantised)
+        return 2 if has_more_operands else super().live_words(task)
+
+    def fits_registers(self, task: NormTask, elements: int, vectors: int, lanes: int) -> bool:
+        words = elements * vectors * self.live_words(task)
+        if elements == 1 and task.stage == "backward":  # each single element has addresses of its own
+            words += (2 + 3 * len(task.steps)) * vectors
+        return words <= _ROW_WORDS[task.stage] or vectors == 1
+
+    def resident(self, task: NormTask, held: int, group_size: int) -> int:
+        return max(1, _ENGINES_PER_CORE * _THREADS_PER_ENGINE * self.limits.sub_group // group_size)
+
+    def most_fused_rows(self, engine_can_run: bool) -> int:
+        return self.most_plain_rows  # the matrix engine waits for a tuning entry, since it has not been timed
+
+    def plain_choice(self, task: GemmTask, image: GemmImage) -> FewRows:
+        # A read that holds more elements leaves registers for fewer columns.
+        is_wide = task.format.packed or (image.rows == 1 and (task.quantised or task.format.dtype.itemsize == 4))
+        return FewRows(image, max(2, image.columns // (1 + is_wide)), _SPLITS)
+
+    def engine_choice(self, task: GemmTask, images: Sequence[GemmImage]) -> FewRows:
+        image = images[0] if task.quantised else images[-1]  # unpacking leaves registers for fewer columns
+        return FewRows(image, image.columns, _SPLITS)
+
+    def splits_to_try(self, image: GemmImage) -> tuple[int, ...]:
+        return (4, 8) if image.matrix else (2, 4, 8)
+
+    def few_rows_variants(self, configs: list[GemmConfig]) -> list[GemmConfig]:
+        return [replace(config, prefetch=1) for config in configs]
+
+    def takes_many_rows(self, task: GemmTask, image: GemmImage, most_sub_groups: int) -> bool:
+        # A pitch below the width, as an expanded tensor has, is no valid surface for a block load.
+        pitches = {name: task.pitches[name] for name in ("input", *(each.weight for each in task.products))}
+        return all(
+            task.is_aligned(name, _BLOCK_LOAD_BYTES) and task.k <= pitch < 2**23 and not pitch % ENGINE_DEPTH
+            for name, pitch in pitches.items()
+        )
+
+    def many_rows_config(
+        self, task: GemmTask, image: GemmImage, most_sub_groups: int, across: int | None
+    ) -> GemmConfig:
+        spanning = divide_up(max(task.ns), image.columns)  # with this many, a norm after the product joins the kernel
+        can_span = task.spec.output_norm and spanning <= most_sub_groups
+        across = across or (spanning if can_span else min(spanning, most_sub_groups, 4))
+        down = max(1, min(most_sub_groups // across, 8))
+        return GemmConfig(1, image.rows, image.columns, across=across, down=down, prefetch=3)

@@ -1,0 +1,149 @@
+"""Launch policy for NVIDIA GPUs. The thresholds were measured on an H100."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from ...._build.catalog import GemmImage
+from ...._core.matrices import GemmTask
+from ...._core.rows import NormTask
+from ...._core.sizes import divide_up
+from ...._schema.abi import FEWEST_REREAD, Reread
+from ...grids import Sum
+from ..configs import GemmConfig, NormConfig
+from .base import FewRows, Policy, with_resident
+
+_REGISTERS = 65536  # of a multiprocessor
+_MOST_REGISTERS = 192  # that one work-item should use
+_SPARE_REGISTERS = 32  # that a work-item needs beside the arrays that it holds
+_MOST_REREADING = 512  # work-items in a backward that reads twice; more would have too few registers each
+_WIDE_BYTES = 16384  # a row of this size keeps its work-group long enough for prefetching to pay
+_MANY_COLUMNS = 8192  # of partial sums, which fill the GPU with fewer work-items on each
+
+
+def _is_norm(task: NormTask) -> bool:
+    return not (task.rope or task.elementwise)
+
+
+def _is_unaligned_backward(task: NormTask) -> bool:
+    """Whether it is a plain norm's backward, over rows that must be read an element at a time."""
+    is_plain = _is_norm(task) and not task.steps and task.real == torch.float32
+    return task.stage == "backward" and task.vector == 1 and is_plain
+
+
+def _early_tensors(task: NormTask) -> int:
+    """Returns how many tensors the backward reads before its reduction, although it needs them only afterwards."""
+    return sum(name in task.layouts for name in ("grad_residual_out", "input")) if task.stage == "backward" else 0
+
+
+class Nvidia(Policy):
+    most_resident_items = 2048
+    most_plain_rows = 1
+    cuts_engine_tiles = True
+    many_rows_grid = (2, 4)
+
+    def live_words(self, task: NormTask) -> int:
+        return super().live_words(task) + (0 if task.rope else _early_tensors(task))
+
+    def fits_registers(self, task: NormTask, elements: int, vectors: int, lanes: int) -> bool:
+        return elements * vectors * self.live_words(task) + _SPARE_REGISTERS <= min(
+            _REGISTERS // lanes, _MOST_REGISTERS
+        )
+
+    def resident(self, task: NormTask, held: int, group_size: int) -> int:
+        registers = held * self.live_words(task) + _SPARE_REGISTERS
+        registers += _SPARE_REGISTERS // 2 if _is_unaligned_backward(task) else 0
+        return max(1, min(_REGISTERS // (registers * group_size), 1024 // group_size))
+
+    def wanted_vectors(self, task: NormTask, elements: int, choices: Sequence[NormConfig]) -> int:
+        if _is_unaligned_backward(task):
+            # Ten, where its smaller team lets more rows be in flight, unless a second sum would make it spill. Just
+            # over width 8192 nothing else holds a row, so the planner takes ten whatever this says, and it does spill.
+            in_flight = {config.vectors: config.resident * config.rows for config in choices}
+            return 10 if in_flight.get(10, 0) > in_flight.get(8, 0) and self.live_words(task) <= 3 else 8
+        if task.steps == {"modulation"} and not task.rope:  # the backward then has two teams in a work-group
+            return 3 if task.stage == "forward" else min(divide_up(task.width, 128 * elements), 3)
+        return super().wanted_vectors(task, elements, choices)
+
+    def is_crowded(self, task: NormTask, lanes: int) -> bool:
+        return super().is_crowded(task, lanes) and not _is_unaligned_backward(task)
+
+    def with_prefetching(self, task: NormTask, config: NormConfig, resident: int) -> NormConfig:
+        vectors, lanes = config.vectors, config.lanes
+        if task.stage == "backward":
+            # With several groups in flight, a third tensor or a wide row, prefetching cost more than it hid.
+            is_alone = config.resident == 1 and "grad_residual_out" not in task.layouts and task.width <= 8192
+            return replace(config, prefetch=int(is_alone or _is_unaligned_backward(task)))
+        if task.rope:
+            # Reading the tables early takes 1.0 times a copy's time against 1.15. With no norm, a cap on registers
+            # makes the compiler issue all the loads first.
+            early = task.spec.normalise and vectors > 0 and (vectors > 1 or lanes > self.limits.sub_group)
+            return replace(config, resident=0 if task.spec.normalise else resident, prefetch=int(early))
+        if task.elementwise:
+            return config
+        config = replace(config, resident=resident if lanes > 256 else 0)  # a cap pays if it lets a second group in
+        if not vectors or task.vector == 1 or task.bytes_read > task.dtype.itemsize or task.steps:
+            return config
+        if task.spec.center:  # which has two reductions to wait through, and a third if it is quantised
+            return replace(config, ahead=int(task.width * task.dtype.itemsize >= _WIDE_BYTES // (1 + task.quantised)))
+        return replace(config, prefetch=int(vectors <= 2 and lanes >= 256 and not task.quantised))  # for few rows
+
+    def reads_early(self, task: NormTask) -> bool:
+        return _early_tensors(task) > 0 or "grad_modulation_scale" in task.layouts
+
+    def rereading_configs(self, task: NormTask, elements: int, built: Sequence[int]) -> list[NormConfig]:
+        is_plain = _is_norm(task) and not (task.steps or task.spec.from_output or "gate" in task.layouts)
+        if task.stage != "backward" or elements == 1 or not is_plain:
+            return []
+        found, prefetch = [], int(task.width * task.bytes_read <= 4 * _WIDE_BYTES)
+        for reread, vectors in itertools.product((Reread.source, Reread.both), built):
+            lanes = self.team_for(divide_up(task.width, elements * vectors))
+            words = elements * vectors * (len(task.summed_grads) + (reread is Reread.source)) + _SPARE_REGISTERS
+            if vectors >= FEWEST_REREAD and lanes <= _MOST_REREADING and words * lanes <= _REGISTERS:
+                found.append(NormConfig(vectors, lanes, rows=1, resident=1, prefetch=prefetch, reread=int(reread)))
+        return found
+
+    def forward_variants(self, task: NormTask, elements: int, configs: list[NormConfig]) -> list[NormConfig]:
+        found, held = list(configs), [config for config in configs if config.vectors]
+        for config in held:
+            cap = self.resident(task, config.vectors * elements, config.lanes * config.rows)
+            found += [replace(config, resident=0), replace(config, resident=cap)]
+            if config.lanes == self.limits.sub_group:
+                found += [replace(config, rows=rows, resident=0) for rows in (1, 2)]
+        return found + [replace(config, ahead=1 - config.ahead) for config in held[:1] if _is_norm(task)]
+
+    def sum_geometry(self, total: Sum) -> tuple[int, int]:
+        columns, slices = super().sum_geometry(total)
+        if total.segments is None and total.columns >= _MANY_COLUMNS:
+            return 64, columns * slices // 64
+        return columns, slices
+
+    def most_fused_rows(self, engine_can_run: bool) -> int:
+        return 16 if engine_can_run else 4
+
+    def plain_choice(self, task: GemmTask, image: GemmImage) -> FewRows:
+        # More columns spread the work on the input over more weights. Fewer spread the work more evenly over the GPU.
+        if task.format.packed or task.m > 1:
+            return FewRows(image, image.columns, splits=2 if task.m == 1 else 4)
+        # Without a cap on registers, the assembler puts off reads in order to save some.
+        return FewRows(image, min(image.columns, 4), splits=2 if task.quantised else 4, resident_sub_groups=24)
+
+    def engine_choice(self, task: GemmTask, images: Sequence[GemmImage]) -> FewRows:
+        splits = 4 if sum(task.ns) >= 2 * images[0].columns * self.cores else 8
+        return FewRows(images[0], images[0].columns, splits, accesses=2, resident_sub_groups=16)
+
+    def splits_to_try(self, image: GemmImage) -> tuple[int, ...]:
+        return (4, 8) if image.matrix else (1, 2, 4)
+
+    def few_rows_variants(self, configs: list[GemmConfig]) -> list[GemmConfig]:
+        return [with_resident(config, count) for config in configs for count in (16, 24)]
+
+    def takes_many_rows(self, task: GemmTask, image: GemmImage, most_sub_groups: int) -> bool:
+        return most_sub_groups == image.sub_groups
+
+    def many_rows_config(
+        self, task: GemmTask, image: GemmImage, most_sub_groups: int, across: int | None
+    ) -> GemmConfig:
+        return GemmConfig(1, image.rows, image.columns, across=2, down=4, resident=2)
