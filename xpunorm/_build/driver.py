@@ -1,8 +1,10 @@
 """The whole build."""
 
+import tempfile
 from pathlib import Path
 
-from . import executor, images, launchers, paths, toolchain
+from . import executor, images, launchers, toolchain
+from .publish import publish
 
 
 def build(out: Path, *, fetch_compiler: bool) -> bool:
@@ -11,13 +13,13 @@ def build(out: Path, *, fetch_compiler: bool) -> bool:
         print(f"Not building the SYCL kernels: {reason}. The triton and torch backends need no build.")
         return False
     prefix = toolchain.find_or_fetch() if fetch_compiler else toolchain.find()
-    out.mkdir(parents=True, exist_ok=True)
-    (out / paths.STAMP).unlink(missing_ok=True)
-    if prefix is None:
-        print("Not building the SYCL kernels: no DPC++ was found. `xpunorm build` fetches it and builds them.")
-    else:
-        images.build(prefix, out)
-        launchers.build(out)
-    has_executor = executor.build(out)
-    paths.stamp(out)
+    with tempfile.TemporaryDirectory() as name:
+        staged = Path(name)
+        if prefix is None:
+            print("Not building the SYCL kernels: no DPC++ was found. `xpunorm build` fetches it and builds them.")
+        else:
+            images.build(prefix, staged)
+            launchers.build(staged)
+        has_executor = executor.build(staged)
+        publish(staged, out)
     return has_executor or prefix is not None

@@ -29,7 +29,6 @@ def build(out: Path) -> bool:
             source = paths.sources() / "executor" / "executor.cpp"
             run(compiler, *_FLAGS, f"-I{paths.sources()}", f"-I{headers}", source, "-o", Path(work) / "out")
             (Path(work) / "out").replace(cached)
-    (out / paths.EXECUTOR).unlink(missing_ok=True)  # a running process may have the old one mapped
     shutil.copy(cached, out / paths.EXECUTOR)
     print("native executor", flush=True)
     return True

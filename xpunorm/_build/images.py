@@ -26,7 +26,7 @@ _PTX_BUILTINS = "lib/clc/remangled-l64-signed_char.libspirv-nvptx64-nvidia-cuda.
 # Only what the kernels need, so that older drivers accept the images.
 _SPIRV_EXTENSIONS = (
     "-spirv-ext=-all,+SPV_KHR_no_integer_wrap_decoration,+SPV_INTEL_subgroups,+SPV_INTEL_joint_matrix"
-    ",+SPV_KHR_cooperative_matrix"
+    ",+SPV_KHR_cooperative_matrix,+SPV_INTEL_2d_block_io,+SPV_INTEL_subgroup_matrix_multiply_accumulate"
 )
 # An Intel GPU gives a thread twice the registers if an engine holds half the threads. This is what SYCL's grf_size
 # property becomes, but DPC++ drops that property from a kernel that is a free function.
@@ -132,8 +132,6 @@ def build(prefix: Path, out: Path) -> None:
             shutil.copyfile(folder / kernel.file(target), out / kernel.file(target))
         return f"{unit[0]} for {target.name}: {len(kernels)} images{', up to date' if cached else ''}"
 
-    for stale in (*out.glob("*.spv"), *out.glob("*.ptx")):
-        stale.unlink()
     slowest_first = sorted(units, key=lambda unit: (unit[1].format != "ptx", -len(units[unit])))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for done, line in enumerate(pool.map(build_unit, slowest_first), 1):

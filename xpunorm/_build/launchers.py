@@ -70,7 +70,5 @@ def compiled(source: Path, major: int) -> Path:
 def build(out: Path) -> None:
     for major in sorted(_prefixes()):
         library = compiled(paths.sources() / "launcher" / "launcher.cpp", major)
-        # Replaced, not overwritten: a running process may have the old one mapped.
-        (out / paths.launcher_name(major)).unlink(missing_ok=True)
         shutil.copy(library, out / paths.launcher_name(major))
         print(f"launcher for libsycl {major}", flush=True)

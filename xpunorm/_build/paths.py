@@ -12,7 +12,7 @@ _HERE = Path(__file__).resolve().parent
 PACKAGE = _HERE.parent
 IN_PACKAGE = PACKAGE / "_built"
 EXECUTOR = "executor.abi3.so"
-STAMP = "contents.json"  # in a built folder: what it was built from, and a digest of each file
+STAMP = "contents.json"  # in a built folder: for the fingerprint of each build there, a digest of each file
 
 
 def sources() -> Path:
@@ -39,22 +39,26 @@ def in_user_cache() -> Path:
     return user_cache() / "built" / fingerprint()
 
 
-def _digest(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
-def stamp(folder: Path) -> None:
-    """Marks a build as complete."""
-    digests = {file.name: _digest(file) for file in sorted(folder.iterdir()) if file.name != STAMP}
-    (folder / STAMP).write_text(json.dumps({fingerprint(): digests}, indent=0))
+def stored_file(folder: Path, name: str, digest: str) -> Path:
+    """Returns where a built folder keeps the file that has this name and this digest."""
+    return folder / f"{digest[:12]}.{name}"
+
+
+def read_stamp(folder: Path) -> dict[str, dict[str, str]]:
+    """Returns the folder's builds, the oldest first. A folder with no stamp, or with a damaged one, has none."""
+    try:
+        return {key: dict(files) for key, files in json.loads((folder / STAMP).read_bytes()).items()}
+    except (OSError, ValueError, AttributeError, TypeError):
+        return {}
 
 
 def _digests(folder: Path) -> dict[str, str]:
-    """Returns each built file's digest, or nothing unless the folder holds a complete build of today's sources."""
-    try:
-        return json.loads((folder / STAMP).read_bytes())[fingerprint()]
-    except (OSError, ValueError, LookupError, TypeError):
-        return {}
+    """Returns each built file's digest, or nothing unless the folder holds a build of these sources."""
+    return read_stamp(folder).get(fingerprint(), {})
 
 
 def is_built() -> bool:
@@ -68,8 +72,9 @@ def find_built(name: str) -> Path | None:
     Loading a damaged one can crash.
     """
     for folder in (IN_PACKAGE, in_user_cache()):
-        if (folder / name).is_file() and _digests(folder).get(name) == _digest(folder / name):
-            return folder / name
+        if wanted := _digests(folder).get(name):
+            if (path := stored_file(folder, name, wanted)).is_file() and digest(path.read_bytes()) == wanted:
+                return path
     return None
 
 
