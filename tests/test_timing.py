@@ -1,16 +1,39 @@
 """The timer, on a simulated GPU with an Arc B580's costly events."""
 
+import os
 import random
 import statistics
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from xpunorm._bench import timing
+from xpunorm._bench import capture, timing, workers
 
 XPU, MICRO = torch.device("xpu", 0), 1e-6
 EVENT_PAIR, HOST_CALL = 120 * MICRO, 25 * MICRO
+
+
+class Graph:
+    """As torch's XPUGraph: it marks the generator before it can be refused, and its pool is cached until it is gone."""
+
+    def __init__(self, gpu):
+        self._gpu, self._work = gpu, []
+
+    def capture_begin(self, pool=None):
+        self._gpu.is_generator_marked = True
+        if self._gpu.graphs == "refused":
+            raise RuntimeError("this adapter cannot record")
+        self._gpu.recorded = self._work
+        self._gpu.pools.setdefault(pool or object(), weakref.WeakSet()).add(self)
+        self._gpu.most_pools = max(self._gpu.most_pools, len(self._gpu.pools))
+
+    def capture_end(self):
+        self._gpu.recorded, self._gpu.is_generator_marked = None, False
+
+    def replay(self):
+        self._gpu.run(sum(self._work))
 
 
 class Gpu:
@@ -18,17 +41,22 @@ class Gpu:
 
     def __init__(self, graphs):
         self.host = self.idle_from = 0.0
-        self._recorded, self._jitter = None, random.Random(0)
-        self.module = SimpleNamespace(Event=self._event, synchronize=lambda device: self._wait())
-        if graphs != "absent":
-            self.module.XPUGraph = lambda: self._graph(graphs == "working")
+        self.graphs, self.recorded, self._jitter = graphs, None, random.Random(0)
+        self.is_generator_marked, self.pools, self.most_pools = False, {}, 0
+        self.module = SimpleNamespace(
+            Event=self._event, synchronize=lambda device: self._wait(), graph_pool_handle=object
+        )
+        self.module.XPUGraph = lambda: Graph(self)
+
+    def empty_cache(self):
+        self.pools = {pool: graphs for pool, graphs in self.pools.items() if graphs}
 
     def run(self, seconds):
         self.host += HOST_CALL
-        if self._recorded is None:
+        if self.recorded is None:
             self.idle_from = max(self.host, self.idle_from) + seconds
         else:
-            self._recorded.append(seconds)
+            self.recorded.append(seconds)
 
     def _wait(self):
         self.host = max(self.host, self.idle_from)
@@ -42,31 +70,96 @@ class Gpu:
         event.elapsed_time = lambda end: (end.time - event.time) * 1e3
         return event
 
-    def _graph(self, captures):
-        work = []
 
-        def begin():
-            if not captures:
-                raise RuntimeError("this adapter cannot record")
-            self._recorded = work
-
-        def end():
-            self._recorded = None
-
-        return SimpleNamespace(capture_begin=begin, capture_end=end, replay=lambda: self.run(sum(work)))
-
-
-@pytest.mark.parametrize("graphs", ["working", "refused", "absent"])
-def test_neither_the_events_nor_the_host_count(monkeypatch, graphs):
+@pytest.fixture
+def gpu(monkeypatch, graphs):
     gpu = Gpu(graphs)
     monkeypatch.setattr(timing, "_module", lambda device: gpu.module)
     monkeypatch.setattr(timing, "_gpu_timer", timing._GpuTimer)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: gpu.host))
     monkeypatch.setattr(torch, "ones", lambda *_, **__: SimpleNamespace(neg_=lambda: gpu.run(650 * MICRO)))
+    monkeypatch.setattr(torch.xpu, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.xpu, "empty_cache", gpu.empty_cache)
+    monkeypatch.setitem(capture.found, XPU, "it was refused" if graphs == "refused" else None)
+    return gpu
+
+
+def rounds_of(gpu, microseconds):
+    return timing.device_rounds({name: [lambda t=t: gpu.run(t * MICRO)] for name, t in microseconds.items()}, XPU)
+
+
+@pytest.mark.parametrize("graphs", ["working", "refused"])
+def test_neither_the_events_nor_the_host_count_and_the_generator_still_works(gpu):
     wanted = {"one row": 3.0, "a little more": 3.1, "many rows": 650.0}
-    rounds = timing.device_rounds({name: [lambda t=t: gpu.run(t * MICRO)] for name, t in wanted.items()}, XPU)
+    rounds = rounds_of(gpu, wanted)
     assert {name: statistics.median(times) for name, times in rounds.items()} == pytest.approx(wanted, rel=0.005)
-    assert timing.beats(rounds["one row"], rounds["a little more"])
+    assert timing.beats(rounds["one row"], rounds["a little more"]) and not gpu.is_generator_marked
+
+
+@pytest.mark.parametrize("graphs", ["working"])
+def test_one_job_holds_the_memory_of_one_graph_at_a_time(gpu):
+    workloads = [dict.fromkeys(("ours", "torch", "floor"), 5.0)] * 4
+    assert len(list(workers.measure_all(print, lambda each: rounds_of(gpu, each), workloads, jobs=1))) == 4
+    assert gpu.most_pools == 1 and not gpu.pools
+
+
+# What the child process imports in the place of torch.
+CHILDS_TORCH = """
+import contextlib, os, types
+
+def device(name):
+    return types.SimpleNamespace(type=name.partition(":")[0])
+
+class zeros:
+    def __init__(self, *shape, device):
+        self.value = 0
+    def add_(self, step):
+        XPUGraph.recorded.append(self) if XPUGraph.is_recording else setattr(self, "value", self.value + step)
+        return self
+    def item(self):
+        return self.value
+
+class XPUGraph:
+    recorded, is_recording = [], False
+    def capture_begin(self, pool):
+        open(__file__ + ".log", "a").write("asked ")
+        {begin}
+        XPUGraph.is_recording = True
+    def capture_end(self):
+        XPUGraph.is_recording = False
+    def replay(self):
+        for each in self.recorded:
+            each.add_({step})
+
+xpu = types.SimpleNamespace(
+    XPUGraph=XPUGraph, Stream=str, stream=contextlib.nullcontext, set_device=str, graph_pool_handle=object
+)
+"""
+
+
+@pytest.mark.parametrize(
+    ("begin", "step", "refusal"),
+    [
+        ("pass", 1, None),
+        ("raise RuntimeError('this adapter cannot record')", 1, "RuntimeError: this adapter cannot record"),
+        ("os._exit(139)", 1, "a trial capture ended with status 139"),
+        ("pass", 7, "a replay gave a wrong result"),
+    ],
+)
+def test_capture_is_tried_once_and_in_another_process(monkeypatch, tmp_path, begin, step, refusal):
+    (tmp_path / "torch.py").write_text(CHILDS_TORCH.format(begin=begin, step=step))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(capture, "found", {})
+    monkeypatch.setattr(torch.xpu, "XPUGraph", None, raising=False)
+    assert [capture.refusal(XPU), capture.refusal(XPU)] == [refusal] * 2
+    assert (tmp_path / "torch.py.log").read_text() == "asked "
+
+
+def test_a_torch_without_graphs_starts_no_process(monkeypatch):
+    monkeypatch.setattr(capture, "found", {})
+    monkeypatch.setattr(capture, "subprocess", None)
+    monkeypatch.delattr(torch.xpu, "XPUGraph", raising=False)
+    assert capture.refusal(XPU) == "this torch has no graphs on xpu"
 
 
 @pytest.mark.parametrize(("gain", "noise", "beats"), [(0.02, 0.001, True), (0.02, 0.03, False), (0.003, 0, False)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
@@ -54,11 +55,19 @@ def _checked(job: Job) -> tuple[dict[str, list[timing.Function]], float, dict[st
 
 
 def warm(job: Job) -> None:
-    with timing.side_stream(job.device):
+    with contextlib.suppress(Exception), timing.side_stream(job.device):  # `measure` meets it again, and reports it
         _checked(job)
 
 
-def measure(job: Job) -> KernelResult:
+def measure(job: Job) -> KernelResult | str:
+    """Returns the workload's record, or why there is none, as when its tensors do not fit the device."""
+    try:
+        return _record(job)
+    except Exception as failure:
+        return f"{type(failure).__name__}: {results.first_line(failure)}"
+
+
+def _record(job: Job) -> KernelResult:
     with timing.side_stream(job.device):
         variants, factor, left_out = _checked(job)
         times = timing.medians(timing.device_rounds(variants, job.device))

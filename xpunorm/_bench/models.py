@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity
 from .._core.dtypes import BY_NAME
 from .._integrations.graph import backends
 from .._integrations.patch.patching import patch
-from . import compat, hub, results, timing
+from . import capture, compat, hub, results, timing
 from .model_tasks import Step, step_of
 
 if TYPE_CHECKING:
@@ -117,7 +117,9 @@ def _median(step: Step, call: Callable[[], object], job: Job) -> float:
 
 def _replayed(step: Step, job: Job) -> dict[tuple[str, str], float]:
     """Returns the time of a step that is replayed as a graph, or nothing if this GPU or model cannot be captured."""
-    with timing.side_stream(job.device), contextlib.suppress(AttributeError, RuntimeError):
+    if capture.refusal(job.device):
+        return {}
+    with timing.side_stream(job.device), contextlib.suppress(RuntimeError):
         step.reset()
         step.run()
         return {("replayed as a graph", "ms"): _median(step, timing.captured(step.run, job.device), job)}
@@ -162,10 +164,12 @@ def measure(job: Job) -> Measured | str:
 
 
 def records(measured: dict[Job, Measured]) -> "list[OverheadResult]":
-    """Returns a row for each figure of each task, with a column for each side."""
+    """Returns a row for each figure of each task, with a column for each side. A task needs stock's figures."""
     rows: dict[tuple[str, str], dict[str, float]] = {}
     for job, own in measured.items():
-        figures, stock = dict(own.figures), measured[job._replace(side=Side(STOCK))]
+        if (stock := measured.get(job._replace(side=Side(STOCK)))) is None:
+            continue
+        figures = dict(own.figures)
         whole = figures.get(_GPU) or figures[_WALL]
         figures["outside matrix products and attention", "%"] = 100 * (1 - stock.floor / whole)
         size = math.hypot(*stock.output) or 1.0

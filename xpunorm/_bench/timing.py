@@ -11,6 +11,8 @@ from typing import TypeVar
 
 import torch
 
+from . import capture
+
 Function = Callable[[], object]
 _Result = TypeVar("_Result")
 _ROUNDS = 7
@@ -45,11 +47,15 @@ def _between_events(lead: Function, timed: Function, device: torch.device) -> fl
     return float(start.elapsed_time(end)) / 1e3
 
 
-def captured(function: Function, device: torch.device) -> Function:
-    """Replays it as a graph. Call this inside `side_stream`."""
+def captured(function: Function, device: torch.device, pool: object = None) -> Function:
+    """Returns a function that replays this one as a graph.
+
+    Call it inside `side_stream`, and only if there is no `capture.refusal`.
+    Graphs with the same `pool` use the same memory for what they allocate.
+    """
     graph = getattr(_module(device), f"{device.type.upper()}Graph")()
     _module(device).synchronize(device)
-    graph.capture_begin()
+    graph.capture_begin(pool=pool)
     try:
         function()
     finally:
@@ -64,17 +70,13 @@ class _GpuTimer:
         self._device = device
         ballast = torch.ones(_BALLAST_ELEMENTS, device=device)
         self._overhead = statistics.median(_between_events(ballast.neg_, lambda: None, device) for _ in range(_ROUNDS))
-        self._ballast, self._ballast_seconds = None, self._seconds(ballast.neg_, ballast.neg_)
-        try:
-            replay = captured(ballast.neg_, device)
-            self._seconds(replay, replay)
-        except (AttributeError, RuntimeError):  # XPU graphs need torch 2.11, and the second Level Zero adapter
-            self._ballast = ballast.neg_
+        self._ballast_seconds = self._seconds(ballast.neg_, ballast.neg_)
+        self._ballast = ballast.neg_ if capture.refusal(device) else None
 
     def _seconds(self, lead: Function, timed: Function) -> float:
         return max(_between_events(lead, timed, self._device) - self._overhead, 1e-8)
 
-    def _window(self, functions: Sequence[Function], calls: int) -> Callable[[], float]:
+    def _window(self, functions: Sequence[Function], calls: int, pool: object) -> Callable[[], float]:
         """Returns a stopwatch for the calls.
 
         They replay as a graph, or else queue behind work that outlasts the host's.
@@ -85,16 +87,22 @@ class _GpuTimer:
                 functions[at % len(functions)]()
 
         if (ballast := self._ballast) is None:
-            replay = captured(call_all, self._device)
+            replay = captured(call_all, self._device, pool)
             return lambda: self._seconds(replay, replay) / calls
         times = math.ceil(2 * _host_seconds(call_all) / self._ballast_seconds)
         return lambda: self._seconds(lambda: [ballast() for _ in range(times)], call_all) / calls
 
-    def stopwatch(self, functions: Sequence[Function]) -> Callable[[], float]:
+    def _stopwatch(self, functions: Sequence[Function], pool: object) -> Callable[[], float]:
         fewest = max(_FEWEST_CALLS, len(functions))
-        window = self._window(functions, fewest)
+        window = self._window(functions, fewest, pool)
         calls = min(math.ceil(_WINDOW_IN_OVERHEADS * self._overhead / min(window(), window())), _MOST_CALLS)
-        return self._window(functions, calls) if calls > fewest else window
+        return self._window(functions, calls, pool) if calls > fewest else window
+
+    def stopwatches(self, variants: Mapping[str, Sequence[Function]]) -> dict[str, Callable[[], float]]:
+        """Returns for each variant a function that gives the seconds of one call."""
+        # The graphs run one at a time and their results are dropped, so one graph's memory serves them all.
+        pool = None if self._ballast else _module(self._device).graph_pool_handle()
+        return {name: self._stopwatch(functions, pool) for name, functions in variants.items()}
 
 
 _gpu_timer = cache(_GpuTimer)
@@ -120,11 +128,13 @@ def device_rounds(variants: Mapping[str, Sequence[Function]], device: torch.devi
 
     A variant has one function for each copy of its data; taking them in turn keeps the cache cold.
     """
-    stopwatches = {}
-    for name, functions in variants.items():
+    for functions in variants.values():
         functions[0]()
-        on_host = device.type == "cpu"
-        stopwatches[name] = partial(_host_seconds, functions[0]) if on_host else _gpu_timer(device).stopwatch(functions)
+    stopwatches: Mapping[str, Callable[[], float]]
+    if device.type == "cpu":
+        stopwatches = {name: partial(_host_seconds, functions[0]) for name, functions in variants.items()}
+    else:
+        stopwatches = _gpu_timer(device).stopwatches(variants)
     rounds = [{name: stopwatch() * 1e6 for name, stopwatch in stopwatches.items()} for _ in range(_ROUNDS)]
     return {name: [each[name] for each in rounds] for name in variants}
 

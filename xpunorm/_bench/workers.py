@@ -1,5 +1,6 @@
 """Spreads compilation over processes, while only one of them at a time uses the device for timing."""
 
+import gc
 import multiprocessing
 import queue
 import traceback
@@ -9,34 +10,45 @@ from typing import TypeVar
 
 import torch
 
+from . import capture
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _EXIT_SECONDS = 10
 
 
-def _release_memory() -> None:
-    for kind in ("cuda", "xpu"):
-        if getattr(torch, kind).is_initialized():
-            getattr(torch, kind).empty_cache()
+def release_memory() -> None:
+    """Gives the driver what torch has cached. torch never reuses the memory of a graph that is gone."""
+    for module in (torch.cuda, torch.xpu):
+        if module.is_initialized():
+            gc.collect()  # a graph that only a cycle holds would keep its memory
+            module.empty_cache()
+
+
+def _measured(measure: Callable[[_Item], _Result], item: _Item) -> _Result:
+    result = measure(item)
+    release_memory()
+    return result
 
 
 def _work(
     warm: Callable[[_Item], object],
     measure: Callable[[_Item], object],
     items: Sequence[tuple[int, _Item]],
+    refusals: dict[torch.device, str | None],
     barrier: Barrier,
     turn: Lock,
     results: "multiprocessing.Queue[tuple[int | None, object]]",
 ) -> None:
+    capture.found.update(refusals)
     try:
         for _, item in items:
             warm(item)
-            _release_memory()
+            release_memory()
         barrier.wait()
         with turn:
             for at, item in items:
-                results.put((at, measure(item)))
-                _release_memory()
+                results.put((at, _measured(measure, item)))
     except Exception:
         results.put((None, traceback.format_exc()))
 
@@ -46,7 +58,7 @@ def measure_all(
 ) -> Iterator[tuple[_Item, _Result]]:
     """Yields each item with measure(item), in any order. With several jobs, every item is warmed up first."""
     if min(jobs, len(items)) <= 1:
-        return ((item, measure(item)) for item in items)
+        return ((item, _measured(measure, item)) for item in items)
     return _in_processes(warm, measure, items, min(jobs, len(items)))
 
 
@@ -62,7 +74,7 @@ def _in_processes(
     warm: Callable[[_Item], object], measure: Callable[[_Item], _Result], items: Sequence[_Item], jobs: int
 ) -> Iterator[tuple[_Item, _Result]]:
     context = multiprocessing.get_context("spawn")
-    shared = (context.Barrier(jobs), context.Lock(), results := context.Queue())
+    shared = (capture.found, context.Barrier(jobs), context.Lock(), results := context.Queue())
     shares = [list(enumerate(items))[first::jobs] for first in range(jobs)]
     processes = [context.Process(target=_work, args=(warm, measure, share, *shared)) for share in shares]
     for process in processes:

@@ -6,8 +6,9 @@ With --model, time a whole model: stock, patched, compiled by each backend, and 
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from tqdm import tqdm
@@ -18,8 +19,10 @@ from .._tables.files import write_json
 from . import shared
 
 if TYPE_CHECKING:
-    from .._tables.formats import OverheadResult, ResultsFile
+    from .._tables.formats import KernelResult, OverheadResult, ResultsFile
 
+_Job = TypeVar("_Job")
+_Result = TypeVar("_Result")
 _FLOORS = {
     False: "The floor is the time that a plain copy or add takes to move as many bytes as the op must.",
     True: "The floor is the time of a bare F.linear for each weight, unquantised, with no norm.",
@@ -58,21 +61,41 @@ def _model_jobs(options: argparse.Namespace, device: torch.device, backends: tup
     ]
 
 
+def _outcomes(found: Iterator[tuple[_Job, _Result]], count: int, failures: list[str]) -> dict[_Job, _Result]:
+    """Collects each job's outcome. If a measuring process dies, that is a failure, and what came before it is kept."""
+    outcomes = {}
+    try:
+        for job, outcome in tqdm(found, total=count, disable=None if count else True):
+            outcomes[job] = outcome
+    except Exception as error:
+        failures.append(str(error))
+    return outcomes
+
+
 def _measure_models(jobs: list[models.Job], at_once: int, failures: list[str]) -> list[OverheadResult]:
-    measured, found = {}, workers.measure_apart(models.warm, models.measure, jobs, at_once)
-    for job, result in tqdm(found, total=len(jobs), disable=None if jobs else True):
-        if isinstance(result, models.Measured):
-            measured[job] = result
+    outcomes = _outcomes(workers.measure_apart(models.warm, models.measure, jobs, at_once), len(jobs), failures)
+    measured = {job: result for job in jobs if isinstance(result := outcomes.get(job), models.Measured)}
+    for job in (job for job in outcomes if job not in measured):
+        message = results.as_text(f"{job.model} failed to {job.task} as {job.side}: {outcomes[job]}")
+        (failures.append if job.side.backend or job.side.way == models.STOCK else tqdm.write)(message)
+    return models.records(measured)
+
+
+def _measure_kernels(jobs: list[measure.Job], at_once: int, failures: list[str]) -> list[KernelResult]:
+    outcomes = _outcomes(workers.measure_all(measure.warm, measure.measure, jobs, at_once), len(jobs), failures)
+    records = []
+    for job in filter(outcomes.__contains__, jobs):
+        if isinstance(record := outcomes[job], str):
+            failures.append(f"{job.work} could not be measured: {record}")
             continue
-        message = results.as_text(f"{job.model} failed to {job.task} as {job.side}: {result}")
-        if job.side.way == models.STOCK:
-            raise RuntimeError(message)
-        (failures.append if job.side.backend else tqdm.write)(message)
-    return models.records({job: measured[job] for job in jobs if job in measured})
+        failed = {name: why for name, why in record.get("left_out", {}).items() if name.startswith(results.OURS)}
+        failures += [f"{name} failed on {results.workload_of(record)}: {why}" for name, why in failed.items()]
+        records.append(record)
+    return records
 
 
 def _measure(options: argparse.Namespace, failures: list[str]) -> ResultsFile:
-    """Takes all the figures. It goes on past a failure of ours, so that a broken kernel does not cost the others."""
+    """Takes all the figures. It goes on past a failure, so that one broken workload does not cost the others."""
     device = shared.device(options)
     chosen = options.suite or ([] if options.shape or options.model else ["quick"])
     if "all" in chosen:  # of those that need no other package
@@ -81,25 +104,17 @@ def _measure(options: argparse.Namespace, failures: list[str]) -> ResultsFile:
     works = list(dict.fromkeys(works + shared.workloads(options.shape, options, ("rms_norm",))))
     backends = shared.backends(options, device)
     model_jobs = _model_jobs(options, device, backends)
+    shared.check_capture(device)
     document = results.new(device, options.commit)
     for name, suite in overheads.SUITES.items():
         try:
             document["overheads"] += suite(device, backends) if name in chosen else []
-        except RuntimeError as error:
+        except Exception as error:
             failures.append(f"the {name} suite failed: {error}")
+        workers.release_memory()
     document["overheads"] += _measure_models(model_jobs, options.jobs, failures)
     jobs = [measure.Job(work, device, backends, not options.no_compile) for work in works]
-    measured = dict(
-        tqdm(
-            workers.measure_all(measure.warm, measure.measure, jobs, options.jobs),
-            total=len(jobs),
-            disable=None if jobs else True,
-        )
-    )
-    for record in measured.values():
-        failed = {name: why for name, why in record.get("left_out", {}).items() if name.startswith(results.OURS)}
-        failures += [f"{name} failed on {results.workload_of(record)}: {why}" for name, why in failed.items()]
-    return document | {"kernels": [measured[job] for job in jobs]}
+    return document | {"kernels": _measure_kernels(jobs, options.jobs, failures)}
 
 
 def run(options: argparse.Namespace) -> int:

@@ -2,12 +2,13 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from .._bench import environment, gemms
+from .._bench import capture, environment, gemms
 from .._bench.workload import Workload
 from .._runtime import selection
 from .._schema.formats import QUANTISED_WEIGHTS
@@ -55,6 +56,12 @@ def device(options: argparse.Namespace) -> torch.device:
     if chosen not in present:
         raise ValueError(f"--device must be one of {', '.join(map(str, present))}, got {options.device}")
     return chosen
+
+
+def check_capture(chosen: torch.device) -> None:
+    """Finds out whether calls can be timed as graphs, before any worker starts, and says so if they cannot."""
+    if chosen.type != "cpu" and (reason := capture.refusal(chosen)):
+        print(f"Timing without graphs, which {chosen} cannot capture: {reason}", file=sys.stderr)
 
 
 def backends(options: argparse.Namespace, chosen: torch.device) -> tuple[str, ...]:

@@ -70,6 +70,7 @@ def run(options: argparse.Namespace) -> int:
         tuner.Job(work, device, backend, candidates, output) for work in dict.fromkeys(works) for backend in backends
     ]
 
+    shared.check_capture(device)
     if not output.exists():
         tuning.merge(output, [])  # first, because the calls that are measured read the file that XPUNORM_TUNING names
 
