@@ -35,11 +35,12 @@ def output_and_gradients(model, inputs, call=None):
     torch.manual_seed(3)
     out = (model if call is None else call)(**inputs)[0]
     gradients = backpropagate([out], [each for each in model.parameters() if each.requires_grad])
-    return out.detach(), torch.cat([each.flatten().double() for each in gradients if each is not None])
+    return out.detach(), torch.cat([each.flatten().cpu().double() for each in gradients if each is not None])
 
 
 def error(result, exact):
-    return float((result.double() - exact.double()).norm() / exact.double().norm())
+    result, exact = result.cpu().double(), exact.cpu().double()
+    return float((result - exact).norm() / exact.norm())
 
 
 def assert_agree(results, expected, tolerance=1e-5):

@@ -29,7 +29,7 @@ def test_torchs_own_samples(backend, device, op_infos, name, dtype):
     for sample in (*samples, *(each.noncontiguous() for each in samples)):
         arguments = (sample.input, *sample.args)
         leaves = [each for each in arguments if isinstance(each, torch.Tensor)]
-        wide = [each.double() if isinstance(each, torch.Tensor) else each for each in arguments]
+        wide = [each.cpu().double() if isinstance(each, torch.Tensor) else each for each in arguments]
         eps = {"eps": torch.finfo(torch.float32).eps} if name == "rms_norm" and len(arguments) < 4 else {}
         got, wanted = (
             getattr(X, name)(*arguments, **sample.kwargs, backend=backend),
@@ -38,7 +38,7 @@ def test_torchs_own_samples(backend, device, op_infos, name, dtype):
         grad = torch.randn_like(got)
         pairs = zip(
             (got, *torch.autograd.grad(got, leaves, grad)),
-            (wanted, *torch.autograd.grad(wanted, leaves, grad.double())),
+            (wanted, *torch.autograd.grad(wanted, leaves, grad.cpu().double())),
             strict=True,
         )
         # The contract's scale for the input's gradient is max |dy * w * rstd|, which is large for a narrow row.
@@ -49,7 +49,7 @@ def test_torchs_own_samples(backend, device, op_infos, name, dtype):
         for at, (ours, theirs) in enumerate(pairs):
             size = theirs.nan_to_num().abs().max().item() if theirs.numel() else 0
             tolerance = 8 * (torch.finfo(dtype).eps * max(size, 1) + torch.finfo(torch.float32).eps * dx * (at == 1))
-            torch.testing.assert_close(ours, theirs.to(dtype), rtol=0, atol=tolerance, equal_nan=True)
+            torch.testing.assert_close(ours.cpu(), theirs.to(dtype).cpu(), rtol=0, atol=tolerance, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])

@@ -13,6 +13,7 @@ import torch
 from xpunorm import functional, testing
 from xpunorm._core.errors import NoFloat64
 from xpunorm._runtime import cache, native, selection
+from xpunorm.testing import _check
 
 
 def is_spared_the_interpreter(case):
@@ -132,6 +133,32 @@ def test_the_harness_skips_float64_only_on_a_device_that_has_none(sycl_cpu, fres
     monkeypatch.setattr(selection.SYCL, "has_float64", lambda device: False)
     with pytest.raises(testing.SkipCase):
         testing.check(case, "sycl", "cpu")
+
+
+class OnArcA(torch.Tensor):
+    """A tensor on a GPU that has no float64. `.cpu()` takes it off that."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), keywords=None):
+        result = super().__torch_function__(function, types, arguments, keywords)
+        if function is torch.Tensor.cpu:
+            return result.as_subclass(torch.Tensor)
+        assert not isinstance(result, torch.Tensor) or result.dtype != torch.float64, f"{function.__name__} in float64"
+        return result
+
+
+def test_the_harness_does_no_float64_on_a_gpu_that_has_none(monkeypatch):
+    make, cpu, skipped = _check.make_tensors, torch.device("cpu"), 0
+    monkeypatch.setattr(
+        _check, "make_tensors", lambda *given: {n: t.as_subclass(OnArcA) for n, t in make(*given).items()}
+    )
+    monkeypatch.setattr(_check, "has_float64", lambda device: False)
+    for case in (each for each in testing.cases() if each.layout != "far" and math.prod(each.shape) < 2**16):
+        try:
+            _check.check_ways(case, "sycl", cpu, ways=[])  # which works out both references
+        except testing.SkipCase:
+            skipped += 1
+    assert 10 < skipped < 20
 
 
 def test_the_harness_runs_a_case_by_its_shortcut(sycl_cpu, monkeypatch):

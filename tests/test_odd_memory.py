@@ -153,7 +153,7 @@ def test_hooks_that_change_what_was_saved(kernels, device, name):
 
     given = operands(device, grad=True)
     wanted = gradient(torch.clone, lambda t: t)()
-    torch.testing.assert_close(gradient(lambda t: t.cpu().double(), lambda t: t.to(device).float())(), wanted)
+    torch.testing.assert_close(gradient(lambda t: t.cpu().double(), lambda t: t.float().to(device))(), wanted)
     torch.testing.assert_close(gradient(negated, lambda t: t)(), wanted)
     narrowed = gradient(lambda t: t.bfloat16(), lambda t: t)
     if name in ("glu", "scaled_add"):  # they save no statistics, and any dtype fits the rest

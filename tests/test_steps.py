@@ -146,7 +146,7 @@ def test_a_power_of_two_is_rounded_up_exactly(backend, device):
 def test_gelu_at_any_magnitude(backend, device, activation):
     gate = torch.tensor([-3e38, -1e20, -50, -6, -1e-3, 0, 1e-30, 6, 50, 1e20, 1e30], device=device, requires_grad=True)
     out = X.glu(gate, torch.ones_like(gate), activation=activation, backend=backend)
-    exact = F.gelu(wide := gate.detach().double().cpu().requires_grad_(), approximate=activation[5:] or "none")
+    exact = F.gelu(wide := gate.detach().cpu().double().requires_grad_(), approximate=activation[5:] or "none")
     torch.testing.assert_close(out.cpu(), exact.float(), rtol=1e-6, atol=1e-6)
     got, wanted = torch.autograd.grad(out.sum(), gate)[0], torch.autograd.grad(exact.sum(), wide)[0]
     torch.testing.assert_close(got.cpu(), wanted.float(), rtol=1e-6, atol=1e-6)

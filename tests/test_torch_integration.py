@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import xpunorm as X
 from xpunorm._runtime import observe
+from xpunorm.testing._check import has_float64
 from xpunorm.testing._routes import tracing
 
 ops = torch.ops.xpunorm
@@ -71,7 +72,7 @@ def with_gradients(function, given):
 
 @pytest.mark.parametrize("name", TRAINED)
 def test_gradcheck_and_double_backward(backend, device, name):
-    if device == "xpu" and not torch.xpu.get_device_properties().has_fp64:
+    if not has_float64(torch.device(device)):
         pytest.skip("this GPU has no float64")
     given = tensors(device, torch.float64)
     with X.use_backend(backend):

@@ -73,5 +73,5 @@ def logits_and_gradients(model):
     out = model(input_ids=ids, labels=ids)
     out.loss.backward()
     return out.logits.detach(), torch.cat(
-        [each.grad.flatten().double() for each in model.parameters() if each.grad is not None]
+        [each.grad.flatten().cpu().double() for each in model.parameters() if each.grad is not None]
     )

@@ -96,6 +96,11 @@ class Case:
         return not (self.grads == "none" or writes or self.quantised)
 
     @property
+    def has_float64(self) -> bool:
+        """Whether any of its tensors is float64."""
+        return torch.float64 in (self.dtype, *self.operands.values(), *self.options.values(), *(self.weights or ()))
+
+    @property
     def quantised(self) -> bool:
         return self.kind.quantised
 

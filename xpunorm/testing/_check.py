@@ -203,10 +203,15 @@ def _assert_same_bits(case: Case, first: Run, second: Run, way: Way) -> None:
         assert same_bits(tensor, (second.outputs | second.grads)[name]), f"{name} differs between two runs"
 
 
+def has_float64(device: torch.device) -> bool:
+    """Whether torch's own ops can compute in float64 there. On Arc A they cannot."""
+    return device.type != "xpu" or bool(torch.xpu.get_device_properties(device).has_fp64)
+
+
 def check_ways(case: Case, backend: str, device: torch.device, ways: list[Way]) -> None:
     if not applies(case, backend):
         raise SkipCase("the torch backend does not promise this")
-    if device.type == "xpu" and case.dtype == torch.float64 and not torch.xpu.get_device_properties(device).has_fp64:
+    if case.has_float64 and not has_float64(device):
         raise SkipCase("this GPU has no float64")
     exact, usual, real = references(case, make_tensors(case, device, torch.empty))
     first = None

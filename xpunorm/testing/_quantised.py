@@ -36,10 +36,10 @@ def quantised_parts(weight: Tensor, how: Quantisation, generator: torch.Generato
 
 
 def weight_of(data: Tensor, scale: Tensor, zero_point: Tensor | None, packed: bool) -> Tensor:
-    """Returns the weight that those parts stand for, in float64."""
-    codes = data.double()
+    """Returns the weight that those parts stand for, in float64. It is on the CPU, since Arc A has no float64."""
+    codes = data.cpu().double()
     if packed:
         codes = torch.stack([codes % 16, codes // 16], -1).flatten(1)
     size = codes.shape[1] // scale.shape[1]
-    zero = 8 * packed if zero_point is None else zero_point.double().repeat_interleave(size, 1)
-    return (codes - zero) * scale.double().repeat_interleave(size, 1)
+    zero = 8 * packed if zero_point is None else zero_point.cpu().double().repeat_interleave(size, 1)
+    return (codes - zero) * scale.cpu().double().repeat_interleave(size, 1)

@@ -161,7 +161,7 @@ class Evaluation:
         weight = self.leaves[f"weight{index}"]
         if how := self.case.weights:
             parts = (self.leaves[f"scale{index}"], self.leaves.get(f"zero_point{index}"))
-            weight = _quantised.weight_of(weight, *parts, how.data == torch.uint8).to(x.dtype)
+            weight = _quantised.weight_of(weight, *parts, how.data == torch.uint8).to(x.dtype).to(x.device)
         y = (x.to(weight.dtype) @ weight.mT).to(self.real) * self.case.options.get("alpha", 1)
         if (slot := f"bias{index}") in self.leaves:
             y = y + (self._get(slot).unsqueeze(1) if slot in self.case.batched else self._get(slot))
