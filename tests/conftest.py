@@ -11,8 +11,6 @@ from textwrap import dedent
 import pytest
 import torch
 
-if not (torch.cuda.is_available() or torch.xpu.is_available()):
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 for variable in ("XPUNORM_BACKEND", "XPUNORM_TUNING"):
     os.environ.pop(variable, None)
 os.environ["XDG_CONFIG_HOME"] = os.devnull  # the developer's own tuning file is not under test
@@ -23,7 +21,12 @@ torch.set_num_threads(1)
 from xpunorm import testing  # noqa: E402
 from xpunorm._backends.sycl import launcher  # noqa: E402
 from xpunorm._build import launchers  # noqa: E402
+from xpunorm._build.toolchain import BuildError  # noqa: E402
 from xpunorm._runtime import cache, native, observe, selection, shortcuts  # noqa: E402
+
+# Only now, since xpunorm must name the CPU device before torch looks for an XPU. It has not imported Triton yet.
+if not (torch.cuda.is_available() or torch.xpu.is_available()):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 _ran = Counter()
 
@@ -38,6 +41,7 @@ def pytest_addoption(parser):
     parser.addoption("--every-size", action="store_true", help="run the cases that are slow on a CPU, not a third")
     parser.addoption("--every-model", action="store_true", help="compile each family of models in each dtype")
     parser.addoption("--programs", type=int, default=60, help="how many random programs to compile")
+    parser.addoption("--kernels", type=int, default=4, help="how many random kernels the interpreter runs for each GPU")
     parser.addoption("--require-sycl", help="fail unless sycl runs on the CPU device: 'any', or a runtime's version")
     parser.addoption("--require-all", action="store_true", help="fail, and not skip, without a backend or a model")
 
@@ -155,6 +159,16 @@ def pytest_terminal_summary(terminalreporter):
 def sycl_cpu():
     if reason := selection.BACKENDS["sycl"].unavailable(torch.device("cpu")):
         pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def intels_compiler(request):
+    from tools import ocloc
+
+    try:
+        ocloc.command()
+    except BuildError as reason:
+        (pytest.fail if request.config.getoption("--require-all") else pytest.skip)(str(reason))
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from xpunorm._backends.sycl import backend as sycl
 from xpunorm._backends.sycl import launcher, queues
 from xpunorm._backends.sycl.kernel_call import KernelCall
 from xpunorm._backends.tuned import arrange
-from xpunorm._build import catalog, images, paths, toolchain
+from xpunorm._build import catalog, images, launchers, paths, toolchain
 from xpunorm._core.errors import Unsupported
 
 pytestmark = pytest.mark.usefixtures("sycl_cpu")
@@ -125,7 +125,7 @@ def test_the_xpu_path_asks_torch_for_its_own_devices_queue_at_every_launch(monke
 @pytest.mark.parametrize("damaged", ["forward_f32_1xn.sg16.spv", "launcher*.so", paths.STAMP])
 def test_a_truncated_file_is_not_loaded(python, tmp_path, damaged):
     shutil.copytree(paths.find_built("forward_f32_1xn.sg16.spv").parent, tmp_path / "built")
-    for path in (tmp_path / "built").glob(damaged):
+    for path in (tmp_path / "built").glob(f"*{damaged}"):
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 8 * 4])
     code = f"""
         import pathlib, torch, xpunorm
@@ -138,3 +138,27 @@ def test_a_truncated_file_is_not_loaded(python, tmp_path, damaged):
     """
     fallen_back, refusal = python(code, XPUNORM_CACHE=str(tmp_path)).splitlines()
     assert fallen_back == "16.0" and refusal.endswith("run `xpunorm build`")
+
+
+# An XPU build of torch loads libsycl when it is imported, and has OpenCL list its drivers when it is asked for a GPU.
+_BESIDE_AN_XPU_BUILD = """
+    import ctypes, os, torch
+    os.environ.pop("OCL_ICD_FILENAMES", None)
+    torch.xpu._is_compiled = lambda: True
+    ctypes.CDLL({libsycl!r})
+    def ask_for_a_gpu():
+        ctypes.CDLL({opencl!r}).clGetPlatformIDs(0, None, ctypes.byref(ctypes.c_uint()))
+    {first}
+    {second}
+    print(xpunorm._runtime.selection.SYCL.unavailable(torch.device("cpu")))
+"""
+
+
+def test_the_cpu_device_is_found_beside_an_xpu_build_of_torch(python):
+    libraries = {
+        "libsycl": str(libsycl := launchers.installed_libsycl()),
+        "opencl": str(libsycl.with_name("libOpenCL.so.1")),
+    }
+    assert python(_BESIDE_AN_XPU_BUILD.format(first="import xpunorm", second="ask_for_a_gpu()", **libraries)) == "None"
+    too_late = python(_BESIDE_AN_XPU_BUILD.format(first="ask_for_a_gpu()", second="import xpunorm", **libraries))
+    assert "import xpunorm before torch.xpu" in too_late and "extra" not in too_late

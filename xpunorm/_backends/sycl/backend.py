@@ -18,7 +18,7 @@ from ..._schema import abi
 from ..kernel_backend import KernelBackend
 from ..plan import Plan, Settings
 from ..tuned import Task
-from . import cuda, gemm_calls, plan_gemm, plan_norm, queues
+from . import cuda, gemm_calls, launcher, plan_gemm, plan_norm, queues
 from .kernel_call import KernelCall
 from .limits import Limits
 from .runtime import Runtime
@@ -112,5 +112,6 @@ class SyclBackend(KernelBackend[Limits, KernelCall]):
 
 
 BACKEND = SyclBackend()
+launcher.expose_cpu_device_before_torch_looks()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=BACKEND.after_fork)

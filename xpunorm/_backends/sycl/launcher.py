@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from ... import _compat
-from ..._build import launchers, paths
+from ..._build import launchers, paths, toolchain
 from ..._core.errors import Unsupported
 
 _SIGNATURES = {
@@ -37,12 +37,25 @@ def find_libsycl() -> Path:
     raise Unsupported(f"no SYCL runtime was found; {INSTALL_CPU_RUNTIME}")
 
 
+def cpu_driver(libsycl: Path) -> Path | None:
+    """Returns the OpenCL driver of the CPU device, if it is installed beside that libsycl."""
+    return driver if (driver := libsycl.parent / "libintelocl.so").exists() else None
+
+
 def expose_cpu_device(libsycl: Path) -> None:
-    """Names the CPU runtime to the OpenCL loader, since that runtime's wheel registers it under a wrong path."""
-    driver = libsycl.parent / "libintelocl.so"
+    """Names the CPU runtime to the OpenCL loader, since that runtime's wheel registers it under a wrong path.
+
+    The loader reads the name only once, when SYCL first lists its devices.
+    """
     named = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if name]
-    if driver.exists() and not any(Path(name).name == driver.name for name in named):
+    if (driver := cpu_driver(libsycl)) and not any(Path(name).name == driver.name for name in named):
         os.environ["OCL_ICD_FILENAMES"] = ":".join([*named, str(driver)])
+
+
+def expose_cpu_device_before_torch_looks() -> None:
+    """An XPU build of torch makes SYCL list its devices as soon as anything asks whether there is a GPU."""
+    if _compat.is_xpu_build() and toolchain.unsupported_host() is None and (libsycl := loaded_libsycl()):
+        expose_cpu_device(libsycl)
 
 
 @cache

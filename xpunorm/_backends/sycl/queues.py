@@ -88,10 +88,16 @@ class QueueRuntime(Runtime):
 
 
 def open_cpu() -> QueueRuntime:
-    launcher.expose_cpu_device(launcher.find_libsycl())
+    launcher.expose_cpu_device(libsycl := launcher.find_libsycl())
     queue = c_void_p()
     if launcher.library().xpunorm_cpu_queue(byref(queue)) is not None:
-        raise Unsupported(f"the SYCL runtime sees no CPU device; {launcher.INSTALL_CPU_RUNTIME}")
+        fix = launcher.INSTALL_CPU_RUNTIME
+        if driver := launcher.cpu_driver(libsycl):
+            fix = (
+                f"its driver is installed, so import xpunorm before torch.xpu is first used, or set "
+                f"OCL_ICD_FILENAMES={driver}; and let any ONEAPI_DEVICE_SELECTOR include opencl:cpu"
+            )
+        raise Unsupported(f"the SYCL runtime sees no CPU device; {fix}")
     address = queue.value or 0
     return QueueRuntime(lambda: address, "cpu", wait=True)
 
