@@ -5,6 +5,8 @@
 #include "gemm/input.hpp"
 #if XPUNORM_SUB_GROUP == 32
 #include "gemm/tensor_cores.hpp"
+#elif XPUNORM_SUB_GROUP == 16
+#include "gemm/xe2.hpp"
 #else
 #include "gemm/xmx.hpp"
 #endif

@@ -1,4 +1,4 @@
-// The two tiles on Intel's matrix engines, XMX and AMX.
+// The tiles that reach Intel's matrix engines, XMX and AMX, through joint_matrix.
 //
 // Neither touches a joint_matrix's own elements: Intel's GPU compiler (26.27) drops such accesses, or crashes
 // on them.
@@ -12,12 +12,11 @@ namespace xpunorm {
 
 namespace matrix = sycl::ext::oneapi::experimental::matrix;
 
-// The engine's own shape is 8x8x16 on Arc A, and 8x16x16 on Xe2 and Max. Those also take 16 rows, with one
-// load.
-template <Type Element, matrix::layout RightLayout, int M = 8>
+// The engine's shape is 8x8x16 on Arc A, and 8x16x16 on Xe2 and Max.
+template <Type Element, matrix::layout RightLayout>
 struct Engine {
   static_assert(Element == Type::bfloat16 || Element == Type::float16);
-  static constexpr int kM = M, kN = kSubGroup, kK = 16;
+  static constexpr int kM = 8, kN = kSubGroup, kK = 16;
   using T = std::conditional_t<Element == Type::float16, sycl::half, sycl::ext::oneapi::bfloat16>;
   using Left = matrix::joint_matrix<sycl::sub_group, T, matrix::use::a, kM, kK, matrix::layout::row_major>;
   using Right = matrix::joint_matrix<sycl::sub_group, T, matrix::use::b, kK, kN, RightLayout>;
@@ -102,12 +101,11 @@ class FewRowsTile {
   }
 };
 
-// Both operands go from global memory straight to registers, by 2D block loads where the GPU has them. The
-// weight is read where it lies, as a column-major right operand. The planner checks that the addresses and
-// shapes suit that.
+// The tile for many rows on Arc A, which has no 2D block loads. Both operands go from global memory straight
+// to registers. The weight is read where it lies, as a column-major right operand.
 template <Type Element, int Rows, int Columns, int SubGroups>
 class ManyRowsTile {
-  using E = Engine<Element, matrix::layout::col_major, kSubGroup>;
+  using E = Engine<Element, matrix::layout::col_major>;
   using T = typename E::T;
   static constexpr int kDown = Rows / E::kM, kAcross = Columns / E::kN;
 

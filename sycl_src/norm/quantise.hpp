@@ -66,8 +66,13 @@ XPUNORM_INLINE void raise_amax(const ForwardArgs& args, uint32_t bits) {
   sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device,
                    sycl::access::address_space::global_space>
       amax(*static_cast<uint32_t*>(args.amax));
-  // Reading first keeps most rows off the atomic scale.
-  if (bits > amax.load()) amax.fetch_max(bits);
+  // Reading first keeps most rows off the atomic. A stale value does no harm, since amax only grows.
+#ifdef __NVPTX__
+  const uint32_t so_far = amax.load();
+#else
+  const uint32_t so_far = *global<volatile uint32_t>(args.amax);  // Intel's compiler makes load() an atomic
+#endif
+  if (bits > so_far) amax.fetch_max(bits);
 }
 
 // Quantises a row that is in registers, where each block lies in one vector of a few neighbouring lanes.

@@ -24,7 +24,7 @@ _CAN_RUN = {catalog.ENGINE: plan_gemm.engine_can_run, catalog.MANY: plan_gemm.ta
 
 def config_for(loop, task, limits, settings):
     if loop == catalog.MANY:
-        return plan_gemm._many_rows(task, limits)
+        return plan_gemm._many_rows(task, limits, *plan_gemm._images(limits, loop))
     return plan_gemm._few_rows(task, limits, policy_for(limits).engine_choice(task, plan_gemm._images(limits, loop)))
 
 
@@ -36,8 +36,9 @@ def cases_of(gpu, loop):
                 yield case
 
 
-# One GPU of each sub-group size.
-CASES = {(gpu, loop): list(cases_of(gpu, loop)) for gpu in ("bmg", "dg2-g10") for loop in _CAN_RUN}
+# One GPU of each sub-group size. Arc B's loop for many rows uses no joint_matrix, so no CPU can run it.
+_LOOPS = (("bmg", catalog.ENGINE), ("dg2-g10", catalog.ENGINE), ("dg2-g10", catalog.MANY))
+CASES = {(gpu, loop): list(cases_of(gpu, loop)) for gpu, loop in _LOOPS}
 
 
 @pytest.fixture

@@ -109,6 +109,9 @@ def sum_partials(float64: bool) -> Kernel:
     return Kernel(f"sum_partials_{tag}", "norm/sum_partials.hpp", f"sum_partials<{real}>", abi.SumArgs)
 
 
+_PASS_ROWS = 8  # on Intel GPUs, a tile for many rows hands its sums to the epilogue this many rows at a time
+
+
 class GemmImage(NamedTuple):
     """A main loop, and the most that its tile can be. Constants cut it down to what a plan asks for."""
 
@@ -126,7 +129,7 @@ class GemmImage(NamedTuple):
         """Returns the local memory that the kernel takes, which it checks with a static assertion."""
         row = self.columns + abi.SUM_PADDING
         if self.loop == MANY:
-            return 48 * 1024 if target is PTX else 4 * self.sub_groups * target.sub_group * self.columns
+            return 48 * 1024 if target is PTX else 4 * self.sub_groups * _PASS_ROWS * self.columns
         scratch = (self.columns + self.rows) * abi.ENGINE_DEPTH // 2 if self.matrix and target is not PTX else 0
         return 4 * self.sub_groups * (max(self.rows * row, scratch) + self.rows)
 
@@ -137,7 +140,13 @@ GENERAL, PLAIN, ENGINE, MANY = LOOPS = ("general", "plain", "engine", "many")
 _INTEL_IMAGES = (GemmImage(GENERAL, 4, 2, 16), GemmImage(PLAIN, 1, 8, 32), GemmImage(PLAIN, 4, 4, 32))
 GEMM_IMAGES = {
     SPIRV8: (*_INTEL_IMAGES, GemmImage(ENGINE, 8, 8, 8), GemmImage(ENGINE, 8, 16, 8), GemmImage(MANY, 16, 32, 16)),
-    SPIRV16: (*_INTEL_IMAGES, GemmImage(ENGINE, 16, 16, 8), GemmImage(ENGINE, 16, 32, 8), GemmImage(MANY, 32, 64, 16)),
+    SPIRV16: (
+        *_INTEL_IMAGES,
+        GemmImage(ENGINE, 16, 16, 8),
+        GemmImage(ENGINE, 16, 32, 8),
+        GemmImage(MANY, 32, 64, 16),
+        GemmImage(MANY, 32, 96, 32),
+    ),
     PTX: (
         GemmImage(GENERAL, 4, 2, 16),
         GemmImage(PLAIN, 1, 16, 16),

@@ -37,6 +37,9 @@ def _layers() -> Iterator[Case]:
         for n in (112, 272):
             returned = _FUSED | Options(return_residual=True, beta=0.5)
             yield Case(LINEAR_NORM, (300, 224), dtype, _ADDED | {"bias0": None}, returned, outputs=(n,), grads="none")
+    # Large enough for the widest tile of Intel's GPUs, with last blocks that are short both ways.
+    yield Case(NORM_LINEAR, (270, 64), bfloat16, _NORM | {"bias0": None}, silu, outputs=(752, 752), grads="none")
+    yield Case(LINEAR_NORM, (260, 96), float16, _ADDED, _FUSED, outputs=(1104,), grads="none")
     wide: _Operands = _NORM | {"residual": float32}
     yield Case(ADD_NORM_LINEAR, (2, 3, 64), bfloat16, wide, _FUSED, outputs=(24,), values="some_huge", grads="none")
     yield Case(ADD_NORM_LINEAR, (9, 64), float16, wide, silu, outputs=(32, 32), values="outliers", grads="none")

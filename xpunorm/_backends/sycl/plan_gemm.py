@@ -45,7 +45,7 @@ def engine_can_run(task: GemmTask, limits: Limits) -> bool:
 
 def takes_many_rows(task: GemmTask, limits: Limits) -> bool:
     """Whether the loop for many rows can run the task. Its operands go to the matrix engine as they are stored."""
-    (image,) = _images(limits, MANY)
+    image = _images(limits, MANY)[0]
     if not engine_can_run(task, limits) or task.quantised or task.adds or task.layouts["input"].dtype != task.dtype:
         return False
     if "input_norm_weight" in task.layouts and task.dtype == torch.float16:
@@ -90,25 +90,26 @@ def _plain_image(task: GemmTask, limits: Limits) -> GemmImage:
     return _images(limits, PLAIN)[task.m > 1] if task.aligned else _images(limits, GENERAL)[0]
 
 
-def _many_rows(task: GemmTask, limits: Limits, across: int | None = None) -> GemmConfig:
-    (image,) = _images(limits, MANY)
+def _many_rows(task: GemmTask, limits: Limits, image: GemmImage, across: int | None = None) -> GemmConfig:
     return policy_for(limits).many_rows_config(task, image, _most_sub_groups(image, limits), across)
 
 
 def default_config(task: GemmTask, limits: Limits, settings: Settings | None = None) -> GemmConfig:
-    """Chooses a configuration. A `matrix` among the settings picks the loop, and with it the other defaults."""
+    """Chooses a configuration. The settings `matrix` and `tile_columns` pick the image, and so the other defaults."""
     policy, settings = policy_for(limits), settings or {}
     matrix = settings["matrix"] if "matrix" in settings else task.m > policy.most_plain_rows
     if not (matrix and engine_can_run(task, limits)):
         return _few_rows(task, limits, policy.plain_choice(task, _plain_image(task, limits)))
     if task.m > _ENGINE_ROWS and takes_many_rows(task, limits):
-        return _many_rows(task, limits)
+        images = _images(limits, MANY)
+        named = (image for image in images if image.columns == settings.get("tile_columns"))
+        return _many_rows(task, limits, next(named, None) or policy.many_rows_image(task, images))
     return _few_rows(task, limits, policy.engine_choice(task, _images(limits, ENGINE)))
 
 
 def _few_rows_tiles(task: GemmTask, limits: Limits, image: GemmImage) -> Iterator[GemmConfig]:
     for share, accesses, splits in itertools.product((1, 2, 4), (2, 4), policy_for(limits).splits_to_try(image)):
-        config = _few_rows(task, limits, FewRows(image, image.columns // share, splits, accesses))
+        config = _few_rows(task, limits, FewRows(image, max(2, image.columns // share), splits, accesses))
         if next((each for each in _images(limits, image.loop) if _holds(each, config, limits)), None) is image:
             yield config
 
@@ -116,7 +117,7 @@ def _few_rows_tiles(task: GemmTask, limits: Limits, image: GemmImage) -> Iterato
 def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
     """Returns the configurations that the tuner tries."""
     if task.m > _ENGINE_ROWS and takes_many_rows(task, limits):
-        shapes = [_many_rows(task, limits, across) for across in (None, 2, 4)]
+        shapes = [_many_rows(task, limits, image, across) for image in _images(limits, MANY) for across in (None, 2, 4)]
         return [replace(config, prefetch=ahead) for config in shapes for ahead in range(4)]
     policy, engine = policy_for(limits), engine_can_run(task, limits) and task.m > 1
     images = _images(limits, ENGINE) if engine else []

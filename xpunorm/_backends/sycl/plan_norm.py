@@ -184,6 +184,12 @@ def _full_vectors(width: int, config: NormConfig, elements: int) -> int:
     return ((width - 1) % (config.vectors * step) + 1) // step if config.vectors and width else 0
 
 
+def _access_bytes(task: NormTask, elements: int) -> int:
+    """Returns how many bytes the widest access to a row should move, or 0 if rows are read an element at a time."""
+    widest = max(layout.dtype.itemsize for name, layout in task.layouts.items() if name in task.strides)
+    return min(ACCESS_BYTES, elements * widest) if elements > 1 else 0
+
+
 def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]:
     elements = _elements(task, limits)
     _check(task, config, limits, elements)
@@ -210,7 +216,7 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
         groups=0,
         group_size=config.lanes * config.rows,
         resident=config.resident,
-        access_bytes=ACCESS_BYTES if elements > catalog.accesses(_family(task)) else 0,
+        access_bytes=_access_bytes(task, elements // catalog.accesses(_family(task))),
     )
     if forward:
         return norm_calls.forward(task, template, tile)

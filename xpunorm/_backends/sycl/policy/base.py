@@ -136,6 +136,10 @@ class Policy(ABC):
     def takes_many_rows(self, task: GemmTask, image: GemmImage, most_sub_groups: int) -> bool:
         """Whether this device's loop for many rows can read those operands."""
 
+    def many_rows_image(self, task: GemmTask, images: Sequence[GemmImage]) -> GemmImage:
+        """Chooses a tile for many rows. The narrowest image comes first."""
+        return images[0]
+
     @abstractmethod
     def many_rows_config(
         self, task: GemmTask, image: GemmImage, most_sub_groups: int, across: int | None

@@ -5,7 +5,7 @@ from ...._core.matrices import GemmTask
 from ...._core.rows import NormTask
 from ...grids import Sum
 from ..configs import GemmConfig
-from .base import FewRows
+from .base import FewRows, Policy
 from .intel import Intel
 
 
@@ -30,7 +30,7 @@ class Cpu(Intel):
         return 2
 
     def sum_geometry(self, total: Sum) -> tuple[int, int]:
-        return super().sum_geometry(total)[0], 1
+        return Policy.sum_geometry(self, total)[0], 1
 
     def most_fused_rows(self, engine_can_run: bool) -> int:
         return 0

@@ -1,7 +1,7 @@
 """Launch policy for Intel GPUs.
 
 None of this has been timed on one. The limits on registers come from the compiler's machine code, which `make isa`
-checks for spills, and the rest follows from the hardware's description.
+checks for spills. The rest follows from the hardware's description, and from the estimates of `make execute`.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from ...._core.matrices import GemmTask
 from ...._core.rows import NormTask
 from ...._core.sizes import divide_up
 from ...._schema.abi import ENGINE_DEPTH
+from ...grids import Sum
+from ...plan import next_power_of_two
 from ..configs import GemmConfig
 from .base import FewRows, Policy
 
@@ -20,7 +22,12 @@ _ENGINES_PER_CORE = 8  # vector engines, which are what SYCL calls compute units
 _THREADS_PER_ENGINE = 8  # each runs one sub-group
 # A lane has 128 words of registers. Addresses and the operands in flight take what the row does not.
 _ROW_WORDS = {"forward": 32, "backward": 48}
+# A backward that sums so many gradients that even one vector would take more words than this gets narrower vectors.
+_LONE_VECTOR_WORDS, _NARROW_VECTOR = 56, 4
 _SPLITS = 8  # sub-groups along K, for few rows
+# For many rows: the usual sub-groups along the columns, the most along the rows, and the most that span a row.
+_ACROSS, _MOST_DOWN, _MOST_SPANNING = 4, 8, 16
+_MOST_SUM_SLICES = 16
 # The 2D block loads are silently wrong unless each row begins at a multiple of this many bytes, and is as long.
 _BLOCK_LOAD_BYTES = 64
 
@@ -35,6 +42,8 @@ class Intel(Policy):
     def access_elements(self, task: NormTask) -> int:
         if task.rope and "positions" in task.layouts and "grad_out" in task.layouts:  # more would spill on Max
             return min(task.vector, ACCESS_BYTES // task.layouts["grad_out"].dtype.itemsize)
+        if task.stage == "backward" and task.vector * self.live_words(task) > _LONE_VECTOR_WORDS:
+            return min(task.vector, _NARROW_VECTOR)
         return task.vector
 
     def live_words(self, task: NormTask) -> int:
@@ -49,6 +58,14 @@ class Intel(Policy):
 
     def resident(self, task: NormTask, held: int, group_size: int) -> int:
         return max(1, _ENGINES_PER_CORE * _THREADS_PER_ENGINE * self.limits.sub_group // group_size)
+
+    def sum_geometry(self, total: Sum) -> tuple[int, int]:
+        if total.has_few_blocks:
+            return super().sum_geometry(total)
+        # Only as many slices as fill the GPU with threads. With more, most of each one's eight reads are wasted.
+        columns, threads = 2 * self.limits.sub_group, self.limits.compute_units * _THREADS_PER_ENGINE
+        slices = threads * self.limits.sub_group // max(1, total.columns)
+        return columns, min(next_power_of_two(slices + 1) // 2 or 1, _MOST_SUM_SLICES, self.limits.max_group // columns)
 
     def most_fused_rows(self, engine_can_run: bool) -> int:
         return self.most_plain_rows  # the matrix engine waits for a tuning entry, since it has not been timed
@@ -76,11 +93,31 @@ class Intel(Policy):
             for name, pitch in pitches.items()
         )
 
+    def many_rows_image(self, task: GemmTask, images: Sequence[GemmImage]) -> GemmImage:
+        # The wide tile reads a sixth less for each product. Its work-groups are large, so it needs a large problem.
+        narrow, wide = images[0], images[-1]
+        fills_wide = not _spans_row(task, narrow, narrow.sub_groups) and _pads_little(task, _ACROSS * wide.columns)
+        return wide if fills_wide and task.m >= _MOST_DOWN * wide.rows else narrow
+
     def many_rows_config(
         self, task: GemmTask, image: GemmImage, most_sub_groups: int, across: int | None
     ) -> GemmConfig:
-        spanning = divide_up(max(task.ns), image.columns)  # with this many, a norm after the product joins the kernel
-        can_span = task.spec.output_norm and spanning <= most_sub_groups
-        across = across or (spanning if can_span else min(spanning, most_sub_groups, 4))
-        down = max(1, min(most_sub_groups // across, 8))
+        spanning = divide_up(max(task.ns), image.columns)
+        if across is None and _spans_row(task, image, most_sub_groups):
+            across = spanning
+        # Each work-group reads its input once more to measure it, so with a norm first a wider one does better.
+        is_large = most_sub_groups >= _ACROSS * _MOST_DOWN
+        doubles = is_large and task.spec.input_norm and _pads_little(task, 2 * _ACROSS * image.columns)
+        across = across or min(spanning, most_sub_groups, 2 * _ACROSS if doubles else _ACROSS)
+        down = max(1, min(most_sub_groups // across, _MOST_DOWN))
         return GemmConfig(1, image.rows, image.columns, across=across, down=down, prefetch=3)
+
+
+def _spans_row(task: GemmTask, image: GemmImage, most_sub_groups: int) -> bool:
+    """Whether one work-group is to make whole rows, so that a norm after the product joins the kernel."""
+    return task.spec.output_norm and max(task.ns) <= image.columns * min(most_sub_groups, _MOST_SPANNING)
+
+
+def _pads_little(task: GemmTask, columns: int) -> bool:
+    """Whether blocks of that many columns compute at most a sixteenth more than is wanted."""
+    return 16 * columns * task.column_blocks(columns // (2 if task.spec.glu else 1)) <= 17 * sum(task.ns)
