@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-full lint isa driver matrix sanitize wheel install-check performance
+.PHONY: setup demo test test-full lint isa execute driver matrix sanitize wheel install-check performance
 
 setup:
 	@$(PYTHON) tools/setup_env.py
@@ -14,7 +14,7 @@ test: setup
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-full:
-	$(MAKE) test ARGS="--every-size --every-plan --every-model --programs 5000 $(ARGS)"
+	$(MAKE) test ARGS="--every-size --every-plan --every-model --programs 5000 --kernels 100 $(ARGS)"
 
 lint: setup
 	$(BIN)/ruff check .
@@ -25,6 +25,9 @@ lint: setup
 
 isa: setup
 	$(BIN)/python -m tools.isa $(ARGS)
+
+execute: setup
+	$(BIN)/python -m tools.execute $(ARGS)
 
 driver: setup
 	$(BIN)/python -m tools.driver $(ARGS)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from xpunorm import functional, testing
-from xpunorm._bench import plot
+from xpunorm._bench import overheads, plot, workload
 from xpunorm._cli import doctor
 from xpunorm._cli.main import main
 from xpunorm.testing._case import make_tensors
@@ -58,6 +58,23 @@ def test_bench_does_not_time_a_wrong_result_and_keeps_the_other_figures(monkeypa
     }
 
 
+@pytest.mark.parametrize("failure", [torch.OutOfMemoryError("it does not fit"), AssertionError("it does not fit")])
+def test_bench_writes_its_file_though_a_workload_and_a_suite_fail(monkeypatch, capsys, tmp_path, failure):
+    def fail(*_):
+        raise failure
+
+    make_data = workload.make_data
+    monkeypatch.setattr(
+        workload, "make_data", lambda work, on: (fail if work.op == "rms_norm" else make_data)(work, on)
+    )
+    monkeypatch.setitem(overheads.SUITES, "host", fail)
+    assert (
+        main([*BENCH, "--suite", "host", "--op", "rms_norm", "layer_norm", "--output", str(tmp_path / "r.json")]) == 1
+    )
+    assert capsys.readouterr().err.count("it does not fit") == 3
+    assert [each["op"] for each in json.loads((tmp_path / "r.json").read_text())["kernels"]] == ["layer_norm"] * 2
+
+
 def test_the_script_for_owners_of_a_card_goes_on_past_a_crash(tmp_path):
     (python := tmp_path / "python").write_text('#!/bin/sh\necho "ran $3"\n[ "$3" != check ] || kill -KILL $$\n')
     python.chmod(0o755)
@@ -84,7 +101,7 @@ def test_the_quick_check_needs_little_memory(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("version", "verdict"),
-    [("1.15.39122", ""), ("1.6.34666+3", ""), ("1.3.27642", " (too old: install"), ("", " (not a version")],
+    [("1.15.39122", ""), ("1.16.40001+3", ""), ("1.6.34666+3", " (older than any"), ("", " (not a version")],
 )
 def test_doctor_checks_an_intel_gpus_driver(monkeypatch, version, verdict):
     monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: SimpleNamespace(driver_version=version))

@@ -79,6 +79,25 @@ def test_no_plan_exceeds_its_devices_limits():
                 assert limits.matrix_types or not call.kernel.on_the_engine
 
 
+@pytest.mark.parametrize("gpu", ["bmg", "dg2-g10"])
+def test_the_tuner_has_candidates_for_a_gemm_that_is_not_aligned(gpu):
+    case = testing.Case("rms_norm_linear", (1, 35), torch.bfloat16, {}, {"fuse": True}, grads="none", outputs=(17,))
+    (problem,) = problems.problems_of([case])
+    assert list(problems.settings_by_image(problem, GPUS[gpu])) == ["gemm_general_4x2"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "settings", "columns"),
+    [(256, 4096, {}, 96), (255, 4096, {}, 64), (256, 512, {}, 64), (256, 4096, {"tile_columns": 64, "across": 2}, 64)],
+)
+def test_the_wide_tile_takes_only_large_products_and_leaves_a_tuned_one(rows, outputs, settings, columns):
+    case = testing.Case(
+        "rms_norm_linear", (rows, 64), torch.bfloat16, {}, {"fuse": True}, grads="none", outputs=(outputs,)
+    )
+    (problem,) = problems.problems_of([case])
+    assert sycl.BACKEND.plan(arrange(problem), GPUS["bmg"], settings).calls[-1].constants["columns"] == columns
+
+
 def test_float64_on_arc_a_gets_a_clear_message(plan_for):
     plan_for(GPUS["dg2-g10"])
     with pytest.raises(RuntimeError, match="Arc A770 has no float64; use float32"):

@@ -10,17 +10,12 @@ from tools.gpus import GPUS
 from xpunorm import testing
 from xpunorm._backends.sycl import backend as sycl
 from xpunorm._backends.tuned import arrange
-from xpunorm._build.toolchain import BuildError
 
 BMG = GPUS["bmg"]
 
 
 @pytest.fixture
-def faults(sycl_cpu):
-    try:
-        ocloc.command()
-    except BuildError as reason:
-        pytest.skip(str(reason))
+def faults(sycl_cpu, intels_compiler):
     return lambda call: " ".join(isa.faults(call, call.image(), ocloc.compile_image(call.image(), "bmg"), BMG))
 
 

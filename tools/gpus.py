@@ -1,7 +1,7 @@
 """Profiles of the Intel GPUs, by their names in `ocloc`. `make driver` holds them to what Intel's driver reports."""
 
 from xpunorm._backends.sycl.limits import Limits
-from xpunorm._build.catalog import MATRIX_TYPES
+from xpunorm._build.catalog import KERNELS, MATRIX_TYPES, Kernel
 
 _KB = 1024
 
@@ -23,3 +23,11 @@ TOPOLOGIES = {
     "lnl-m": (2, 4, 8),
     "ptl-h": (2, 6, 8),
 }
+
+
+def images_for(limits: Limits) -> list[Kernel]:
+    """Returns the built kernels that a GPU can run."""
+    usable = (each for each in KERNELS if limits.float64 or "f64" not in each.name)
+    return [
+        each for each in usable if limits.target in each.targets and (limits.matrix_types or not each.on_the_engine)
+    ]

@@ -20,7 +20,7 @@ from xpunorm._schema.operands import SUMMED_GRADIENTS
 from xpunorm._schema.ops import LINEAR_NORM, NORM_LINEAR
 
 from . import ocloc, problems
-from .gpus import GPUS
+from .gpus import GPUS, images_for
 
 # Variants of an image that agree on these hold the same arrays in registers.
 _STRUCTURE = ("center", "gate_first", "from_output", "phase", "input_norm", "output_norm", "gate_type", "residual_type")
@@ -67,9 +67,8 @@ def _heaviest(calls: list[KernelCall], one_of_each: bool) -> list[KernelCall]:
 
 def _unpicked(calls: list[KernelCall], limits: Limits) -> Iterator[KernelCall]:
     """Yields the images that only a tuning file can ask for, each with the constants of a sibling."""
-    for kernel in catalog.KERNELS:
-        usable = ("f64" not in kernel.name or limits.float64) and (not kernel.on_the_engine or limits.matrix_types)
-        if limits.target in kernel.targets and usable and all(call.kernel != kernel for call in calls):
+    for kernel in images_for(limits):
+        if all(call.kernel != kernel for call in calls):
             yield replace(next(call for call in calls if call.kernel.args == kernel.args), kernel=kernel)
 
 

@@ -67,12 +67,12 @@ def _ipex() -> Outcome:
 def _newest_python() -> Path:
     """Returns a Python with xpunorm's entry points and with vLLM, which brings the newest supported torch."""
     packages = ("vllm==0.33.0", "torch==2.14.0", "comfy-kitchen==0.2.44", "hypothesis", "pytest")
-    runtime = ("intel-sycl-rt==2026.0.0", "intel-opencl-rt==2026.0.0")
+    runtime = ("intel-sycl-rt==2026.1.0", "intel-opencl-rt==2026.1.0")
     return python_with("newest", *packages, *runtime, "--editable", str(ROOT), on_top=False)
 
 
 def _with_the_newest(*tests: str, **environment: str) -> Outcome:
-    return of_tests([_newest_python()], *tests, "-k", "not triton", "--require-sycl=2026.0.0", **environment)
+    return of_tests([_newest_python()], *tests, "-k", "not triton", "--require-sycl=2026.1.0", **environment)
 
 
 def _amx() -> Outcome:

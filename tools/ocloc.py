@@ -16,7 +16,7 @@ from xpunorm._build.toolchain import BuildError, run
 
 from . import debian
 
-_STUB = "Intel_Symbol_Table_Void_Program"
+STUB = "Intel_Symbol_Table_Void_Program"  # the compiler adds a kernel of this name to some binaries
 
 
 @cache
@@ -88,9 +88,9 @@ def _accesses(assembly: str, verb: str) -> list[int]:
 def _read(folder: Path) -> MachineCode:
     # Beside the kernel there may be a stub, and an earlier attempt that the compiler threw away.
     info = next(folder.glob("*.zeinfo")).read_text()
-    info = next(kernel for kernel in info.split("\n  - name:")[1:] if _STUB not in kernel)
+    info = next(kernel for kernel in info.split("\n  - name:")[1:] if STUB not in kernel)
     attempts = (path.read_text() for path in sorted(folder.glob("*.asm"), key=lambda path: -path.stat().st_mtime_ns))
-    assembly = next(text for text in attempts if f"//.kernel {_STUB}" not in text)
+    assembly = next(text for text in attempts if f"//.kernel {STUB}" not in text)
 
     def number(pattern: str, text: str) -> int:
         return int(found[1]) if (found := re.search(pattern, text)) else 0

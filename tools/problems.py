@@ -1,5 +1,6 @@
 """Every kind of problem that reaches a planner, found by calling the harness's cases with no backend."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -8,9 +9,16 @@ from unittest import mock
 import torch
 
 from xpunorm import functional, testing
+from xpunorm._backends.plan import Settings
+from xpunorm._backends.sycl.backend import BACKEND as SYCL
+from xpunorm._backends.sycl.limits import Limits
+from xpunorm._backends.tuned import arrange
+from xpunorm._core.errors import BadConfig, Unsupported
+from xpunorm._core.matrices import GemmTask
 from xpunorm._core.problem import Problem
 from xpunorm._core.program import Action, Allocate, Explanation, Fill, Program, Ref
 from xpunorm._core.sizes import concrete
+from xpunorm._core.weights import WeightTask
 from xpunorm._runtime import cache as programs
 from xpunorm._runtime import selection
 from xpunorm.testing._case import Case, arguments, make_tensors
@@ -48,7 +56,8 @@ def problems_of(cases: Iterable[Case]) -> list[Problem]:
     return found
 
 
-def _at_every_width(case: Case) -> Iterator[Case]:
+def at_every_width(case: Case) -> Iterator[Case]:
+    """Yields the case, and then the same call on a few rows of each of `WIDTHS`."""
     yield case
     if case.kind.rotary:  # a head keeps its size, and a row grows only where it spans them all
         for heads in _HEADS if case.options.get("norm") == "all_heads" and not case.k_heads else ():
@@ -60,6 +69,18 @@ def _at_every_width(case: Case) -> Iterator[Case]:
             yield replace(case, shape=(*(min(size, 2) for size in case.shape[:-1]), groups * width), options=options)
 
 
+def settings_by_image(problem: Problem, limits: Limits) -> dict[str, Settings]:
+    """Returns each image that the default plan or one of the tuner's launches, with the first settings that do."""
+    found: dict[str, Settings] = {}
+    with contextlib.suppress(Unsupported):
+        task = arrange(problem)
+        planner = SYCL.gemm_planner if isinstance(task, GemmTask) else SYCL.norm_planner
+        for settings in [{}] if isinstance(task, WeightTask) else [{}, *planner.candidates(task, limits)]:  # type: ignore[arg-type]
+            with contextlib.suppress(BadConfig):
+                found = {call.kernel.name: settings for call in SYCL.plan(task, limits, settings).calls} | found
+    return found
+
+
 @cache
 def all_problems() -> list[Problem]:
-    return problems_of(each for case in testing.cases() for each in _at_every_width(case))
+    return problems_of(each for case in testing.cases() for each in at_every_width(case))

@@ -25,8 +25,8 @@ for device in dpctl.get_devices():
 """
 
 
-# The oldest compute-runtime that is known to compile the images, and the last part of its Level Zero version.
-_OLDEST_RELEASE, _OLDEST_BUILD = "24.52", 32224
+# The oldest compute-runtime whose machine code `make execute` has checked, and the last part of its Level Zero version.
+_OLDEST_RELEASE, _OLDEST_BUILD = "26.27", 39122
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,9 +37,9 @@ def _too_old(version: str) -> str:
     """Returns a remark on an Intel driver's version, such as 1.6.33578+15, or "" if it is new enough."""
     build = re.match(r"\d+\.\d+\.(\d{5,})", version)
     if build is None:
-        return f" (not a version that xpunorm knows; it needs compute-runtime {_OLDEST_RELEASE} or later)"
+        return f" (not a version that xpunorm knows; use compute-runtime {_OLDEST_RELEASE} or later)"
     if int(build[1]) < _OLDEST_BUILD:
-        return f" (too old: install Intel's compute-runtime {_OLDEST_RELEASE} or later)"
+        return f" (older than any that was checked: install Intel's compute-runtime {_OLDEST_RELEASE} or later)"
     return ""
 
 
