@@ -21,6 +21,12 @@ from .gpus import GPUS, images_for
 # One of each generation. The others differ from these by little more than their counts of cores.
 _WITH_EVERY_CASE = ("bmg", "dg2-g10", "ptl-h")
 _SAMPLE_STRIDE = 16
+# Calls with so few operands that even the images which no planner picks have the registers for them.
+_LIGHT_CASES = (
+    testing.Case("rms_norm", (3, 4096), torch.bfloat16),
+    testing.Case("rms_norm_quant", (3, 4096), torch.bfloat16, options={"dtype": torch.int8}),
+    testing.Case("qk_norm_rope", (3, 2, 64), torch.float32, dict.fromkeys(("cos", "sin"))),
+)
 
 
 class Job(NamedTuple):
@@ -56,9 +62,9 @@ def _size(case: testing.Case) -> int:
 def _for_every_image(gpu: str, cases: list[testing.Case]) -> list[Job]:
     """Returns jobs that between them launch each image. Of the cases that can launch one, the smallest does."""
     missing, jobs = {kernel.name for kernel in images_for(GPUS[gpu])}, []
-    # The harness's own cases come first, and then the same ones at the widths that lead to the remaining images.
+    # At other widths, the harness's cases lead to the images that are still missing.
     widened = [wider for case in cases for wider in problems.at_every_width(case)]
-    for case in (*sorted(cases, key=_size), *sorted(widened, key=_size)):
+    for case in (*_LIGHT_CASES, *sorted(cases, key=_size), *sorted(widened, key=_size)):
         for problem in problems.problems_of([case]) if missing else ():
             reached = missing & problems.settings_by_image(problem, GPUS[gpu]).keys()
             jobs += [Job(gpu, case, image) for image in sorted(reached)]

@@ -12,13 +12,13 @@ from xpunorm import functional, testing
 from xpunorm._backends.plan import Settings
 from xpunorm._backends.sycl.backend import BACKEND as SYCL
 from xpunorm._backends.sycl.limits import Limits
-from xpunorm._backends.tuned import arrange
+from xpunorm._backends.tuned import Task, arrange
 from xpunorm._core.errors import BadConfig, Unsupported
 from xpunorm._core.matrices import GemmTask
 from xpunorm._core.problem import Problem
 from xpunorm._core.program import Action, Allocate, Explanation, Fill, Program, Ref
+from xpunorm._core.rows import NormTask
 from xpunorm._core.sizes import concrete
-from xpunorm._core.weights import WeightTask
 from xpunorm._runtime import cache as programs
 from xpunorm._runtime import selection
 from xpunorm.testing._case import Case, arguments, make_tensors
@@ -27,6 +27,7 @@ from xpunorm.testing._check import name_results
 # Between them, these make a planner pick every vector count and every team size that it has.
 WIDTHS = (35, 64, 192, 384, 1024, 1035, 3072, 4096, 8192, 16384, 40000)
 _HEADS = (12, 40, 300)
+_LIGHT_OPERANDS = {"input", "source", "stats", "cos", "sin", "out", "grad_out", "grad_input", "row_scale", "amax"}
 
 
 def call(case: Case, backend: str, device: torch.device) -> None:
@@ -69,13 +70,22 @@ def at_every_width(case: Case) -> Iterator[Case]:
             yield replace(case, shape=(*(min(size, 2) for size in case.shape[:-1]), groups * width), options=options)
 
 
+def _settings_to_try(task: Task, limits: Limits) -> Iterator[Settings]:
+    """Yields the default, then the tuner's candidates, and then what only a hand-written tuning entry asks for."""
+    yield {}
+    if isinstance(task, GemmTask):
+        yield from SYCL.gemm_planner.candidates(task, limits)
+    elif isinstance(task, NormTask):
+        yield from SYCL.norm_planner.candidates(task, limits)
+        is_light = task.layouts.keys() <= _LIGHT_OPERANDS  # with more, most of these would spill
+        yield from ({"vectors": vectors} for vectors in range(5) if is_light)
+
+
 def settings_by_image(problem: Problem, limits: Limits) -> dict[str, Settings]:
-    """Returns each image that the default plan or one of the tuner's launches, with the first settings that do."""
+    """Returns each image that some settings make this problem launch, with the first settings that do."""
     found: dict[str, Settings] = {}
     with contextlib.suppress(Unsupported):
-        task = arrange(problem)
-        planner = SYCL.gemm_planner if isinstance(task, GemmTask) else SYCL.norm_planner
-        for settings in [{}] if isinstance(task, WeightTask) else [{}, *planner.candidates(task, limits)]:  # type: ignore[arg-type]
+        for settings in _settings_to_try(task := arrange(problem), limits):
             with contextlib.suppress(BadConfig):
                 found = {call.kernel.name: settings for call in SYCL.plan(task, limits, settings).calls} | found
     return found

@@ -32,6 +32,7 @@ _FORMULAS: dict[str, Formula] = {
     "rnde": np.rint,
     "cbit": lambda a: (a[..., None] >> _BIT & 1).sum(-1),
     "bfrev": lambda a: ((a[..., None] >> _BIT & 1) << _BIT[::-1]).sum(-1),
+    "fbl": lambda a: np.where(a & _WORD == 0, -1, (((a & -a) - 1)[..., None] >> _BIT & 1).sum(-1)),
     "lzd": lambda a: ((a & _WORD)[..., None] >> _BIT == 0).sum(-1),
     "math.inv": lambda a: 1 / a,
     "math.sqt": np.sqrt,
