@@ -1,6 +1,7 @@
 """Puts the C++ sources, and all that the compilers at hand can build from them, into the package."""
 
 import importlib
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
+# For a release's wheel, tools/wheels.py builds beforehand, into a folder that is named after the wheel's platform.
+PREBUILT = Path(named) if (named := os.environ.get("XPUNORM_PREBUILT")) else None
 
 
 def build_module(name: str) -> ModuleType:
@@ -29,14 +32,18 @@ class BuildWithKernels(build_py):
         shutil.rmtree(package, ignore_errors=True)
         super().run()
         shutil.copytree(ROOT / "sycl_src", package / "_sycl_src")
-        build_module("driver").build(package / "_built", fetch_compiler=False)
+        if PREBUILT:
+            shutil.copytree(PREBUILT, package / "_built")
+        else:
+            build_module("driver").build(package / "_built", fetch_compiler=False)
 
 
 class PlatformWheel(bdist_wheel):
     """The launchers and the executor tie a wheel to a platform, but not to a version of Python."""
 
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", "any" if build_module("toolchain").unsupported_host() else "linux_x86_64"
+        built_here = "any" if build_module("toolchain").cannot_build() else "linux_x86_64"
+        return "py3", "none", PREBUILT.name if PREBUILT else built_here
 
 
 setup(cmdclass={"build_py": BuildWithKernels, "bdist_wheel": PlatformWheel})

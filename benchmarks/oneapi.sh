@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
-# Runs doctor, check and bench on an Intel GPU, and leaves what they wrote in one folder.
-# IPEX and vllm-xpu-kernels join the benchmark where they are installed.
+# Runs `xpunorm collect` on an Intel GPU, with the checkout's own Python if it has one.
 #
 #   benchmarks/oneapi.sh [--unitrace] [bench options, such as --suite all]
 #
@@ -9,30 +8,10 @@ set -euo pipefail
 
 checkout_python="$(dirname "$0")/../.venv/bin/python"
 [ -x "$checkout_python" ] || checkout_python=python3
-xpunorm=("${PYTHON:-$checkout_python}" -m xpunorm)
-device=${DEVICE:-xpu}
-results=${RESULTS:-xpunorm-results}
-
-tracer=()
+options=(--device="${DEVICE:-xpu}" --results="${RESULTS:-xpunorm-results}")
 if [ "${1:-}" = --unitrace ]; then
+  options+=("$1")
   shift
-  command -v unitrace >/dev/null || { echo "unitrace, from Intel's pti-gpu, is not on PATH" >&2; exit 1; }
-  tracer=(unitrace --device-timing --output "$results/unitrace.txt")
 fi
-[ $# -gt 0 ] || set -- --suite rms few-rows host
-
-failed=()
-# A step that fails, or crashes, is what the folder is for, so the others still run.
-step() {
-  local name=$1
-  shift
-  "$@" 2>&1 | tee "$results/$name.txt" || failed+=("$name")
-}
-
-mkdir -p "$results"
-step doctor "${xpunorm[@]}" doctor
-step check "${xpunorm[@]}" check --quick --device "$device" --report "$results/report.md"
-step bench "${tracer[@]}" "${xpunorm[@]}" bench --device "$device" --output "$results/bench.json" "$@"
-[ ${#failed[@]} -eq 0 ] || echo "These steps failed, which is just what we need to hear of: ${failed[*]}"
-echo "Attach the files in $results to an issue."
-[ ${#failed[@]} -eq 0 ]
+[ $# -eq 0 ] || options+=(-- "$@")
+exec "${PYTHON:-$checkout_python}" -m xpunorm collect "${options[@]}"

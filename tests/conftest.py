@@ -19,7 +19,7 @@ os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = os.environ["TORCHINDUCTOR_FX_GRAPH_
 torch.set_num_threads(1)
 
 from xpunorm import testing  # noqa: E402
-from xpunorm._backends.sycl import launcher  # noqa: E402
+from xpunorm._backends.sycl import libsycl  # noqa: E402
 from xpunorm._build import launchers  # noqa: E402
 from xpunorm._build.toolchain import BuildError  # noqa: E402
 from xpunorm._runtime import cache, native, observe, selection, shortcuts  # noqa: E402
@@ -60,7 +60,7 @@ def pytest_sessionstart(session):
     if wanted := session.config.getoption("--require-sycl"):
         if reason := selection.BACKENDS["sycl"].unavailable(torch.device("cpu")):
             raise pytest.UsageError(f"the sycl backend is required, and {reason}")
-        loaded, version = launcher.loaded_libsycl(), metadata.version("intel-sycl-rt")
+        loaded, version = libsycl.loaded(), metadata.version("intel-sycl-rt")
         if wanted not in ("any", version) or loaded.parent.resolve() != launchers.installed_libsycl().parent.resolve():
             raise pytest.UsageError(f"SYCL {wanted} is required, and {loaded} is loaded, with {version} installed")
 

@@ -75,15 +75,21 @@ def test_bench_writes_its_file_though_a_workload_and_a_suite_fail(monkeypatch, c
     assert [each["op"] for each in json.loads((tmp_path / "r.json").read_text())["kernels"]] == ["layer_norm"] * 2
 
 
-def test_the_script_for_owners_of_a_card_goes_on_past_a_crash(tmp_path):
+def test_collect_goes_on_past_a_crash(tmp_path, monkeypatch, capsys):
     (python := tmp_path / "python").write_text('#!/bin/sh\necho "ran $3"\n[ "$3" != check ] || kill -KILL $$\n')
     python.chmod(0o755)
-    variables = os.environ | {"PYTHON": str(python), "RESULTS": str(tmp_path / "my results")}
-    script = Path(__file__).parent.parent / "benchmarks" / "oneapi.sh"
-    done = subprocess.run(["bash", script], env=variables, capture_output=True, text=True)
-    assert done.returncode == 1 and "hear of: check\nAttach the files" in done.stdout
+    monkeypatch.setattr(sys, "executable", str(python))
+    assert main(["collect", "--results", str(tmp_path / "my results")]) == 1
+    assert "hear of: check\nAttach the files" in capsys.readouterr().out
     written = {path.stem: path.read_text() for path in (tmp_path / "my results").iterdir()}
     assert written == {name: f"ran {name}\n" for name in ("doctor", "check", "bench")}
+
+
+def test_the_script_for_owners_of_a_card_calls_collect():
+    script = Path(__file__).parent.parent / "benchmarks" / "oneapi.sh"
+    variables = os.environ | {"PYTHON": "echo", "RESULTS": "my results"}
+    said = subprocess.check_output(["bash", script, "--unitrace", "--suite", "all"], env=variables, text=True)
+    assert said == "-m xpunorm collect --device=xpu --results=my results --unitrace -- --suite all\n"
 
 
 def test_the_quick_check_needs_little_memory(tmp_path, monkeypatch):

@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 import xpunorm as X
 from xpunorm import _compat
-from xpunorm._backends.sycl import launcher, queues
+from xpunorm._backends.sycl import launchers, queues
+from xpunorm._backends.sycl.launchers.own import OwnLauncher
 from xpunorm._runtime import cache, native, selection
 from xpunorm._schema import abi
 from xpunorm.testing._routes import tracing
@@ -202,7 +203,9 @@ def test_threads_share_programs_while_they_are_dropped(sycl_cpu):
 @pytest.fixture
 def launches_by(sycl_cpu, monkeypatch):
     """Puts a function of C's, which takes no notice of its arguments, in the place of the launcher's."""
-    return lambda function: monkeypatch.setattr(launcher.library(), "xpunorm_submit", function)
+    if not isinstance(launchers.chosen(), OwnLauncher):
+        pytest.skip("only our own launcher has one function for a launch")
+    return lambda function: monkeypatch.setattr(launchers.chosen(), "submit", function)
 
 
 def test_a_failed_launch_raises_and_keeps_nothing(launches_by):

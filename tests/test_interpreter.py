@@ -5,7 +5,6 @@ import struct
 import subprocess
 import sys
 import zipfile
-from ctypes import byref, c_size_t, c_void_p
 
 import pytest
 import random_kernels
@@ -19,7 +18,7 @@ from tools.gpus import GPUS
 from tools.interpreter.control import Code
 from tools.interpreter.counts import Counts
 from tools.interpreter.launch import launch
-from xpunorm._backends.sycl import launcher
+from xpunorm._backends.sycl import launchers
 from xpunorm._build import paths
 from xpunorm._build.toolchain import run
 
@@ -27,12 +26,9 @@ pytestmark = pytest.mark.usefixtures("intels_compiler")
 
 
 def on_the_cpu_device(image, argument):
-    library, queue, kernel = launcher.library(), c_void_p(), c_void_p()
-    assert library.xpunorm_cpu_queue(byref(queue)) is None
-    limits = byref(c_size_t()), byref(c_size_t())
-    assert library.xpunorm_load(queue, image, len(image), b"random", byref(kernel), *limits) is None
-    sizes = random_kernels.GROUPS, random_kernels.GROUP_SIZE
-    assert library.xpunorm_submit(queue, kernel, argument, len(argument), *sizes, True) is None
+    launcher, queue = launchers.chosen(), launchers.chosen().cpu_queue()
+    kernel, sizes = launcher.load(queue, image, "random"), (random_kernels.GROUPS, random_kernels.GROUP_SIZE)
+    assert launcher.submit(queue, kernel.address, argument, len(argument), *sizes, True) is None
 
 
 @pytest.mark.parametrize("gpu", ["bmg", "dg2-g10", "ptl-h"])

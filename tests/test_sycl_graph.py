@@ -9,13 +9,13 @@ import torch
 
 import xpunorm
 from xpunorm._backends.sycl import backend as sycl
-from xpunorm._backends.sycl import launcher, queues
+from xpunorm._backends.sycl import libsycl, queues
 from xpunorm._build import toolchain
 
 
 def test_record_and_replay(sycl_cpu, fresh_plans, monkeypatch, tmp_path):
-    libsycl, library = launcher.loaded_libsycl(), tmp_path / "recorder.so"
-    include = libsycl.parent.parent / "include"
+    runtime, library = libsycl.loaded(), tmp_path / "recorder.so"
+    include = runtime.parent.parent / "include"
     source = Path(__file__).with_name("graph_recorder.cpp")
     toolchain.run(
         "g++",
@@ -26,7 +26,7 @@ def test_record_and_replay(sycl_cpu, fresh_plans, monkeypatch, tmp_path):
         f"-I{include}",
         f"-I{include}/sycl",
         source,
-        libsycl,
+        runtime,
         "-o",
         library,
     )

@@ -3,6 +3,7 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ import xpunorm
 from tools import problems
 from xpunorm import testing
 from xpunorm._backends.sycl import backend as sycl
-from xpunorm._backends.sycl import launcher, queues
+from xpunorm._backends.sycl import launchers as sycl_launchers
+from xpunorm._backends.sycl import libsycl, queues
 from xpunorm._backends.sycl.kernel_call import KernelCall
 from xpunorm._backends.tuned import arrange
 from xpunorm._build import catalog, images, launchers, paths, toolchain
@@ -63,9 +65,10 @@ def test_a_forked_child_falls_back_and_does_not_hang(python):
 
 
 def test_an_unknown_libsycl_is_named_with_the_fix(monkeypatch):
-    monkeypatch.setattr(launcher, "loaded_libsycl", lambda: Path("/somewhere/libsycl.so.12.0.0"))
-    with pytest.raises(Unsupported, match=r"has libsycl 12.* for libsycl 8 and 9; run `xpunorm build`"):
-        launcher.library.__wrapped__()
+    monkeypatch.setattr(libsycl, "loaded", lambda: Path("/somewhere/libsycl.so.12.0.0"))
+    monkeypatch.delenv("XPUNORM_LAUNCHER", raising=False)
+    with pytest.raises(Unsupported, match=r"has libsycl 12.* for libsycl 8 and 9; run `xpunorm build`.*pip install"):
+        sycl_launchers.chosen.__wrapped__()
 
 
 def test_only_one_libsycl_is_loaded():
@@ -110,11 +113,13 @@ def test_the_xpu_path_asks_torch_for_its_own_devices_queue_at_every_launch(monke
     monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
     monkeypatch.setattr(torch.xpu, "device_count", lambda: 2)
     monkeypatch.setattr(torch.xpu, "init", lambda: None)
+    properties = SimpleNamespace(has_subgroup_matrix_multiply_accumulate=False)
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda index: properties)
     monkeypatch.setattr(
         torch._C, "_xpu_getCurrentRawStream", lambda index: asked.append(index) or streams[0], raising=False
     )
     runtime, submitted = queues.open_xpu(1), []
-    monkeypatch.setattr(runtime._library, "xpunorm_submit", lambda queue, *rest: submitted.append((queue, rest[-1])))
+    monkeypatch.setattr(runtime.launcher, "submit", lambda queue, *rest: submitted.append((queue, rest[-1])))
     submit = runtime.bind(a_call(runtime.limits), bytes)
     submit(1)
     streams.reverse()
@@ -136,7 +141,7 @@ def test_a_truncated_file_is_not_loaded(python, tmp_path, damaged):
         except RuntimeError as error:
             print(error)
     """
-    fallen_back, refusal = python(code, XPUNORM_CACHE=str(tmp_path)).splitlines()
+    fallen_back, refusal = python(code, XPUNORM_CACHE=str(tmp_path), XPUNORM_LAUNCHER="own").splitlines()
     assert fallen_back == "16.0" and refusal.endswith("run `xpunorm build`")
 
 
@@ -156,8 +161,8 @@ _BESIDE_AN_XPU_BUILD = """
 
 def test_the_cpu_device_is_found_beside_an_xpu_build_of_torch(python):
     libraries = {
-        "libsycl": str(libsycl := launchers.installed_libsycl()),
-        "opencl": str(libsycl.with_name("libOpenCL.so.1")),
+        "libsycl": str(runtime := launchers.installed_libsycl()),
+        "opencl": str(runtime.with_name("libOpenCL.so.1")),
     }
     assert python(_BESIDE_AN_XPU_BUILD.format(first="import xpunorm", second="ask_for_a_gpu()", **libraries)) == "None"
     too_late = python(_BESIDE_AN_XPU_BUILD.format(first="ask_for_a_gpu()", second="import xpunorm", **libraries))

@@ -414,3 +414,14 @@ def test_a_file_past_the_limits_is_refused(tmp_path, capsys, text, message):
     with pytest.raises(ValueError, match=message):
         tuning.read(path)
     assert main(["bench", "--read", str(path)]) == 1 and message in capsys.readouterr().err
+
+
+def test_a_tuning_file_is_still_read_where_a_release_put_it(tmp_path, monkeypatch):
+    """On Windows and macOS, the system's own place is another than Linux's."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "linux"))
+    monkeypatch.setattr(tuning.platformdirs, "user_config_path", lambda name, appauthor: tmp_path / "own" / name)
+    places = [tmp_path / folder / "xpunorm" / "tuning.json" for folder in ("linux", "own")]
+    assert tuning.user_path() == places[1]
+    for place in places:
+        tuning.merge(place, [])
+        assert tuning.user_path() == place

@@ -11,14 +11,15 @@ from unittest import mock
 import torch
 
 from xpunorm import testing
-from xpunorm._backends.sycl import backend, launcher
+from xpunorm._backends.sycl import backend, libsycl
+from xpunorm._backends.sycl import launchers as sycl_launchers
 from xpunorm._backends.sycl.queues import QueueRuntime
 from xpunorm._build import launchers
 from xpunorm._build.toolchain import run
 from xpunorm._runtime import cache as programs
 
 from . import debian
-from .gpus import TOPOLOGIES
+from .gpus import GPUS, TOPOLOGIES
 from .outcomes import ROOT, Command
 
 _SOURCES = ROOT / "tests" / "driver"
@@ -83,10 +84,8 @@ def name() -> str:
 @cache
 def _helper() -> ctypes.CDLL:
     name()
-    launcher.library()
-    helper = ctypes.CDLL(
-        str(launchers.compiled(_SOURCES / "gpu_queue.cpp", launchers.major_of(launcher.find_libsycl())))
-    )
+    sycl_launchers.chosen()
+    helper = ctypes.CDLL(str(launchers.compiled(_SOURCES / "gpu_queue.cpp", launchers.major_of(libsycl.find()), "g++")))
     helper.gpu_queue.restype = helper.device_memory.restype = ctypes.c_void_p
     return helper
 
@@ -103,7 +102,7 @@ def device_memory(size: int) -> int:
 @contextlib.contextmanager
 def serving_cpu_tensors(current_queue: Callable[[], int] = queue) -> Iterator[QueueRuntime]:
     """Sends the `sycl` backend's calls on CPU tensors to the driver, as on an XPU. Results stay unwritten."""
-    runtime = QueueRuntime(current_queue, "intel", wait=False)
+    runtime = QueueRuntime(current_queue, "intel", wait=False, has_engine=bool(GPUS[name()].matrix_types))
     programs.forget()
     with mock.patch.dict(backend.BACKEND.runtimes, {CPU: runtime}):
         yield runtime

@@ -1,10 +1,12 @@
 """Runs the XPU path on Intel's GPU driver, with no GPU. That shows no result and no speed of a kernel."""
 
 import argparse
+import itertools
 import json
 import os
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -19,6 +21,7 @@ from .outcomes import Check, Outcome
 
 # The Level Zero adapters of each runtime. The second is the default from Arc B on, since 2025.3.
 _ADAPTERS = {version: (1,) if version < "2025.3" else (1, 2) for version in RUNTIMES}
+_LAUNCHERS = ("own", "dpctl")
 _VALIDATED_AND_LOGGED = {
     "ZE_ENABLE_VALIDATION_LAYER": "1",
     "ZE_ENABLE_PARAMETER_VALIDATION": "1",
@@ -27,6 +30,10 @@ _VALIDATED_AND_LOGGED = {
     "ZEL_LOADER_LOGGING_ENABLE_SUCCESS_PRINT": "1",
     "ZEL_LOADER_LOG_CONSOLE": "1",
 }
+
+
+def _usable(launchers: Sequence[str], version: str) -> list[str]:
+    return [each for each in launchers if each == "own" or RUNTIMES[version]]
 
 
 class Checks:
@@ -59,33 +66,37 @@ class Checks:
         try:
             cold, cached = self._compile(gpu, min(os.cpu_count() or 1, 8)), self._compile(gpu, 1)
             host = {
-                adapter: [self._measured(gpu, newest, adapter, XPUNORM_EXECUTOR=each) for each in ("native", "python")]
+                (adapter, launcher): [
+                    self._measured(gpu, newest, adapter, XPUNORM_LAUNCHER=launcher, XPUNORM_EXECUTOR=executor)
+                    for executor in ("native", "python")
+                ]
                 for adapter in _ADAPTERS[newest]
+                for launcher in _usable(_LAUNCHERS, newest)
             }
         except ChildProcessError as failure:
             return Outcome("FAILED", str(failure))
         seconds = [time for each in (cold, cached) for time in driver_times.median_and_worst(each, GPUS[gpu])]
         self.compile_rows.append([gpu, len(cold), *(f"{time:.3f}" for time in seconds)])
         self.host_rows += [
-            [gpu, adapter, native["submission"], native["call"], python["call"]]
-            for adapter, (native, python) in host.items()
+            [gpu, *way, native["submission"], native["call"], python["call"]] for way, (native, python) in host.items()
         ]
         return Outcome("passed", f"{len(cold)} kernels compiled")
 
-    def _tests(self, gpu: str, python: Path, adapter: int, *files: str) -> Outcome:
-        variables = absent_gpu.variables(gpu, adapter, self._folder) | _VALIDATED_AND_LOGGED
+    def _tests(self, gpu: str, python: Path, adapter: int, *files: str, **more: str) -> Outcome:
+        variables = absent_gpu.variables(gpu, adapter, self._folder) | _VALIDATED_AND_LOGGED | more
         tests = [f"tests/driver/{file}" for file in files]
         return outcomes.of_tests(absent_gpu.command(python), *tests, "--show-capture=no", **variables)
 
-    def _launcher(self, gpu: str, version: str, adapter: int) -> Outcome:
-        dpctl = ["check_dpctl_queues.py"] if RUNTIMES[version] else []
-        return self._tests(gpu, runtime_python(version), adapter, "check_launcher.py", *dpctl)
+    def _launcher(self, gpu: str, version: str, adapter: int, launcher: str) -> Outcome:
+        files = ["check_launcher.py", *(["check_dpctl_queues.py"] if RUNTIMES[version] else [])]
+        return self._tests(gpu, runtime_python(version), adapter, *files, XPUNORM_LAUNCHER=launcher)
 
-    def of(self, gpu: str, with_triton: bool) -> dict[str, Check]:
+    def of(self, gpu: str, launchers: list[str], with_triton: bool) -> dict[str, Check]:
         checks: dict[str, Check] = {f"{gpu}, compiling": partial(self._times, gpu)}
         for version in self._versions:
-            for adapter in _ADAPTERS[version]:
-                checks[f"{gpu}, SYCL {version}, adapter {adapter}"] = partial(self._launcher, gpu, version, adapter)
+            for adapter, launcher in itertools.product(_ADAPTERS[version], _usable(launchers, version)):
+                title = f"{gpu}, SYCL {version}, adapter {adapter}, {launcher} launcher"
+                checks[title] = partial(self._launcher, gpu, version, adapter, launcher)
         if with_triton:
             checks[f"{gpu}, Triton-XPU"] = lambda: self._tests(gpu, triton_python(TRITON_XPU), 1, "check_triton_xpu.py")
         return checks
@@ -105,6 +116,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", nargs="+", choices=GPUS, default=list(GPUS))
     parser.add_argument("--runtime", nargs="+", choices=RUNTIMES, default=list(RUNTIMES), help="of intel-sycl-rt")
+    parser.add_argument("--launcher", nargs="+", choices=_LAUNCHERS, default=list(_LAUNCHERS))
     parser.add_argument("--no-triton", action="store_true", help="leave out Triton-XPU's launcher")
     parser.add_argument("--require", action="store_true", help="fail if a check is skipped")
     parser.add_argument("--quick", action="store_true", help="launch every fifth of the harness's cases")
@@ -117,13 +129,20 @@ def main() -> int:
         absent_gpu.prepare(Path(name))
         checks = Checks(Path(name), sorted(options.runtime))
         found = outcomes.run_all(
-            {title: check for gpu in options.gpu for title, check in checks.of(gpu, not options.no_triton).items()}
+            {
+                title: check
+                for gpu in options.gpu
+                for title, check in checks.of(gpu, options.launcher, not options.no_triton).items()
+            }
         )
     print("\nSeconds that a first call compiles for")
     print(markdown(["GPU", "kernels", "median", "worst", "median, cached", "worst, cached"], checks.compile_rows))
     print(f"\nMicroseconds of host time for rms_norm at 1 x 4096, under SYCL {max(options.runtime)}")
     print(
-        markdown(["GPU", "adapter", "submission", "call, native executor", "call, Python executor"], checks.host_rows)
+        markdown(
+            ["GPU", "adapter", "launcher", "submission", "call, native executor", "call, Python executor"],
+            checks.host_rows,
+        )
     )
     return int(outcomes.worst(found).state in (("FAILED", "skipped") if options.require else ("FAILED",)))
 

@@ -8,7 +8,13 @@ from xpunorm._build import paths
 from xpunorm._build.toolchain import run
 
 # intel-sycl-rt, and the dpctl that goes with it. These are the runtimes of torch 2.8, 2.9, 2.10, 2.13 and 2.14.
-RUNTIMES = {"2025.1.1": None, "2025.2.1": None, "2025.3.3": "0.21.1", "2026.0.0": "0.22.1", "2026.1.0": "0.22.1"}
+RUNTIMES = {
+    "2025.1.1": None,
+    "2025.2.1": "0.20.2",
+    "2025.3.3": "0.21.1",
+    "2026.0.0": "0.22.1",
+    "2026.1.0": "0.22.1",
+}
 TRITON_XPU = "triton-xpu==3.3.0b1"  # the later ones are not on PyPI
 
 

@@ -33,10 +33,15 @@ def _intel_plans() -> Outcome:
 
 
 def _dpctl() -> Outcome:
+    """Each launcher on dpctl's own queues, and then the runtime's tests through the launcher on dpctl's library."""
+    own_queues, through_dpctl = (
+        ("tests/matrix/check_dpctl.py",),
+        (*_RUNTIME_TESTS[2:], *_EXECUTOR_TESTS, "-k", "not triton"),
+    )
     return outcomes.worst(
-        of_tests([runtime_python(version)], "tests/matrix/check_dpctl.py", f"--require-sycl={version}")
-        for version, dpctl in RUNTIMES.items()
-        if dpctl
+        of_tests([runtime_python(version)], *tests, f"--require-sycl={version}", XPUNORM_LAUNCHER=launcher)
+        for version in filter(RUNTIMES.get, RUNTIMES)
+        for launcher, tests in (("own", own_queues), ("dpctl", own_queues + through_dpctl))
     )
 
 
@@ -47,7 +52,9 @@ def _ipex() -> Outcome:
         "intel-sycl-rt==2025.1.1",
         "intel-opencl-rt==2025.1.1",
     )
-    python = python_with("ipex", *packages, "hypothesis", "pydantic", "pytest", "tqdm", "transformers", on_top=False)
+    python = python_with(
+        "ipex", *packages, "hypothesis", "platformdirs", "pydantic", "pytest", "tqdm", "transformers", on_top=False
+    )
     # The oldest torch that is supported, so the tests of how the ops fit into torch run here too.
     tests = (
         "tests/matrix/check_ipex.py",

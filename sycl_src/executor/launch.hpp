@@ -1,4 +1,4 @@
-// Fills a kernel's argument block and submits it: to the CUDA driver, or to the SYCL launcher.
+// Fills a kernel's argument block and submits it: to the CUDA driver, or to one of the SYCL launchers.
 #pragma once
 
 #include <cstring>
@@ -44,22 +44,72 @@ struct CudaTarget {
   }
 };
 
-// Has the fields of `QueueTarget` in _core/direct.py.
+// One launch on a sycl::queue. Each way of submitting it returns null, or a message.
+struct Submission {
+  int64_t queue, kernel;
+  const char* block;
+  size_t size, groups, group_size;
+  bool wait;
+};
+
+// Has the fields of `OwnSubmit` in _core/direct.py.
+struct OwnSubmit {
+  int64_t submit;
+
+  void read(Items items) { items.into(submit); }
+
+  const char* operator()(const Submission& s) const {
+    using Submit = const char* (*)(int64_t, int64_t, const char*, size_t, size_t, size_t, int);
+    return reinterpret_cast<Submit>(submit)(s.queue, s.kernel, s.block, s.size, s.groups, s.group_size,
+                                            s.wait);
+  }
+};
+
+// Has the fields of `DpctlSubmit` in _core/direct.py.
+struct DpctlSubmit {
+  int64_t create_argument, delete_argument, submit, wait, delete_event, argument_kind;
+  Object refusal;
+  const char* message;
+
+  void read(Items items) {
+    items.into(create_argument, delete_argument, submit, wait, delete_event, argument_kind, refusal);
+    if (!(message = PyBytes_AsString(refusal))) throw Raised{};
+  }
+
+  const char* operator()(const Submission& s) const {
+    using Take = void (*)(void*);
+    using Range = const size_t*;
+    using Submit =
+        void* (*)(int64_t, int64_t, void**, const int*, size_t, Range, Range, size_t, void*, size_t);
+    void* argument = reinterpret_cast<void* (*)(const char*, size_t)>(create_argument)(s.block, s.size);
+    const int kind = argument_kind;
+    const size_t items = s.groups * s.group_size;
+    void* const event = reinterpret_cast<Submit>(submit)(s.kernel, s.queue, &argument, &kind, 1, &items,
+                                                         &s.group_size, 1, nullptr, 0);
+    reinterpret_cast<Take>(delete_argument)(argument);
+    if (!event) return message;
+    if (s.wait) reinterpret_cast<Take>(wait)(event);
+    reinterpret_cast<Take>(delete_event)(event);
+    return nullptr;
+  }
+};
+
+// Is `QueueTarget` in _core/direct.py.
 struct QueueTarget {
-  int64_t enqueue, wait;
+  std::vector<OwnSubmit> own;  // one of these two has one item
+  std::vector<DpctlSubmit> dpctl;
+  int64_t wait;
   Object kernel_for;
   mutable int64_t last_queue = 0, last_kernel = 0;  // read and written only under the GIL
 
-  void read(Items items) { items.into(enqueue, wait, kernel_for); }
+  void read(Items items) { items.into(own, dpctl, wait, kernel_for); }
 
   const char* submit(const char* block, size_t size, size_t groups, size_t group_size,
                      PyObject* queue) const {
     const int64_t address = to_address(queue);
     if (address != last_queue) last_kernel = to_address(call(kernel_for, queue)), last_queue = address;
-    using Enqueue = const char* (*)(int64_t, int64_t, const char*, size_t, size_t, size_t, int);
-    return without_gil([&, kernel = last_kernel] {
-      return reinterpret_cast<Enqueue>(enqueue)(address, kernel, block, size, groups, group_size, wait);
-    });
+    const Submission submission{address, last_kernel, block, size, groups, group_size, wait != 0};
+    return without_gil([&] { return own.empty() ? dpctl[0](submission) : own[0](submission); });
   }
 };
 

@@ -174,7 +174,8 @@ Object make_capsule(PyObject* description) {
 template <class T>
 const T& in_capsule(PyObject* capsule) {
   void* found = PyCapsule_GetPointer(capsule, T::kName);
-  return found ? *static_cast<const T*>(found) : throw Raised{};
+  if (!found) throw Raised{};
+  return *static_cast<const T*>(found);
 }
 
 }  // namespace xpunorm

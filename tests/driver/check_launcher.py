@@ -14,7 +14,8 @@ from tools import absent_gpu, problems
 from tools.gpus import GPUS
 from xpunorm import testing
 from xpunorm._backends.sycl import backend as sycl
-from xpunorm._backends.sycl import launcher
+from xpunorm._backends.sycl import libsycl
+from xpunorm._backends.sycl.launchers.dpctl import DpctlLauncher
 from xpunorm._backends.tuned import arrange
 from xpunorm._build import launchers
 from xpunorm._core.errors import OverKernelLimit
@@ -32,8 +33,9 @@ def test_the_driver_reports_the_limits_that_the_audits_plan_with(runtime, log):
 
 
 def test_the_runtime_and_the_adapter_are_those_that_were_asked_for(runtime):
-    assert launcher.loaded_libsycl().resolve().is_relative_to(Path(sys.prefix).resolve())
-    assert ("V2" in runtime.facts["platform"]) == (os.environ["SYCL_UR_USE_LEVEL_ZERO_V2"] == "1")
+    assert libsycl.loaded().resolve().is_relative_to(Path(sys.prefix).resolve())
+    assert isinstance(runtime.launcher, DpctlLauncher) == (os.environ["XPUNORM_LAUNCHER"] == "dpctl")
+    assert ("V2" in runtime.device.platform) == (os.environ["SYCL_UR_USE_LEVEL_ZERO_V2"] == "1")
 
 
 @pytest.fixture
@@ -79,12 +81,14 @@ def test_the_launcher_turns_on_indirect_access_itself(runtime, log, call):
     runtime.kernel(replace(call, constants=call.constants | {"gated": 1}), absent_gpu.queue())  # one that no case has
     log.launches()
     *_, newest = log.kernels.values()
-    assert newest["indirect"] == [EVERY_KIND_OF_MEMORY] * 2  # the runtime's call, and ours
+    # SYCL makes the same call, except on the first adapter for a kernel that dpctl hands it.
+    is_left_to_us = isinstance(runtime.launcher, DpctlLauncher) and "V2" not in runtime.device.platform
+    assert newest["indirect"] == [EVERY_KIND_OF_MEMORY] * (1 if is_left_to_us else 2)
 
 
 @pytest.mark.parametrize("surplus", [-64, -4, 8])
 def test_a_wrong_argument_size_fails(runtime, log, call, surplus):
-    if "V2" in runtime.facts["platform"] and launchers.major_of(launcher.find_libsycl()) >= 9:
+    if "V2" in runtime.device.platform and launchers.major_of(libsycl.find()) >= 9:
         pytest.skip("this adapter passes no argument sizes")
     submit = runtime.bind(call, lambda: bytes(len(bytes(call.kernel.args())) + surplus))
     with pytest.raises((AssertionError, RuntimeError), match=r"takes an argument of|launching forward.* failed"):

@@ -2,10 +2,12 @@
 
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import dpctl
 import dpctl.memory
 import numpy
+import pytest
 import torch
 
 from tools import problems
@@ -15,6 +17,7 @@ from xpunorm._backends.sycl import backend as sycl
 from xpunorm._backends.sycl.queues import QueueRuntime
 from xpunorm._backends.tuned import arrange
 from xpunorm._cli import doctor
+from xpunorm._core.errors import Unsupported
 
 ROWS, WIDTH, LAUNCHES = 64, 512, 20
 
@@ -63,3 +66,26 @@ def test_queues_with_contexts_of_their_own():
 
 def test_doctor_lists_what_dpctl_sees():
     assert "opencl:cpu" in "\n".join(doctor.report())
+
+
+def test_a_failed_build_or_launch_names_its_kernel(monkeypatch):
+    queue, call = dpctl.SyclQueue("cpu", property="in_order"), arc_call()
+    runtime = QueueRuntime(queue.addressof_ref, "intel", wait=True)
+    handle = runtime.kernel(call, queue.addressof_ref())
+    with pytest.MonkeyPatch.context() as patches, pytest.raises(RuntimeError, match=f"launching {call} failed"):
+        patches.setattr(runtime, "kernel", lambda *_: handle)
+        runtime.bind(replace(call, group_size=2**20), lambda: bytes(call.kernel.args()))(1)
+    monkeypatch.setattr(type(call.kernel), "entry", "no_such_kernel")
+    with pytest.raises(Unsupported, match=f"building {call} failed"):
+        runtime.kernel(replace(call, constants=call.constants | {"center": 1}), queue.addressof_ref())
+
+
+def test_dpctls_library_serves_where_our_launcher_cannot(python):
+    code = """
+        import pathlib, re, sys, torch, xpunorm
+        xpunorm._build.paths.launcher_name = lambda major: "absent"
+        print(xpunorm.rms_norm(torch.full((2, 8), 3.0), (8,), backend="sycl").sum().round().item(), end=" ")
+        loaded = set(re.findall(r"/\\S*libsycl\\.so\\S*", pathlib.Path("/proc/self/maps").read_text()))
+        print(type(xpunorm._backends.sycl.launchers.chosen()).__name__, len(loaded), "dpctl" in sys.modules)
+    """
+    assert python(code, XPUNORM_LAUNCHER="") == "16.0 DpctlLauncher 1 False"

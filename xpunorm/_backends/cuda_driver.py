@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sys
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from functools import cache, partial
@@ -16,7 +17,7 @@ _FOR_A_LAUNCH = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cu
 
 class CudaDriver:
     def __init__(self, index: int) -> None:
-        self.library = ctypes.CDLL("libcuda.so.1")
+        self.library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         self.library.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
         self.stream = partial(_compat.raw_stream_getter("cuda"), index)
         device, self.context = c_int(), c_void_p()

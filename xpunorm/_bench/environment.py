@@ -51,5 +51,5 @@ def device_name(device: torch.device) -> str:
     if device.type != "cpu":
         return str(getattr(torch, device.type).get_device_name(device))
     info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+    model = re.search(r"model name\s*: (.*)", info.read_text("utf-8")) if info.exists() else None
+    return f"{model[1] if model else platform.processor() or platform.machine()}, {torch.get_num_threads()} threads"

@@ -5,12 +5,13 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .._schema import abi
 from . import paths, spirv
-from .catalog import KERNELS, TARGETS, Kernel, Target
+from .catalog import KERNELS, PTX, Kernel, Target
 from .toolchain import BuildError, run
 
 # DPC++ defaults to fast math, flushed denormals and 32-bit ids; each would break the contract.
@@ -75,17 +76,17 @@ def compile_kernels(prefix: Path, kernels: list[Kernel], target: Target, out: Pa
         flags += [*_PTX_FLAGS, str(prefix / _PTX_BUILTINS)]
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        (work / "abi.hpp").write_text(abi.header())
-        (work / "unit.cpp").write_text(_unit(kernels))
+        (work / "abi.hpp").write_text(abi.header(), "utf-8")
+        (work / "unit.cpp").write_text(_unit(kernels), "utf-8")
         run(prefix / "bin" / "icpx", *flags, "unit.cpp", "-o", "unit.bc", cwd=work)
         split = ("-split=kernel", "-emit-only-kernels-as-entry-points", "-symbols", "-O2")
         run(tools / "sycl-post-link", *split, "-o", "unit.table", "unit.bc", cwd=work)
-        modules = {symbols.read_text().strip(): symbols.with_suffix(".bc") for symbols in work.glob("*.sym")}
+        modules = {symbols.read_text("utf-8").strip(): symbols.with_suffix(".bc") for symbols in work.glob("*.sym")}
         for kernel in kernels:
             image = work / kernel.file(target)
             if target.format == "ptx":
                 run(tools / "llc", "-O3", "-mcpu=sm_80", "-mattr=+ptx80", modules[kernel.entry], "-o", image)
-                image.write_text(_tidy_ptx(image.read_text()))
+                image.write_text(_tidy_ptx(image.read_text("utf-8")), "utf-8")
             else:
                 run(
                     tools / "llvm-spirv",
@@ -109,11 +110,10 @@ def _cache_folder(prefix: Path, kernels: list[Kernel], target: Target) -> Path:
     return paths.user_cache() / "images" / hashlib.sha256(recipe).hexdigest()[:16]
 
 
-def build(prefix: Path, out: Path) -> None:
-    targets: tuple[Target, ...] = TARGETS
-    if not all((prefix / needed).exists() for needed in (_PTX_BUILTINS, "bin/compiler/llc")):
+def build(prefix: Path, out: Path, targets: Collection[Target]) -> None:
+    if PTX in targets and not all((prefix / needed).exists() for needed in (_PTX_BUILTINS, "bin/compiler/llc")):
         print(f"The DPC++ in {prefix} cannot make PTX, so the sycl backend will not run on NVIDIA GPUs.")
-        targets = tuple(target for target in TARGETS if target.format != "ptx")
+        targets = set(targets) - {PTX}
     units: dict[tuple[str, Target], list[Kernel]] = {}
     for kernel in KERNELS:
         for target in kernel.targets:

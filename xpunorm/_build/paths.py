@@ -3,16 +3,26 @@
 import hashlib
 import json
 import os
+import sys
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+
+import platformdirs
 
 from .._schema import abi
 
 _HERE = Path(__file__).resolve().parent
 PACKAGE = _HERE.parent
 IN_PACKAGE = PACKAGE / "_built"
-EXECUTOR = "executor.abi3.so"
 STAMP = "contents.json"  # in a built folder: for the fingerprint of each build there, a digest of each file
+
+
+def executor_name(for_windows: bool) -> str:
+    return "executor.pyd" if for_windows else "executor.abi3.so"
+
+
+EXECUTOR = executor_name(sys.platform == "win32")
 
 
 def sources() -> Path:
@@ -24,14 +34,14 @@ def sources() -> Path:
 def user_cache() -> Path:
     if chosen := os.environ.get("XPUNORM_CACHE"):
         return Path(chosen).expanduser().resolve()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "xpunorm"
+    return platformdirs.user_cache_path("xpunorm", appauthor=False)
 
 
 @cache
 def fingerprint() -> str:
-    """Returns a hash of everything that decides what a build gives."""
+    """Returns a hash of everything that decides what a build gives. A checkout's line endings do not."""
     files = [*sorted(sources().rglob("*.?pp")), _HERE / "catalog.py", _HERE / "images.py"]
-    return hashlib.sha256(b"".join([abi.header().encode(), *(file.read_bytes() for file in files)])).hexdigest()[:16]
+    return digest("".join([abi.header(), *(file.read_text("utf-8") for file in files)]).encode())[:16]
 
 
 def in_user_cache() -> Path:
@@ -61,21 +71,28 @@ def _digests(folder: Path) -> dict[str, str]:
     return read_stamp(folder).get(fingerprint(), {})
 
 
+def _intact(folder: Path, name: str) -> Path | None:
+    if (wanted := _digests(folder).get(name)) and (path := stored_file(folder, name, wanted)).is_file():
+        return path if digest(path.read_bytes()) == wanted else None
+    return None
+
+
+def has_built(folder: Path, names: Iterable[str]) -> bool:
+    """Whether the folder's build of these sources has all those files, intact."""
+    return all(_intact(folder, name) for name in names)
+
+
 def is_built() -> bool:
-    """Whether the SYCL kernels are. The executor may be there without them."""
-    return any(_digests(folder).keys() - {EXECUTOR} for folder in (IN_PACKAGE, in_user_cache()))
+    """Whether any SYCL kernels are. The executor may be there without them."""
+    return any(name.endswith((".spv", ".ptx")) for folder in (IN_PACKAGE, in_user_cache()) for name in _digests(folder))
 
 
 def find_built(name: str) -> Path | None:
     """Returns a built file, unless it is missing, damaged or older than the sources.
 
-    Loading a damaged one can crash.
+    Loading a damaged one can crash. What `xpunorm build` made on this machine wins over what a wheel brought.
     """
-    for folder in (IN_PACKAGE, in_user_cache()):
-        if wanted := _digests(folder).get(name):
-            if (path := stored_file(folder, name, wanted)).is_file() and digest(path.read_bytes()) == wanted:
-                return path
-    return None
+    return _intact(in_user_cache(), name) or _intact(IN_PACKAGE, name)
 
 
 def launcher_name(major: int) -> str:

@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     for backend, case in tqdm([(backend, case) for backend in backends for case in cases], unit="case"):
         # Written first, so that the report names the case even if a driver takes the process down.
         options.report.write_text(
-            "\n".join([heading, *summary(), *failures, f"\nStopped in {case.name}, on {backend}.\n"])
+            "\n".join([heading, *summary(), *failures, f"\nStopped in {case.name}, on {backend}.\n"]), "utf-8"
         )
         try:
             testing.check(case, backend, device)
@@ -59,6 +59,6 @@ def run(options: argparse.Namespace) -> int:
         except Exception as error:
             tally[backend]["failed"] += 1
             failures.append(f"- FAILED on {backend}: `{case.name}`: {type(error).__name__}: {error}")
-    options.report.write_text("\n".join([heading, *summary(), *failures, ""]))
+    options.report.write_text("\n".join([heading, *summary(), *failures, ""]), "utf-8")
     print("\n".join([*failures, *summary(), f"The report is in {options.report}"]))
     return int(bool(failures))

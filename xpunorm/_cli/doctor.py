@@ -1,7 +1,6 @@
 """List the devices, the versions and each backend's state, with the fix for any that is unavailable."""
 
 import argparse
-import importlib.util
 import platform
 import re
 import subprocess
@@ -11,7 +10,8 @@ from collections.abc import Iterator
 import torch
 
 from .. import _compat
-from .._backends.sycl import launcher, queues
+from .._backends.sycl import libsycl, queues
+from .._backends.sycl.launchers import dpctl_library
 from .._bench import environment
 from .._build import toolchain
 from .._runtime import native, selection
@@ -50,7 +50,7 @@ def _driver(device: torch.device) -> str:
     if device.type == "cuda":
         return f", ROCm {torch.version.hip}" if torch.version.hip else f", CUDA {torch.version.cuda}"
     runtime = selection.SYCL.runtimes.get(device)
-    return f", OpenCL runtime {runtime.facts['driver']}" if isinstance(runtime, queues.QueueRuntime) else ""
+    return f", OpenCL runtime {runtime.device.driver}" if isinstance(runtime, queues.QueueRuntime) else ""
 
 
 def _tuning_file() -> tuple[str, bool]:
@@ -76,6 +76,26 @@ def _device(device: torch.device, tuning_reads: bool) -> Iterator[str]:
         yield f"  {name:6}  {state}"
 
 
+def _sycl_runtime() -> Iterator[str]:
+    yield f"libsycl: {(runtime := libsycl.loaded()) or 'not loaded'}"
+    for each in selection.SYCL.runtimes.values():
+        if isinstance(each, queues.QueueRuntime):
+            yield f"launcher: {each.launcher.name}"
+            break
+    pinned, installed = libsycl.pinned_version(), environment.versions().get("intel-sycl-rt")
+    if dpctl_library.path() is None:
+        return
+    if pinned and installed and installed != pinned:
+        fix = dpctl_library.install_command()
+        yield f"dpctl: torch needs intel-sycl-rt {pinned}, and this is {installed}; run `{fix}`"
+    elif runtime and (reason := dpctl_library.disagreement(runtime)):
+        yield f"dpctl: {reason}"
+    # In a process of its own, since dpctl may bring another libsycl.
+    listed = subprocess.run([sys.executable, "-c", _LIST_WITH_DPCTL], capture_output=True, text=True, errors="replace")
+    yield "devices that dpctl sees:"
+    yield listed.stdout.rstrip() or f"  none {listed.stderr.strip().splitlines()[-1:] or ''}"
+
+
 def report() -> Iterator[str]:
     yield f"{platform.platform()}"
     yield ", ".join(f"{name} {version}" for name, version in environment.versions().items())
@@ -91,12 +111,7 @@ def report() -> Iterator[str]:
         yield f"xpu: torch sees no Intel GPU ({fix})"
     yield f"executor: Python, because {why}" if (why := native.why_not()) else "executor: native"
     if toolchain.unsupported_host() is None:
-        yield f"libsycl: {launcher.loaded_libsycl() or 'not loaded'}"
-    if importlib.util.find_spec("dpctl"):
-        # In a process of its own, since dpctl may bring another libsycl.
-        listed = subprocess.run([sys.executable, "-c", _LIST_WITH_DPCTL], capture_output=True, text=True)
-        yield "devices that dpctl sees:"
-        yield listed.stdout.rstrip() or f"  none {listed.stderr.strip().splitlines()[-1:] or ''}"
+        yield from _sycl_runtime()
     if named := selection.from_environment():
         wrong = "" if named in selection.BACKENDS else " (calls fail: it must be sycl, triton or torch)"
         yield f"XPUNORM_BACKEND: {named}{wrong}"

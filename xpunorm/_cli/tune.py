@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import shlex
 from pathlib import Path
 
 from tqdm import tqdm
@@ -32,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--preset", nargs="+", choices=PRESETS, default=[], help="the shapes of a model")
     parser.add_argument("--suite", nargs="+", choices=suites.SUITES, default=[], help="the shapes of a benchmark")
     parser.add_argument("--candidates", type=Path, help="a JSON file of more configurations to try")
-    parser.add_argument("--output", type=Path, help="default: $XPUNORM_TUNING, else ~/.config/xpunorm/tuning.json")
+    parser.add_argument("--output", type=Path, help="default: $XPUNORM_TUNING, else the one that `doctor` names")
     parser.add_argument("--verbose", action="store_true", help="print every configuration's time")
 
 
@@ -86,6 +85,6 @@ def run(options: argparse.Namespace) -> int:
         tqdm.write(f"{job.work}, {job.backend}: {figures}{'' if outcome.changes else '; no entry is needed'}")
         for name, time in ranked if options.verbose else ():
             tqdm.write(f"  {time:9.2f}  {name}")
-    hint = "" if output == tuning.user_path() else f"; set XPUNORM_TUNING={shlex.quote(str(output))} to use it"
+    hint = "" if output == tuning.user_path() else "; set XPUNORM_TUNING to that path to use it"
     print(f"Wrote {written} {'entry' if written == 1 else 'entries'} to {output}{hint}")
     return 0

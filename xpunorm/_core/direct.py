@@ -17,8 +17,24 @@ class CudaTarget(NamedTuple):
     parameters: tuple[int, ...]  # where each begins in the block
 
 
+class OwnSubmit(NamedTuple):
+    submit: int  # the address of our launcher's xpunorm_submit
+
+
+class DpctlSubmit(NamedTuple):
+    """What a launch through dpctl's C library needs. All but the last two fields are addresses of its functions."""
+
+    create_argument: int
+    delete_argument: int
+    submit: int
+    wait: int
+    delete_event: int
+    argument_kind: int
+    refusal: bytes  # the message for a launch that fails, since dpctl gives none
+
+
 class QueueTarget(NamedTuple):
-    enqueue: int  # the address of the launcher's xpunorm_submit
+    through: OwnSubmit | DpctlSubmit
     wait: bool
     kernel_for: Callable[[int], int]  # from a queue's address to a kernel's
 

@@ -19,16 +19,16 @@ def _loaded() -> ModuleType | str:
     if chosen == "python":
         return f"{VARIABLE} says so"
     if toolchain.unsupported_host():
-        return "the native one needs Linux on x86-64"
+        return "the native one needs Linux or Windows on x86-64"
     if sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED"):
         return "the native one needs CPython with the GIL"
     if (path := paths.find_built(paths.EXECUTOR)) is None:
-        return "the native one is not built, or is damaged; run `xpunorm build`"
+        return f"the native one is not built, or is damaged; {toolchain.HOW_TO_BUILD}"
     loader = machinery.ExtensionFileLoader(executor.MODULE, str(path))
     try:
         return util.module_from_spec(machinery.ModuleSpec(executor.MODULE, loader, origin=str(path)))
     except ImportError as error:
-        return f"the native one did not load ({error}); run `xpunorm build`"
+        return f"the native one did not load ({error}); {toolchain.HOW_TO_BUILD}"
 
 
 def extension() -> ModuleType | None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _compat
-from .._core.direct import CudaTarget, Field
+from .._core.direct import CudaTarget, Field, OwnSubmit, QueueTarget
 from .._core.layout import Layout, Tensors
 from .._core.program import Action, Address, Allocate, Compute, Copy, Fill, Launch, Program, Ref
 from .._core.sizes import Symbol, Term
@@ -48,6 +48,11 @@ def _device(device: torch.device) -> _Description:
         return device, 0, 0, None
     kind = 1 if device.type == "cpu" else 10 if torch.version.hip else 2  # DLPack's numbers
     return device, kind, -1 if device.index is None else device.index, exchange
+
+
+def _queue_target(target: QueueTarget) -> _Description:
+    through = ((target.through,), ()) if isinstance(target.through, OwnSubmit) else ((), (target.through,))
+    return *through, target.wait, target.kernel_for
 
 
 def _symbols(name: str, layout: Layout) -> Iterator[tuple[Symbol, object]]:
@@ -109,7 +114,7 @@ class _Describer:
                 varying.append(self._field(field))
             else:
                 struct.pack_into("<" + field.code, constants, field.offset, field.value)
-        targets = ((on,), ()) if isinstance(on, CudaTarget) else ((), (on,))
+        targets = ((on,), ()) if isinstance(on, CudaTarget) else ((), (_queue_target(on),))
         groups = self.formulas.register(launch.groups)
         return bytes(constants), stream, fail, tuple(varying), groups, group_size, *targets
 

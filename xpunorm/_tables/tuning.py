@@ -7,6 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+import platformdirs
+
 from .._schema.ops import GEMM_OPS
 from .files import VERSION, FileError, read_json, write_json
 
@@ -63,7 +65,10 @@ _Index = dict[Key, list[Entry]]
 def user_path() -> Path:
     if named := os.environ.get("XPUNORM_TUNING"):
         return Path(named).expanduser()
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "xpunorm" / "tuning.json"
+    usual = platformdirs.user_config_path("xpunorm", appauthor=False) / "tuning.json"
+    # Releases before 0.2.0 used Linux's place on every system.
+    earlier = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "xpunorm" / "tuning.json"
+    return earlier if not os.path.exists(usual) and os.path.exists(earlier) else usual
 
 
 def _entry(clean: "NormEntry | GemmEntry", origin: str, shipped: bool = False) -> Entry:

@@ -18,7 +18,7 @@ from ..._schema import abi
 from ..kernel_backend import KernelBackend
 from ..plan import Plan, Settings
 from ..tuned import Task
-from . import cuda, gemm_calls, launcher, plan_gemm, plan_norm, queues
+from . import cuda, gemm_calls, libsycl, plan_gemm, plan_norm, queues
 from .kernel_call import KernelCall
 from .limits import Limits
 from .runtime import Runtime
@@ -30,7 +30,7 @@ def _open(device: torch.device) -> Runtime:
     if reason := toolchain.unsupported_host():
         raise Unsupported(reason)
     if not paths.is_built():
-        raise Unsupported("its kernels are not built, or are older than their sources; run `xpunorm build`")
+        raise Unsupported(f"its kernels are not built, or are older than their sources; {toolchain.HOW_TO_BUILD}")
     if device.type == "cpu":
         return queues.open_cpu()
     if device.type == "xpu":
@@ -112,6 +112,6 @@ class SyclBackend(KernelBackend[Limits, KernelCall]):
 
 
 BACKEND = SyclBackend()
-launcher.expose_cpu_device_before_torch_looks()
+libsycl.expose_cpu_device_before_torch_looks()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=BACKEND.after_fork)

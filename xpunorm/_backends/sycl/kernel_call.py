@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..._build import catalog, paths, specialise
+from ..._build import catalog, paths, specialise, toolchain
 from ..._core.dtypes import dtype_name
 from ..._core.errors import Unsupported
 from ..._core.layout import Layouts
@@ -56,7 +56,7 @@ class KernelCall:
         """Returns the built image with this call's constants fixed."""
         path = paths.find_built(self.kernel.file(self.target))
         if path is None:
-            raise Unsupported(f"{self.kernel.file(self.target)} is missing or damaged; run `xpunorm build`")
+            raise Unsupported(f"{self.kernel.file(self.target)} is missing or damaged; {toolchain.HOW_TO_BUILD}")
         if self.target.format == "ptx":
             return specialise.specialise_ptx(
                 path.read_bytes(), self.constants, self.group_size, self.resident, self.local_bytes

@@ -1,7 +1,6 @@
 """Runs SPIR-V images on a `sycl::queue`: torch's on an Intel GPU, our own on the CPU."""
 
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_size_t, c_void_p, cast
 from functools import partial
 from typing import Literal, NoReturn
 
@@ -11,15 +10,10 @@ from ... import _compat
 from ..._build import catalog
 from ..._core.direct import QueueTarget, Target
 from ..._core.errors import Unsupported
-from . import launcher
+from . import launchers, libsycl
 from .kernel_call import KernelCall
 from .limits import Limits
 from .runtime import Loaded, Pack, Runtime, Submit
-
-
-def _check(message: bytes | None, doing: str) -> None:
-    if message is not None:
-        raise Unsupported(f"{doing} failed: {message.decode(errors='replace').strip()}")
 
 
 def _fail(call: KernelCall, message: bytes) -> NoReturn:
@@ -29,40 +23,40 @@ def _fail(call: KernelCall, message: bytes) -> NoReturn:
 class QueueRuntime(Runtime):
     """A runtime that launches on a SYCL queue. `current_queue` gives its address, and is asked at every launch."""
 
-    def __init__(self, current_queue: Callable[[], int], kind: Literal["cpu", "intel"], *, wait: bool) -> None:
+    def __init__(
+        self, current_queue: Callable[[], int], kind: Literal["cpu", "intel"], *, wait: bool, has_engine: bool = False
+    ) -> None:
+        """`has_engine` says whether the GPU has a matrix engine, for a launcher that cannot ask."""
         super().__init__()
-        self._library, self._current_queue, self._wait = launcher.library(), current_queue, wait
-        text = c_char_p()
-        _check(self._library.xpunorm_describe(current_queue(), byref(text)), "asking for the device's limits")
-        self.facts = dict(line.split("=", 1) for line in (text.value or b"").decode().splitlines())
-        # Not on a CPU: the runtime's compiler reads freed memory over these images (docs/hardware.md).
-        has_engine = kind != "cpu" and self.facts["matrix"] == "1"
+        self.launcher, self._current_queue, self._wait = launchers.chosen(), current_queue, wait
+        self.device = device = self.launcher.describe(current_queue())
+        has_engine = has_engine if device.has_matrix_engine is None else device.has_matrix_engine
         self.limits = Limits(
-            name=self.facts["name"].strip(),
+            name=device.name,
             kind=kind,
-            compute_units=int(self.facts["compute_units"]),
-            max_group=int(self.facts["max_group"]),
-            local_memory=int(self.facts["local_memory"]),
-            sub_groups=tuple(map(int, self.facts["sub_groups"].split())),
-            float64=self.facts["float64"] == "1",
-            matrix_types=catalog.MATRIX_TYPES if has_engine else (),
+            compute_units=device.compute_units,
+            max_group=device.max_group,
+            local_memory=device.local_memory,
+            sub_groups=device.sub_groups,
+            float64=device.float64,
+            # Not on a CPU: the runtime's compiler reads freed memory over these images (docs/hardware.md).
+            matrix_types=catalog.MATRIX_TYPES if has_engine and kind != "cpu" else (),
         )
         if self.limits.sub_group not in self.limits.sub_groups:
             raise Unsupported(f"{self.limits.name} has no sub-groups of {self.limits.sub_group}")
 
     def _load(self, call: KernelCall, queue: int) -> Loaded:
-        image, kernel, most, sub_group = call.image(), c_void_p(), c_size_t(), c_size_t()
-        results = (byref(kernel), byref(most), byref(sub_group))
-        _check(
-            self._library.xpunorm_load(queue, image, len(image), call.kernel.entry.encode(), *results),
-            f"building {call}",
-        )
-        if sub_group.value != call.target.sub_group:
-            raise Unsupported(f"{call} was built for sub-groups of {sub_group.value}, not {call.target.sub_group}")
-        return Loaded(kernel.value or 0, most.value)
+        image = call.image()
+        try:
+            kernel = self.launcher.load(queue, image, call.kernel.entry)
+        except Unsupported as refusal:
+            raise Unsupported(f"building {call} failed: {refusal}") from None
+        if kernel.sub_group not in (None, call.target.sub_group):
+            raise Unsupported(f"{call} was built for sub-groups of {kernel.sub_group}, not {call.target.sub_group}")
+        return Loaded(kernel.address, kernel.max_group)
 
     def bind(self, call: KernelCall, pack: Pack) -> Submit:
-        current_queue, enqueue = self._current_queue, self._library.xpunorm_submit
+        current_queue, enqueue = self._current_queue, self.launcher.submit
         group_size, wait = call.group_size, self._wait
         kernels: dict[int, int] = {}
 
@@ -82,24 +76,15 @@ class QueueRuntime(Runtime):
         return submit
 
     def target(self, call: KernelCall) -> Target:
-        enqueue = cast(self._library.xpunorm_submit, c_void_p).value or 0
-        on = QueueTarget(enqueue, self._wait, partial(self.kernel, call))
+        on = QueueTarget(self.launcher.native_submit(), self._wait, partial(self.kernel, call))
         return Target(on, call.group_size, self._current_queue, partial(_fail, call))
 
 
 def open_cpu() -> QueueRuntime:
-    launcher.expose_cpu_device(libsycl := launcher.find_libsycl())
-    queue = c_void_p()
-    if launcher.library().xpunorm_cpu_queue(byref(queue)) is not None:
-        fix = launcher.INSTALL_CPU_RUNTIME
-        if driver := launcher.cpu_driver(libsycl):
-            fix = (
-                f"its driver is installed, so import xpunorm before torch.xpu is first used, or set "
-                f"OCL_ICD_FILENAMES={driver}; and let any ONEAPI_DEVICE_SELECTOR include opencl:cpu"
-            )
-        raise Unsupported(f"the SYCL runtime sees no CPU device; {fix}")
-    address = queue.value or 0
-    return QueueRuntime(lambda: address, "cpu", wait=True)
+    libsycl.expose_cpu_device(runtime := libsycl.find())
+    if (queue := launchers.chosen().cpu_queue()) is None:
+        raise Unsupported(f"the SYCL runtime sees no CPU device; {libsycl.why_no_cpu_device(runtime)}")
+    return QueueRuntime(lambda: queue, "cpu", wait=True)
 
 
 def open_xpu(index: int) -> QueueRuntime:
@@ -107,4 +92,5 @@ def open_xpu(index: int) -> QueueRuntime:
     if not torch.xpu.is_available() or index >= torch.xpu.device_count():
         raise Unsupported("torch sees no such XPU; install torch's XPU build and Intel's GPU driver")
     torch.xpu.init()
-    return QueueRuntime(partial(_compat.raw_stream_getter("xpu"), index), "intel", wait=False)
+    has_engine = torch.xpu.get_device_properties(index).has_subgroup_matrix_multiply_accumulate
+    return QueueRuntime(partial(_compat.raw_stream_getter("xpu"), index), "intel", wait=False, has_engine=has_engine)
