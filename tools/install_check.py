@@ -8,6 +8,8 @@ import venv
 from importlib import metadata
 from pathlib import Path
 
+from . import wheels
+
 ROOT = Path(__file__).resolve().parent.parent
 _LARGEST_WHEEL = 20e6
 _COMPILE = "import torch; torch.compile(torch.nn.LayerNorm(8), backend='xpunorm')(torch.ones(8))"  # by its entry point
@@ -28,7 +30,7 @@ def main() -> int:
     if from_git:
         source = ROOT.as_uri().replace("file://", "git+file://localhost")  # an older pip insists on a host
     else:
-        wheel = max((ROOT / "dist").glob("*.whl"), key=lambda path: path.stat().st_mtime)
+        wheel = wheels.newest(wheels.LINUX)
         print(f"{wheel.name}: {wheel.stat().st_size / 1e6:.1f} MB")
         if wheel.stat().st_size > _LARGEST_WHEEL:
             return 1

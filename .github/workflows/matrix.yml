@@ -16,10 +16,38 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [bash .ci/run, make isa, make driver, make matrix]
+        command: [bash .ci/run, make isa, make execute, make driver, make matrix, make windows]
     steps:
       - uses: actions/checkout@v4
       - run: ${{ matrix.command }}
+
+  wheels:
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm
+    steps:
+      - uses: actions/checkout@v4
+      - run: make wheel
+      - uses: actions/upload-artifact@v4
+        with:
+          name: windows-wheel
+          path: dist/*-win_amd64.whl
+          if-no-files-found: error
+
+  # What `make windows` runs under Wine, on Windows itself.
+  windows:
+    needs: wheels
+    runs-on: windows-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - uses: actions/download-artifact@v4
+        with:
+          name: windows-wheel
+          path: dist
+      - run: pip install (Get-Item dist/*.whl) torch==2.13.0 intel-sycl-rt==2026.0.0 intel-opencl-rt==2026.0.0 transformers pytest hypothesis
+      - run: python tools/windows_checks.py --register-cpu-device
 
   gpu:
     # GPU_RUNNERS is a JSON list of the labels that have a runner, such as ["xpu", "cuda", "rocm"].

@@ -15,8 +15,8 @@ jobs:
       - uses: actions/checkout@v4
       - name: Fail if the tag is not the package's version
         run: test "$GITHUB_REF_NAME" = "v$(python -c "import runpy; print(runpy.run_path('xpunorm/_version.py')['__version__'])")"
-      - name: Build the wheel, and run it in a new environment
-        run: make install-check
+      - name: Build the wheels, and run each in a new environment
+        run: make install-check && make windows ARGS=--quick
       - uses: actions/upload-artifact@v4
         with:
           name: dist
