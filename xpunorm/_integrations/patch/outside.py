@@ -156,7 +156,9 @@ class _Search:
             elif each.opname == "LOAD_DEREF" and name in cells and name != "__class__":
                 self._read(id(cells[name]), _cell_getter(cells[name]), name, attributes)
             elif each.opname in (*_ATTRIBUTE_LOADS, "LOAD_SUPER_ATTR", "LOAD_CONST") and isinstance(name, str):
-                is_asked_for = each.opname == "LOAD_CONST" and not {"type", "__class__"}.isdisjoint(code.co_names)
+                # Text such as "." names no attribute, and torch 2.8's Dynamo cannot guard on it.
+                could_be_name = each.opname == "LOAD_CONST" and name.isidentifier()
+                is_asked_for = could_be_name and not {"type", "__class__"}.isdisjoint(code.co_names)
                 self._names[name] = self._names.get(name, False) or is_asked_for
 
     def add_class(self, kind: type) -> None:

@@ -103,8 +103,9 @@ def _on_our_ops(call: GemmCall, shared: Arguments, layers: Layers, only_fused: b
         validate.resolve(checks.with_numbers(call), _arguments(shared, layers), are_cast=False)
     elif not only_fused:
         return dispatch.run(GEMM, call, launches[0])
-    if gate_apart:  # spelled out, since torch 2.8 cannot trace `_replace`
-        own = GemmCall(*call[:3], None, call.fuse, call.backend, call.autocast, residual_dtype=call.residual_dtype)
+    if gate_apart:  # spelled out, since torch 2.8 cannot trace `_replace`, or a slice
+        of_norm = call.op, call.eps, call.weight_offset
+        own = GemmCall(*of_norm, None, call.fuse, call.backend, call.autocast, residual_dtype=call.residual_dtype)
     prepared = [dispatch.prepare(GEMM, own, each) for each in launches]  # so that any error comes before any launch
     if only_fused and any(each is not None and not each[0][0].program.fused for each in prepared):
         return {}

@@ -181,8 +181,9 @@ def _check_destination(op: str, spec: NormSpec, name: str, tensors: Tensors, sid
 
 def _check_operands(op: str, spec: NormSpec, tensors: Tensors, side: int) -> None:
     """Holds one side's tensors to the shapes that the table of operands gives them."""
-    lead = "grad_out" if spec.wanted else "input"
-    shape, table = tensors[lead].shape, STAGES[spec.stage]
+    # Not `spec.stage`: torch 2.8's Dynamo cannot read a named tuple's property.
+    lead, stage = ("grad_out", "backward") if spec.wanted else ("input", "forward")
+    shape, table = tensors[lead].shape, STAGES[stage]
     row = math.prod(shape[-spec.dims :])
     if not 0 < spec.dims <= len(shape) or spec.group_size < 0 or row % (spec.group_size or 1):
         raise RuntimeError(f"{op}: {list(shape)} has no rows of {spec.dims} dimensions in groups of {spec.group_size}")
