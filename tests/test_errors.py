@@ -12,6 +12,7 @@ trained = torch.randn(8, requires_grad=True)
 FP8 = torch.float8_e4m3fn
 q, k, t, at = x.view(2, 2, 8), r.view(2, 2, 8), m[:2, None], torch.arange(2)
 rope, codes = X.qk_norm_rope, m.to(torch.int8)
+nibbles, book = m[:, :4].to(torch.uint8), torch.randn(16)
 
 
 def quantised(*parts):
@@ -150,6 +151,16 @@ BAD = [
     (lambda: quantised(m, m[:, :2]), (TypeError, RuntimeError), "weight.data must .*int8"),
     (lambda: quantised(codes.byte(), m[:, :2]), RuntimeError, "two values to a byte"),
     (lambda: quantised(codes, trained[:5, None]), RuntimeError, "a quantised weight has no gradient"),
+    (lambda: quantised(nibbles, m[:, :2], None, book[:15]), RuntimeError, r"weight.codebook must have shape \[16\]"),
+    (lambda: quantised(nibbles, m[:, :2], None, book.int()), NotImplementedError, "weight.codebook must"),
+    (lambda: quantised(nibbles, m[:, :2], None, book.tolist()), TypeError, "weight.codebook must be a tensor"),
+    (lambda: quantised(codes, m[:, :2], None, book), RuntimeError, "weight.codebook needs 4-bit data"),
+    (lambda: quantised(nibbles, m[:, :2], m[:, :2], book), RuntimeError, "codebook goes with no zero point"),
+    (lambda: quantised(codes, m[:, :2], None, None, True), RuntimeError, "high_first needs 4-bit data"),
+    (lambda: quantised(nibbles, m[:, :2], None, None, "yes"), TypeError, "high_first must be True or False"),
+    (lambda: X.linear(x, m.T), RuntimeError, r"linear: weight must have shape \[8, 8\], got \[8, 5\]"),
+    (lambda: X.linear(x, m, w), RuntimeError, r"bias must have shape \[5\]"),
+    (lambda: X.linear(x, m, glu="silu"), ValueError, "sequence of two"),
     (lambda: X.linear_rms_norm(x, X.QuantizedWeight(codes, m[:, :2])), TypeError, "weight must be a tensor"),
     (lambda: X.linear_rms_norm(x, m, residual=r), RuntimeError, r"residual must have shape \[4, 5\]"),
     (lambda: X.linear_rms_norm(x, m[None]), RuntimeError, "input must have 3 dimensions"),
@@ -157,6 +168,9 @@ BAD = [
     (lambda: X.nn.RMSNorm(8, rounding="x"), ValueError, "rounding"),
     (lambda: X.nn.RMSNorm(8)(x, r[:2]), RuntimeError, "input and residual"),
     (lambda: X.patch("model"), TypeError, "model must be"),
+    (lambda: X.optimize("model"), TypeError, "optimize: model must be"),
+    (lambda: X.optimize(torch.nn.Identity(), replay="yes"), ValueError, "replay must be one of"),
+    (lambda: X.optimize(torch.nn.Identity(), backend="cuda"), ValueError, "backend"),
 ]
 
 

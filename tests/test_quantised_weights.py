@@ -140,6 +140,21 @@ def test_a_traced_call_takes_torchaos_weight_apart_only_where_it_will_fuse(
         assert ("weight0" in call.tensors) == (rows == 1) and call.program.fused == (rows == 1)
 
 
+@pytest.mark.parametrize(("rows", "trains", "count"), [(1, False, 1), (40, False, 0), (1, True, 0)])
+def test_a_compiled_linear_is_ours_only_where_it_may_be_faster(sycl_cpu, rows, trains, count):
+    layer, x = quantised(CONFIGS["int8"](), "cpu"), torch.randn(rows, 128, requires_grad=trains)
+    down, up = torch.randn(4, 128), torch.randn(48, 4)
+
+    def adapted(x):
+        return layer(x) + F.linear(F.linear(x, down), up)
+
+    torch._dynamo.reset()
+    assert X.fusions(adapted, x).fused.get("linear", 0) == count
+    out, calls = launched(partial(torch.compile(adapted, backend="xpunorm"), x))
+    torch.testing.assert_close(out, adapted(x), atol=1e-4, rtol=1e-4)
+    assert sum(call.program.fused for call in calls) == count
+
+
 def test_torchao_is_not_imported(python):
     code = """
         import sys, torch, xpunorm

@@ -3,12 +3,14 @@
 import copy
 
 import pytest
+import quantised_models
 import torch
 
 import xpunorm
 from xpunorm import testing
 from xpunorm._cli import demo
 from xpunorm._cli.main import main
+from xpunorm._runtime import observe
 from xpunorm.testing._case import arguments
 from xpunorm.testing._check import Run, compare, name_results, references
 
@@ -88,6 +90,26 @@ def test_a_layer_that_torchao_quantised_gives_its_own_outputs(kernels, device, l
     assert torch.equal(total, residual - first + first)
     for got, own in zip((*qkv, gated), wanted, strict=True):  # its own layers round after each step
         assert (got - own).float().norm() <= max(2 * torch.finfo(dtype).eps, 1e-5) * own.float().norm()
+
+
+@pytest.mark.parametrize("format", quantised_models.FORMATS)
+def test_each_packages_layers_give_their_own_outputs_on_the_decoding_kernel(kernels, device, format, tmp_path):
+    if (kernels, device) == ("triton", "cpu"):
+        pytest.skip("in the interpreter, nothing fuses by default")
+    load = quantised_models.loader(demo.MODEL, format, tmp_path, device, torch.bfloat16, num_hidden_layers=1)
+    stock, model, seen = quantised_models.without_repacking(load()), xpunorm.optimize(load(), backend=kernels), {}
+    for name, module in stock.model.layers.named_modules():
+        if name.endswith("_proj"):
+            module.register_forward_hook(lambda _, args, out, name=name: seen.update({name: (args[0], out)}))
+    with torch.no_grad():
+        stock(torch.tensor([[9690]], device=device))
+        for name, (input, own) in seen.items():
+            with observe.recording() as calls:
+                got = model.model.layers.get_submodule(name)(input)
+            assert [call.program.fused for call in calls] == [True]
+            # Its own layer rounds each weight, and then the result.
+            assert (got - own).float().norm() <= torch.finfo(own.dtype).eps * own.float().norm()
+    assert len(seen) == 7
 
 
 def test_the_demos_tokens_equal_the_stock_models(sycl_cpu, layer, capsys):

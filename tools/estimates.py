@@ -21,6 +21,13 @@ from .gpus import GPUS
 # Arc B580: 160 engines at 2.85 GHz, and 410 GB/s. Lunar Lake: 64 engines at about 2 GHz, and about 110 GB/s.
 CYCLES_PER_BYTE = {"bmg": 1.11, "lnl-m": 1.16}
 
+_WEIGHTS = {
+    "16 bits": None,
+    "8 bits": Quantisation(torch.int8),
+    "4 bits": Quantisation(torch.uint8, 128, torch.bfloat16),
+    "NF4": Quantisation(torch.uint8, 64, codebook=torch.float32, high_first=True),
+}
+
 
 class Row(NamedTuple):
     """A call, and the ceilings for those of its kernels whose names begin with `kernel`."""
@@ -39,21 +46,20 @@ def _norm(op: str, *operands: str, trains: bool = False, options: Options | None
     return Case(op, (1024, 4096), torch.bfloat16, dict.fromkeys(operands), options or Options(), grads=grads)
 
 
-def _gemm(op: str, rows: int, bits: int = 16, outputs: int = 512) -> Case:
-    weights = {16: None, 8: Quantisation(torch.int8), 4: Quantisation(torch.uint8, 128, torch.bfloat16)}[bits]
+def _gemm(op: str, rows: int, weights: str = "16 bits", outputs: int = 512) -> Case:
     case = Case(op, (rows, 4096), torch.bfloat16, {"norm_weight": None}, Options(fuse=True), grads="none")
-    return replace(case, outputs=(outputs,), weights=weights)
+    return replace(case, outputs=(outputs,), weights=_WEIGHTS[weights])
 
 
-def _decoding(rows: int, bits: int, *ceilings: float) -> Row:
-    title = f"`rms_norm_linear`, {bits} bits, {rows} row{'s' * (rows > 1)}"
-    return Row(title, _gemm("rms_norm_linear", rows, bits), "gemm", *ceilings)
+def _decoding(rows: int, weights: str, *ceilings: float) -> Row:
+    title = f"`rms_norm_linear`, {weights}, {rows} row{'s' * (rows > 1)}"
+    return Row(title, _gemm("rms_norm_linear", rows, weights), "gemm", *ceilings)
 
 
 _TRAINED = _norm("rms_norm", "weight", trains=True)
 _ROPE = replace(_norm("qk_norm_rope", "k", "q_weight", "k_weight", "cos", "sin"), shape=(512, 32, 128), k_heads=8)
 _TO_FP8 = _norm("layer_norm_quant", "weight", "bias", options=Options(dtype=torch.float8_e4m3fn))
-_FOUR_BITS = replace(_gemm("rms_norm_linear", 1, 4), options=Options(fuse=False))
+_FOUR_BITS = replace(_gemm("rms_norm_linear", 1, "4 bits"), options=Options(fuse=False))
 ROWS = (
     Row("`rms_norm`", _norm("rms_norm", "weight"), "forward", 0.35, 1.6, 0.34),
     Row("its backward", _TRAINED, "backward", 0.26, 1.5, 0.25),
@@ -64,15 +70,20 @@ ROWS = (
     Row("`qk_norm_rope`", _ROPE, "rotary_forward", 0.61, 1.8, 0.6),
     Row("`glu`", _norm("glu", "gate"), "elementwise_forward", 0.43, 1.1, 0.5),
     Row("dequantising 4 bits", _FOUR_BITS, "dequantise", 0.37, 3.6, 0.34),
-    _decoding(1, 16, 0.17, 1.3, 0.16),
-    _decoding(4, 16, 0.5, 2.3, 0.47),
-    _decoding(16, 16, 0.28, 1.6, 0.32),
-    _decoding(1, 8, 0.54, 3.3, 0.51),
-    _decoding(4, 8, 1.12, 6.3, 1.04),
-    _decoding(16, 8, 1.57, 5.4, 1.55),
-    _decoding(1, 4, 0.93, 9.3, 0.86),
-    _decoding(4, 4, 3.0, 40.5, 2.8),
-    _decoding(16, 4, 2.83, 17.0, 2.8),
+    _decoding(1, "16 bits", 0.17, 1.3, 0.16),
+    _decoding(4, "16 bits", 0.5, 2.3, 0.47),
+    _decoding(16, "16 bits", 0.28, 1.6, 0.32),
+    _decoding(1, "8 bits", 9, 10, 0.8),
+    _decoding(2, "8 bits", 9, 10, 0.8),
+    _decoding(4, "8 bits", 9, 10, 0.8),
+    _decoding(16, "8 bits", 9, 10, 0.8),
+    _decoding(1, "4 bits", 9, 10, 0.7),
+    _decoding(2, "4 bits", 9, 10, 1),
+    _decoding(4, "4 bits", 9, 10, 1),
+    _decoding(16, "4 bits", 9, 10, 0.8),
+    _decoding(1, "NF4", 9, 10, 2),
+    _decoding(4, "NF4", 9, 10, 2),
+    _decoding(16, "NF4", 9, 10, 2),
     Row("`rms_norm_linear`, 256 rows", _gemm("rms_norm_linear", 256, outputs=1536), "gemm_many", 0.19, 3.5, 0.9),
     Row("`linear_rms_norm`, 256 rows", _gemm("linear_rms_norm", 256, outputs=1536), "gemm_many", 0.17, 3.5, 0.88),
     Row("the same, with 512 outputs", _gemm("linear_rms_norm", 256), "gemm_many", 0.15, 4.1, 0.7),

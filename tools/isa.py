@@ -17,7 +17,7 @@ from xpunorm._build import catalog, spirv
 from xpunorm._core.errors import Unsupported
 from xpunorm._schema.abi import Phase
 from xpunorm._schema.operands import SUMMED_GRADIENTS
-from xpunorm._schema.ops import LINEAR_NORM, NORM_LINEAR
+from xpunorm._schema.ops import LINEAR, LINEAR_NORM, NORM_LINEAR
 
 from . import ocloc, problems
 from .gpus import GPUS, images_for
@@ -149,7 +149,13 @@ def audit(gpu: str, everything: bool, quick: bool = False) -> tuple[list[object]
     print(f"\n{gpu} ({limits.name})\n{table}")
     for call, code in zip(picked, codes, strict=False):
         if _has_block_loop(call) and (loop := ocloc.Loop(*code.loop)).dpas:
-            op = NORM_LINEAR if call.constants["input_norm"] else LINEAR_NORM
+            op = (
+                NORM_LINEAR
+                if call.constants["input_norm"]
+                else LINEAR_NORM
+                if call.constants["output_norm"]
+                else LINEAR
+            )
             print(f"K loop of {call}, in {op}: {loop.instructions / loop.dpas:.1f} instructions for each dpas; {loop}")
     with_dpas = sum(group[0].dpas > 0 for group in by_kernel.values())
     return [gpu, len({call.kernel for call in chosen}), len(picked), *extremes(codes[: len(picked)]), with_dpas], wrong

@@ -4,6 +4,7 @@ from . import _public_ops, _released, comfy, nn  # noqa: F401  (the first two de
 from ._core.program import Explanation
 from ._integrations.graph.backends import fusions
 from ._integrations.graph.report import FusionReport
+from ._integrations.optimize import optimize, unoptimize
 from ._integrations.patch.patching import PatchReport, patch, unpatch
 from ._runtime.observe import explain
 from ._runtime.selection import available_backends, use_backend
@@ -18,6 +19,7 @@ from .functional import (
     glu,
     layer_norm,
     layer_norm_quant,
+    linear,
     linear_rms_norm,
     qk_norm_rope,
     rms_norm,
@@ -46,14 +48,17 @@ __all__ = [
     "glu",
     "layer_norm",
     "layer_norm_quant",
+    "linear",
     "linear_rms_norm",
     "nn",
+    "optimize",
     "patch",
     "qk_norm_rope",
     "rms_norm",
     "rms_norm_linear",
     "rms_norm_quant",
     "scaled_add",
+    "unoptimize",
     "unpatch",
     "use_backend",
 ]

@@ -152,6 +152,16 @@ def constant_while_tracing(function: _Function) -> _Function:
     return function
 
 
+def never_traced(function: _Function) -> _Function:
+    """Does what `torch.compiler.disable` does, but imports Dynamo only when the function is first called."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def version_of(value: object) -> int:
+    """Counts the writes to a tensor. For anything else, and for a tensor of inference mode, it is 0."""
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+
+
 def is_per_sample_weight(tensor: object) -> bool:
     """Whether it is what `call_for_per_sample_grads` makes of a parameter, which few of torch's functions take."""
     return type(tensor).__name__ == "ExpandedWeight"

@@ -13,13 +13,15 @@ from torch import Tensor
 from . import functional
 from ._core.spec import Activation, GluActivation, HeadNorm, Rounding
 from ._ops.registry import SCHEMA_TYPES, Keyword, define_composite, schema_default
-from ._schema.ops import NORM_OPS, NormOp
+from ._schema.ops import ADD_NORM_LINEAR, LINEAR, NORM_LINEAR, NORM_OPS, NormOp
 
 _TYPES = SCHEMA_TYPES | {Sequence[int]: "SymInt[]", Tensor | float | None: "Tensor?", HeadNorm: "str?"}
 _TYPES[GluActivation | None] = "str?"
 _TYPES |= dict.fromkeys((Rounding, Activation, GluActivation), "str")
 _SCALED_BY = {"": {}, ".scalar": {"input_scale": "float"}}  # each overload's suffix, and its types
 _IN_THE_NAME = ("out", "inplace", "return_residual")  # the choice of op stands for these
+# The fields of a `QuantizedWeight` beside its data, as a `.quantized` overload takes them for all its weights.
+_WEIGHT_PARTS = {"scale": "Tensor[]", "zero_point": "Tensor?[]?", "codebook": "Tensor?[]?", "high_first": "bool[]?"}
 _NO_GRADIENT = (*_IN_THE_NAME, "memory_efficient")
 
 
@@ -111,22 +113,23 @@ def _elementwise(name: str, function: Callable[..., Tensor]) -> None:
             _define(name + overload, function, "Tensor", types=scale)
 
 
-def _norm_linear(name: str, function: Callable[..., object], adds: bool) -> None:
+def _linears(name: str, function: Callable[..., object]) -> None:
+    parameters = list(inspect.signature(function).parameters)
+    adds, at = "residual" in parameters, parameters.index("weight")
+
     def with_list(*args: Keyword, **kwargs: Keyword) -> object:
         returned: Keyword = function(*args, **kwargs)
         out = returned[0] if adds else returned
         outs = [out] if isinstance(out, Tensor) else list(out)
         return (outs, returned[1]) if adds else outs
 
-    def with_parts(
-        *args: Keyword, scale: list[Tensor], zero_point: list[Tensor | None] | None = None, **kwargs: Keyword
-    ) -> object:
-        at = 2 + adds
-        if not len(args[at]) == len(scale) == len(zero_point or scale):
-            raise ValueError(f"{name}.quantized: weight, scale and zero_point must have one length")
+    def with_parts(*args: Keyword, **kwargs: Keyword) -> object:
+        parts = {part: given for part in _WEIGHT_PARTS if (given := kwargs.pop(part, None)) is not None}
+        if any(len(given) != len(args[at]) for given in parts.values()):
+            raise ValueError(f"{name}.quantized: weight and {', '.join(parts)} must have one length")
         weights = [
-            functional.QuantizedWeight(*each)
-            for each in zip(args[at], scale, zero_point or [None] * len(scale), strict=True)
+            functional.QuantizedWeight(data, **{part: given[index] for part, given in parts.items()})
+            for index, data in enumerate(args[at])
         ]
         return with_list(*args[:at], weights, *args[at + 1 :], **kwargs)
 
@@ -134,7 +137,7 @@ def _norm_linear(name: str, function: Callable[..., object], adds: bool) -> None
     _define(name, function, "(Tensor, Tensor)" if adds else "Tensor", without=["glu"], types=one)
     returns = "(Tensor[], Tensor)" if adds else "Tensor[]"
     _define(f"{name}.list", function, returns, types=several, run=with_list)
-    parts = ["Tensor[] scale", "Tensor?[]? zero_point=None"]
+    parts = [f"{kind} {part}{'=None' * kind.endswith('?')}" for part, kind in _WEIGHT_PARTS.items()]
     _define(f"{name}.quantized", function, returns, types=several, run=with_parts, more=parts)
 
 
@@ -142,8 +145,8 @@ def _gemms() -> None:
     def with_sum(*args: Keyword, **kwargs: Keyword) -> tuple[Tensor, Tensor]:
         return functional.linear_rms_norm(*args, **kwargs, return_residual=True)
 
-    _norm_linear("rms_norm_linear", functional.rms_norm_linear, adds=False)
-    _norm_linear("add_rms_norm_linear", functional.add_rms_norm_linear, adds=True)
+    for name in (LINEAR, NORM_LINEAR, ADD_NORM_LINEAR):
+        _linears(name, getattr(functional, name))
     _define("linear_rms_norm", functional.linear_rms_norm, "Tensor")
     _define("linear_rms_norm.residual", functional.linear_rms_norm, "(Tensor, Tensor)", run=with_sum)
 

@@ -12,7 +12,7 @@ XPUNORM_INLINE void dequantise(const DequantiseArgs& args) {
   const uint32_t at = group_id() * option::lanes() + local_id(), pieces = divide_up(args.k, Weights::size());
   const int row = at / pieces, first = at % pieces * Weights::size();
   if (row >= args.product.n) return;
-  const Weights piece(args.product, 0, row, first, args.k);
+  const Weights piece(args.product, 0, row, first, args.k, GlobalCodebook(args.product));
   repeat<Weights::kMostChunks>([&](int chunk) {
     if (chunk >= Weights::chunks()) return;
     Chunk w = piece.values(chunk) * piece.scale();

@@ -75,7 +75,7 @@ XPUNORM_INLINE void finish_row(const GemmArgs& args, const Block& block, const S
     const auto x = sums.total<N>(r, half * block.outputs + column) * scale;
     return bias && bias.base ? x + bias[column] : x;
   };
-  if (option::input_norm()) {
+  if (option::input_norm() || option::gated()) {
     return each_vector([&](int column) XPUNORM_LAMBDA {
       const auto x = biased(0, column);
       out.put(column, option::gated() ? Gate<float, N, true>(x).value() * biased(1, column) : x);

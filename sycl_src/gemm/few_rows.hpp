@@ -6,9 +6,8 @@
 // the end.
 #pragma once
 
-#include "gemm/epilogue.hpp"
-#include "gemm/input.hpp"
 #include "gemm/plain_tile.hpp"
+#include "gemm/row_scales.hpp"
 #include "gemm/weight.hpp"
 #if XPUNORM_SUB_GROUP == 32
 #include "gemm/tensor_cores.hpp"
@@ -18,19 +17,23 @@
 
 namespace xpunorm {
 
+#if XPUNORM_SUB_GROUP == 32
+using FewRowsCodebook = ShuffledCodebook;
+#else
+using FewRowsCodebook = GlobalCodebook;  // aligned quantised weights take gemm/quantised.hpp there
+#endif
+
 // `LocalBytes` is the local memory that the planner counts on.
 template <class Tile, bool kAligned, int SubGroups, int LocalBytes>
 XPUNORM_INLINE void few_rows(const GemmArgs& args) {
-  using Weights = Piece<kAligned>;
+  using Weights = Piece<kAligned, FewRowsCodebook>;
   constexpr int kRows = Tile::kRows, kDepthLanes = Tile::kDepthLanes, kOtherLanes = kSubGroup / kDepthLanes;
   constexpr int kLaneRows = kRows / kOtherLanes, kLaneColumns = Tile::kColumns / kOtherLanes;
   constexpr int kTileFloats = std::max(kRows * (Tile::kColumns + kSumPadding), Tile::kScratch);
   static_assert(SubGroups * (kTileFloats + kRows) * sizeof(float) == LocalBytes);
-  Local<float>* const row_values =
-      local_array<float, LocalBytes / sizeof(float)>();  // each split's sums of squares, or each row's rstd
-  Local<float>* const shared =
-      // this comes last, since a PTX image's local memory is cut down to what its plan uses
-      row_values + SubGroups * kRows;
+  Local<float>* const row_values = local_array<float, LocalBytes / sizeof(float)>();
+  // This comes last, since a PTX image's local memory is cut down to what its plan uses.
+  Local<float>* const shared = row_values + SubGroups * kRows;
 
   const Block block(args);
   const Input<kAligned> input(args, block);
@@ -51,19 +54,10 @@ XPUNORM_INLINE void few_rows(const GemmArgs& args) {
     });
   };
 
-  // In float16, input * weight overflows for large rows and vanishes for small ones, where the
-  // normalised value does neither. So there, rstd is taken first and applied before the rounding.
-  const bool rstd_first = Tile::kElement == Type::float16 && option::input_norm();
+  const RowScales<Tile::kElement, Input<kAligned>, kRows> scales(args, block, input, row_values);
   Pack<float, kLaneRows> rstds = {}, squares = {};
-  if (rstd_first) {
-    XPUNORM_NO_UNROLL
-    for (int r = sub_group_id(); r < block.rows; r += block.sub_groups) {
-      const float rstd = input.measured(block.first_row + r, kSubGroup);
-      if (sub_group_lane() == 0) row_values[r] = rstd;
-    }
-    barrier();
-    each_row([&](int i, int r) { rstds[i] = row_values[r]; });
-  }
+  each_row([&](int i, int r) { rstds[i] = scales.first(r); });
+  const auto codebooks = generate<2>([&](int half) { return FewRowsCodebook(block.product(half)); });
 
   Tile tile(shared + sub_group_id() * kTileFloats);
   const int64_t matrix = block.batch * args.weight_batch;
@@ -76,7 +70,8 @@ XPUNORM_INLINE void few_rows(const GemmArgs& args) {
     Weights pieces[Tile::kAccesses][kLaneColumns];
     each_column([&](int j, const ProductArgs& w, int row) {
       repeat<Tile::kAccesses>([&](int a) {
-        if (is_issued(a)) pieces[a][j] = Weights(w, matrix, row, start + lane_start + a * access, args.k);
+        if (is_issued(a))
+          pieces[a][j] = Weights(w, matrix, row, start + lane_start + a * access, args.k, codebooks[j % 2]);
       });
     });
     if (const int ahead = start + lane_start + option::prefetch() * stride;
@@ -93,31 +88,20 @@ XPUNORM_INLINE void few_rows(const GemmArgs& args) {
       each_row([&](int i, int r) {
         const Chunk x = input.source(block.first_row + r, k);
         squares[i] += dot(x, x);
-        rows[i] = input.weighted(rstd_first ? x * rstds[i] : x, k);
+        rows[i] = input.weighted(scales.come_first() ? x * rstds[i] : x, k);
       });
       tile.multiply(rows, pieces[a], chunk);
     });
   }
 
-  const bool rstd_last = option::input_norm() && !rstd_first;
-  if (rstd_last) {
-    each_row([&](int i, int r) {
-      const float total = reduce_lanes(squares[i], kDepthLanes);
-      if (depth_lane == 0 && block.across == 0) row_values[block.split * kRows + r] = total;
-    });
-  }
+  each_row([&](int i, int r) {
+    if (!scales.come_last()) return;
+    const float total = reduce_lanes(squares[i], kDepthLanes);
+    if (depth_lane == 0 && block.across == 0) scales.note_squares(r, total);
+  });
   const Sums sums(shared, option::rows(), block);
   tile.unload(block, sums);
-  if (input.keeps_sum()) input.store_sum();
-  barrier();
-  const auto row_of = [&](int r) XPUNORM_LAMBDA { return block.first_row + r; };
-  finish(args, block, sums, row_of, [&](int r) XPUNORM_LAMBDA {
-    if (!rstd_last) return args.alpha;
-    float total = 0;
-    XPUNORM_NO_UNROLL
-    for (int split = 0; split < option::splits(); ++split) total += row_values[split * kRows + r];
-    return input.rstd(row_of(r), total);
-  });
+  scales.finish_block(sums);
 }
 
 }  // namespace xpunorm

@@ -4,20 +4,41 @@
 #include <limits>
 
 #include "common/reduce.hpp"
-#include "gemm/block.hpp"
+#include "gemm/dpas.hpp"
 
 namespace xpunorm {
 
-// Rows past the last repeat it, and elements past the end of a row are zero.
-template <bool kAligned>
+// Rows past the last repeat it, and elements past the end of a row are zero. `kUsesDpas` says that the
+// image is only for GPUs that have that instruction.
+template <bool kAligned, bool kUsesDpas = false>
 class Input {
   const GemmArgs& args_;
   const Block& block_;
 
-  XPUNORM_INLINE Chunk read(Type type, const void* base, int64_t start, int k) const {
-    if constexpr (kAligned) return load<float, kChunk>(type, base, start + smaller(k, args_.k - kChunk));
-    return generate<kChunk>(
+  template <int N>
+  XPUNORM_INLINE Pack<float, N> read(Type type, const void* base, int64_t start, int k) const {
+    if constexpr (kAligned && kSubGroup == 32)
+      return load<float, N>(type, base, start + smaller(k, args_.k - N));
+    if constexpr (kAligned) {  // summed in this order, an address takes an Intel GPU one 64-bit addition
+      const uint32_t bytes = uint32_t(option::exact() ? k : smaller(k, args_.k - N)) * size_of(type);
+      return load<float, N>(type, static_cast<const char*>(base) + start * size_of(type) + bytes, 0);
+    }
+    return generate<N>(
         [&](int i) { return load<float, 1>(type, base, start + smaller(k + i, args_.k - 1))[0]; });
+  }
+
+  // Unsigned, a row takes an Intel GPU fewer instructions to multiply by a pitch.
+  XPUNORM_INLINE std::conditional_t<kSubGroup == 32, int, uint32_t> clamped(int row) const {
+    return smaller(row, args_.m - 1);
+  }
+
+  template <int N>
+  static XPUNORM_INLINE Pack<float, N> rounded(const Pack<float, N>& x) {
+    if constexpr (kUsesDpas) {
+      if (type::input_sum() == Type::bfloat16)
+        return generate<N>([&](int i) { return float_of(narrowed<Type::bfloat16>(x[i]) << 16); });
+    }
+    return round_to(type::input_sum(), x);
   }
 
   // Returns the sum of squares of every `step`th chunk of a row, from chunk `first` on, with `AtOnce` reads
@@ -44,23 +65,25 @@ class Input {
   static XPUNORM_INLINE bool keeps_sum() { return type::input_sum() != Type::absent; }
 
   XPUNORM_INLINE int64_t start(int row) const {
-    return block_.batch * args_.input_batch + smaller(row, args_.m - 1) * args_.input_pitch;
+    return block_.batch * args_.input_batch + clamped(row) * args_.input_pitch;
   }
 
-  // Returns a chunk of what is normalised: the input, or its rounded sum with the residual.
-  XPUNORM_INLINE Chunk source(int row, int k) const {
-    Chunk x = read(type::input(), args_.input, start(row), k);
+  // Returns N elements of what is normalised: the input, or its rounded sum with the residual.
+  template <int N = kChunk>
+  XPUNORM_INLINE Pack<float, N> source(int row, int k) const {
+    auto x = read<N>(type::input(), args_.input, start(row), k);
     if (adds())
-      x = x + read(type::input_residual(), args_.input_residual,
-                   smaller(row, args_.m - 1) * args_.input_residual_pitch, k);
-    if (keeps_sum()) x = round_to(type::input_sum(), x);
+      x = x +
+          read<N>(type::input_residual(), args_.input_residual, clamped(row) * args_.input_residual_pitch, k);
+    if (keeps_sum()) x = rounded(x);
     if (option::exact()) return x;
-    return generate<kChunk>([&](int i) { return (kAligned ? k : k + i) < args_.k ? x[i] : 0.0f; });
+    return generate<N>([&](int i) { return (kAligned ? k : k + i) < args_.k ? x[i] : 0.0f; });
   }
 
-  XPUNORM_INLINE Chunk weighted(const Chunk& x, int k) const {
+  template <int N>
+  XPUNORM_INLINE Pack<float, N> weighted(const Pack<float, N>& x, int k) const {
     if (!has_weight()) return x;
-    const Chunk w = read(type::input_norm_weight(), args_.input_norm_weight, 0, k);
+    const auto w = read<N>(type::input_norm_weight(), args_.input_norm_weight, 0, k);
     return x * (option::offset() ? w + args_.weight_offset : w);
   }
 

@@ -42,7 +42,8 @@ class FewRowsTile {
 
   XPUNORM_INLINE explicit FewRowsTile(Local<float>*) {}
 
-  XPUNORM_INLINE void multiply(const Pack<Chunk, 2>& rows, const Piece<true>* pieces, int chunk) {
+  template <class Weights>
+  XPUNORM_INLINE void multiply(const Pack<Chunk, 2>& rows, const Weights* pieces, int chunk) {
     const Quad upper = narrow(Element, rows[0]), lower = narrow(Element, rows[1]);
     repeat<Columns / 8>([&](int j) {
       if (8 * j >= option::columns()) return;

@@ -1,13 +1,18 @@
-// The weight loader: plain, 8-bit or 4-bit, as type::weight() says. uint8 holds two 4-bit values.
+// The weight loader: plain, 8-bit or 4-bit, as type::weight() says. uint8 holds two 4-bit values, and
+// int32 four unsigned 8-bit values.
 #pragma once
 
-#include "gemm/block.hpp"
+#include "gemm/codebook.hpp"
 
 namespace xpunorm {
 
 XPUNORM_INLINE bool has_scales() { return type::weight_scale() != Type::absent; }
 XPUNORM_INLINE bool is_packed() { return type::weight() == Type::uint8; }
 XPUNORM_INLINE bool is_float8() { return type::weight() == Type::float8_e4m3fn; }
+XPUNORM_INLINE bool has_unsigned_bytes() { return type::weight() == Type::int32; }
+
+// Returns which nibble of a word, counted from the lowest, holds its value i.
+XPUNORM_INLINE int nibble_of(int i) { return i ^ option::high_first(); }
 
 // Returns `into` with byte i of `word` at byte `place`, which must be zero in `into`.
 XPUNORM_INLINE uint32_t with_byte(uint32_t into, int place, uint32_t word, int i) {
@@ -68,16 +73,21 @@ class Quantisation {
     const auto index = [&](uint32_t down, uint32_t along)
                            XPUNORM_LAMBDA { return row * down + group * along; };
     scale = load<float, 1>(type::weight_scale(), w.weight_scale, index(w.scale_row, w.scale_group))[0];
-    rest_ = is_packed() ? 8 : 0;
+    if (has_codebook()) return;
+    rest_ = is_packed() ? 8 : has_unsigned_bytes() ? 128 : 0;
     if (type::zero_point() != Type::absent)
       rest_ = read_number(type::zero_point(), w.zero_point, index(w.zero_row, w.zero_group));
     if (is_packed()) scale *= 2, rest_ *= 0.5f;
-    whole_ = (is_packed() ? kNibbleBias : kByteBias + 128) + (has_rest() ? 0 : rest_);
+    whole_ = is_packed() ? kNibbleBias : kByteBias + (has_unsigned_bytes() ? 0 : 128);
+    whole_ += has_rest() ? 0 : rest_;
     if (is_float8()) scale *= 256, rest_ *= 0x1p-8f;
   }
 
+  // Returns what must be subtracted from a biased nibble.
+  XPUNORM_INLINE float nibble_offset() const { return has_rest() ? whole_ + rest_ : whole_; }
+
   static XPUNORM_INLINE Chunk biased_nibbles(uint32_t word) {
-    return generate<kChunk>([&](int i) { return biased_nibble(word, i); });
+    return generate<kChunk>([&](int i) { return biased_nibble(word, nibble_of(i)); });
   }
   XPUNORM_INLINE Chunk of_nibbles(uint32_t word) const { return less_rest(biased_nibbles(word) - whole_); }
 
@@ -85,7 +95,7 @@ class Quantisation {
   // only two bits.
   XPUNORM_INLINE float dot_nibbles(const Chunk& x, uint32_t word) const {
     const Chunk biased = biased_nibbles(word);
-    float total = -(has_rest() ? whole_ + rest_ : whole_) * sum(x);
+    float total = -nibble_offset() * sum(x);
     repeat<kChunk>([&](int i) { total = x[i] * biased[i] + total; });
     return total;
   }
@@ -94,25 +104,33 @@ class Quantisation {
     const Pack<uint32_t, 2> words = {{low, high}};
     if (is_float8())
       return less_rest(generate<kChunk>([&](int i) { return float8_byte(words[i / 4], i % 4); }));
-    return less_rest(generate<kChunk>([&](int i) { return biased_byte(words[i / 4] ^ 0x80808080, i % 4); }) -
+    const uint32_t signs = has_unsigned_bytes() ? 0 : 0x80808080;
+    return less_rest(generate<kChunk>([&](int i) { return biased_byte(words[i / 4] ^ signs, i % 4); }) -
                      whole_);
   }
 };
 
 // Some elements of one row of a weight, as they are stored. With kAligned they are 16 bytes or more, and
 // share one scale. Otherwise they are read one by one, and past the row's end repeat its last.
-template <bool kAligned>
+template <bool kAligned, class Codebook = GlobalCodebook>
 class Piece {
   Pack<uint32_t, kChunk> words_ = {};
   Quantisation group_;
+  Codebook codebook_;
 
   static XPUNORM_INLINE bool holds_floats() { return !kAligned || type::weight() == Type::float32; }
 
-  static XPUNORM_INLINE float element(const ProductArgs& w, int64_t start, int row, int k) {
+  XPUNORM_INLINE Chunk of_nibbles(const Quantisation& group, uint32_t word) const {
+    if (!has_codebook()) return group.of_nibbles(word);
+    return generate<kChunk>([&](int i) { return codebook_[word >> 4 * nibble_of(i)]; });
+  }
+
+  XPUNORM_INLINE float element(const ProductArgs& w, int64_t start, int row, int k) const {
     if (!has_scales()) return load<float, 1>(type::weight(), w.weight, start + k)[0];
     const uint32_t byte = global<uint8_t>(w.weight)[start + (is_packed() ? k >> 1 : k)];
     const Quantisation group(w, row, k);
-    return (is_packed() ? group.of_nibbles(byte >> k % 2 * 4) : group.of_bytes(byte, 0))[0] * group.scale;
+    if (!is_packed()) return group.of_bytes(byte, 0)[0] * group.scale;
+    return of_nibbles(group, (byte >> 4 * nibble_of(k % 2) & 15) * 0x11)[0] * group.scale;
   }
 
  public:
@@ -128,7 +146,8 @@ class Piece {
   }
 
   Piece() = default;
-  XPUNORM_INLINE Piece(const ProductArgs& w, int64_t start, int row, int k, int depth) {
+  XPUNORM_INLINE Piece(const ProductArgs& w, int64_t start, int row, int k, int depth, Codebook codebook)
+      : codebook_(codebook) {
     if constexpr (kAligned) {
       k = smaller(k, depth - size());
       repeat<2>([&](int i) {
@@ -144,11 +163,18 @@ class Piece {
     }
   }
 
+  // Takes 16 bytes of a quantised weight that have been read already.
+  XPUNORM_INLINE Piece(Quad codes, const Quantisation& group, Codebook codebook)
+      : words_{{codes[0], codes[1], codes[2], codes[3]}}, group_(group), codebook_(codebook) {}
+
+  XPUNORM_INLINE uint32_t word(int i) const { return words_[i]; }
+  XPUNORM_INLINE const Quantisation& group() const { return group_; }
+
   // The weight is values(chunk) * scale().
   XPUNORM_INLINE float scale() const { return group_.scale; }
   XPUNORM_INLINE Chunk values(int chunk) const {
     if (kAligned && (chunk || has_scales())) {  // the tests of `chunk` only keep dead code out of the image
-      if (chunk >= 2 || is_packed()) return group_.of_nibbles(words_[chunk]);
+      if (chunk >= 2 || is_packed()) return of_nibbles(group_, words_[chunk]);
       return group_.of_bytes(words_[2 * chunk], words_[2 * chunk + 1]);
     }
     if (holds_floats()) return generate<kChunk>([&](int i) { return float_of(words_[i]); });
@@ -158,7 +184,8 @@ class Piece {
   }
 
   XPUNORM_INLINE float times(const Chunk& x, int chunk) const {
-    if (kAligned && (chunk >= 2 || is_packed())) return group_.dot_nibbles(x, words_[chunk]);
+    if (kAligned && (chunk >= 2 || is_packed()) && !has_codebook())
+      return group_.dot_nibbles(x, words_[chunk]);
     return dot(x, values(chunk));
   }
 

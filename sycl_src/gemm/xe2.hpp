@@ -1,18 +1,16 @@
 // The tile for many rows on Xe2, Xe3 and Max, which have 2D block loads.
 //
-// It calls the instructions of SPV_INTEL_2d_block_io and SPV_INTEL_subgroup_matrix_multiply_accumulate. A
-// joint_matrix would load rows of 32 bytes, and so touch every cache line twice.
+// It calls the instructions of SPV_INTEL_2d_block_io. A joint_matrix would load rows of 32 bytes, and so
+// touch every cache line twice.
 #pragma once
 
+#include "gemm/dpas.hpp"
 #include "gemm/epilogue.hpp"
 #include "gemm/input.hpp"
 
 namespace xpunorm {
 
-using Coordinates = int __attribute__((ext_vector_type(2)));      // the column, then the row
-using LeftFragment = short __attribute__((ext_vector_type(8)));   // 8 rows; a lane has one of 16 along K
-using RightFragment = int __attribute__((ext_vector_type(8)));    // 8 pairs along K; a lane has one column
-using TotalFragment = float __attribute__((ext_vector_type(8)));  // 8 rows; a lane has one column
+using Coordinates = int __attribute__((ext_vector_type(2)));  // the column, then the row
 
 }  // namespace xpunorm
 
@@ -25,9 +23,6 @@ XPUNORM_2D_BLOCK(__spirv_Subgroup2DBlockLoadINTEL, __attribute__((opencl_private
 XPUNORM_2D_BLOCK(__spirv_Subgroup2DBlockLoadTransposeINTEL, __attribute__((opencl_private)) void* to);
 XPUNORM_2D_BLOCK(__spirv_Subgroup2DBlockPrefetchINTEL);
 #undef XPUNORM_2D_BLOCK
-SYCL_EXTERNAL
-__attribute__((convergent)) xpunorm::TotalFragment __spirv_SubgroupMatrixMultiplyAccumulateINTEL(
-    int depth, xpunorm::LeftFragment, xpunorm::RightFragment, xpunorm::TotalFragment, int types);
 
 namespace xpunorm {
 
@@ -35,7 +30,7 @@ namespace xpunorm {
 // each row begins on a cache line.
 struct Surface {
   static constexpr int kBlockRows = 16;
-  static constexpr int kFragmentDepth = 16, kParts = kEngineDepth / kFragmentDepth;
+  static constexpr int kParts = kEngineDepth / kDpasDepth;
   using Private = __attribute__((opencl_private)) void;
 
   Global<char>* base;
@@ -43,21 +38,21 @@ struct Surface {
 
   // Reads 16 rows from element `k` on, one cache line of each. The fragments are [part of K][8 rows].
   XPUNORM_INLINE void load_left(Pack<LeftFragment, 2 * kParts>& fragments, int row, int k) const {
-    __spirv_Subgroup2DBlockLoadINTEL(2, kFragmentDepth, kBlockRows, kParts, base, width, height, pitch,
+    __spirv_Subgroup2DBlockLoadINTEL(2, kDpasDepth, kBlockRows, kParts, base, width, height, pitch,
                                      Coordinates{k, row}, (Private*)&fragments);
   }
 
   // Reads 16 rows as the columns of a right operand. The hardware transposes at most 32 bytes of each.
   XPUNORM_INLINE RightFragment load_right(int row, int k) const {
     RightFragment fragment;
-    __spirv_Subgroup2DBlockLoadTransposeINTEL(4, kFragmentDepth / 2, kBlockRows, 1, base, width, height,
-                                              pitch, Coordinates{k / 2, row}, (Private*)&fragment);
+    __spirv_Subgroup2DBlockLoadTransposeINTEL(4, kDpasDepth / 2, kBlockRows, 1, base, width, height, pitch,
+                                              Coordinates{k / 2, row}, (Private*)&fragment);
     return fragment;
   }
 
   template <int Rows>
   XPUNORM_INLINE void prefetch(int row, int k) const {
-    __spirv_Subgroup2DBlockPrefetchINTEL(2, kFragmentDepth, Rows, kParts, base, width, height, pitch,
+    __spirv_Subgroup2DBlockPrefetchINTEL(2, kDpasDepth, Rows, kParts, base, width, height, pitch,
                                          Coordinates{k, row});
   }
 };
@@ -67,7 +62,6 @@ struct Surface {
 template <Type Element, int Rows, int Columns, int SubGroups>
 class ManyRowsTile {
   static constexpr int kBlock = Surface::kBlockRows, kDown = Rows / kBlock, kInHalf = Columns / 2 / kBlock;
-  static constexpr int kOperandTypes = Element == Type::float16 ? 0xc00 : 0x3000;  // as SPIR-V numbers them
 
   TotalFragment totals_[kDown][Columns / 8];
 
@@ -105,8 +99,7 @@ class ManyRowsTile {
       if (option::prefetch()) fetch_ahead(k + option::prefetch() * kEngineDepth);
       RightFragment right[Surface::kParts][kDown];
       repeat_inline<Surface::kParts * kDown>([&](int at) {
-        right[at / kDown][at % kDown] =
-            input.load_right(at % kDown * kBlock, k + at / kDown * Surface::kFragmentDepth);
+        right[at / kDown][at % kDown] = input.load_right(at % kDown * kBlock, k + at / kDown * kDpasDepth);
       });
       repeat_inline<2 * kInHalf>([&](int j) {
         Pack<LeftFragment, 2 * Surface::kParts> left;
@@ -114,8 +107,7 @@ class ManyRowsTile {
         repeat_inline<Surface::kParts * kDown * 2>([&](int at) {
           const int part = at / (kDown * 2), i = at / 2 % kDown, eight = at % 2;
           TotalFragment& total = totals_[i][2 * j + eight];
-          total = __spirv_SubgroupMatrixMultiplyAccumulateINTEL(
-              Surface::kFragmentDepth, left[2 * part + eight], right[part][i], total, kOperandTypes);
+          total = dpas<Element>(left[2 * part + eight], right[part][i], total);
         });
       });
     } while ((k += kEngineDepth) < args.k);

@@ -53,7 +53,8 @@ class FewRowsTile {
     repeat_inline<kTotals>([&](int i) { joint_matrix_fill(sub_group(), totals_[i], 0.0f); });
   }
 
-  XPUNORM_INLINE void multiply(const Pack<Chunk, kRows / kOtherLanes>& rows, const Piece<true>* pieces,
+  template <class Weights>
+  XPUNORM_INLINE void multiply(const Pack<Chunk, kRows / kOtherLanes>& rows, const Weights* pieces,
                                int chunk) {
     const uint32_t lane = sub_group_lane(), other = lane / 4, step = lane % 4 / 2, pair = lane % 2 * 4;
     sycl::group_barrier(sub_group());

@@ -30,13 +30,14 @@ def config_for(loop, task, limits, settings):
 
 def cases_of(gpu, loop):
     for case in testing.cases():
-        if case.dtype == torch.bfloat16 and case.options.get("fuse"):
+        if case.dtype == torch.bfloat16 and case.options.get("fuse") and not case.weights:
             fused = [each for each in problems.problems_of([case]) if each.stage == case.op]
             if fused and all(_CAN_RUN[loop](arrange(each), GPUS[gpu]) for each in fused):
                 yield case
 
 
-# One GPU of each sub-group size. Arc B's loop for many rows uses no joint_matrix, so no CPU can run it.
+# One GPU of each sub-group size. Arc B's loop for many rows, and those for quantised weights, use no joint_matrix,
+# so no CPU can run them.
 _LOOPS = (("bmg", catalog.ENGINE), ("dg2-g10", catalog.ENGINE), ("dg2-g10", catalog.MANY))
 CASES = {(gpu, loop): list(cases_of(gpu, loop)) for gpu, loop in _LOOPS}
 

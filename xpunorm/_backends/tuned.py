@@ -20,9 +20,9 @@ from .._core.results import shape_of
 from .._core.rows import NormTask
 from .._core.spec import DequantiseSpec, GemmSpec, NormSpec
 from .._core.weights import WeightTask
-from .._schema.formats import QUANTISED_WEIGHTS
+from .._schema.formats import CODEBOOK_SIZE, NF4, PACKED, QUANTISED_WEIGHTS
 from .._schema.operands import PRODUCTS, Extent
-from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LINEAR_NORM, NORM_OPS
+from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LINEAR, LINEAR_NORM, NORM_OPS
 from .._tables import tuning
 from .._tables.files import FileError
 from .base import Backend
@@ -45,14 +45,16 @@ def arrange(problem: Problem) -> Task:
 
 def _plainest_gemm(key: tuning.Key, dense: Callable[..., Layout]) -> Problem:
     dtype, norm_is_last, gated = BY_NAME[key.dtype], key.op == LINEAR_NORM, "glu" in key.steps
-    stored = next((getattr(torch, name) for name, step in QUANTISED_WEIGHTS.items() if step in key.steps), None)
-    n = max(1, key.out_features // (1 + gated))
+    stored = next((name for kind, name in QUANTISED_WEIGHTS.items() if kind in key.steps), None)
+    n, norm_is_first = max(1, key.out_features // (1 + gated)), key.op not in (LINEAR, LINEAR_NORM)
     given = {"input": dense(key.rows, key.width)}
-    given |= {"output_norm_weight": dense(n)} if norm_is_last else {"input_norm_weight": dense(key.width)}
+    given |= {"input_norm_weight": dense(key.width)} if norm_is_first else {}
+    given |= {"output_norm_weight": dense(n)} if norm_is_last else {}
     for names in PRODUCTS[: 1 + gated]:
-        given[names.weight] = dense(n, key.width // (2 if "int4" in key.steps else 1), dtype=stored or dtype)
+        given[names.weight] = dense(n, key.width // (1 + (stored == PACKED)), dtype=getattr(torch, stored or key.dtype))
         given |= {names.scale: dense(n, 1)} if stored else {}
-    spec = GemmSpec(1.0, dtype, dtype, input_norm=not norm_is_last, output_norm=norm_is_last)
+        given |= {names.codebook: dense(CODEBOOK_SIZE)} if NF4 in key.steps else {}
+    spec = GemmSpec(1.0, dtype, dtype, input_norm=norm_is_first, output_norm=norm_is_last)
     spec = spec._replace(glu="silu" if gated else None, input_sum_dtype=dtype if key.op == ADD_NORM_LINEAR else None)
     return problem_of(spec, given)
 

@@ -1,7 +1,7 @@
 """The sets of shapes that `xpunorm bench --suite` names."""
 
 from .._schema.formats import QUANTISED_WEIGHTS
-from .._schema.ops import ADD_NORM_LINEAR, NORM_OPS
+from .._schema.ops import ADD_NORM_LINEAR, LINEAR, NORM_OPS
 from .gemms import GLU, QKV, Form
 from .workload import Workload
 
@@ -29,6 +29,7 @@ _LAYERS = (
     *((width, width + 2048, QKV) for width in (2048, 3072, 4096)),
     *((width, 2 * inner, GLU) for width, inner in ((2048, 6144), (3072, 8192), (4096, 14336))),
 )
+_AFTER_NO_NORM = ((2048, 2048), (6144, 2048), (4096, 4096), (14336, 4096))  # o_proj and down_proj of two models
 _MODULATED = (
     ((9216, 3072), "modulated per batch"),
     ((32760, 1536), "modulated in float32"),
@@ -94,9 +95,15 @@ SUITES = {
         for rows in (1, 4, 16)
         for k, n, layer in _LAYERS
     ],
+    "linear": [
+        Workload(LINEAR, "forward", "bfloat16", rows, k, n, form=weights)
+        for weights in ("", "int8", "int4", "nf4")
+        for rows in (1, 4, 16)
+        for k, n in _AFTER_NO_NORM
+    ],
     "quantised": [
         Workload(ADD_NORM_LINEAR, "forward", "bfloat16", 1, k, n, form=str(Form(layer, weights)))
-        for weights in QUANTISED_WEIGHTS.values()
+        for weights in QUANTISED_WEIGHTS
         for k, n, layer in _LAYERS
         if k * n >= 16_000_000
     ],

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import functional
-from .._schema.ops import GEMM_OPS, LABELS, LINEAR_NORM, NORM_LINEAR, NORM_OPS, NormOp
+from .._schema.ops import GEMM_OPS, LABELS, LINEAR, LINEAR_NORM, NORM_LINEAR, NORM_OPS, NormOp
 from . import gemms, steps
 from .steps import EPS, FP8, Data
 
@@ -38,7 +38,7 @@ class Workload(NamedTuple):
     @property
     def norm(self) -> NormOp:
         """The kind of norm that the op is, or that a GEMM op has."""
-        return NORM_OPS.get(self.op, NormOp(adds=self.op != NORM_LINEAR))
+        return NORM_OPS.get(self.op, NormOp(adds=self.op not in (LINEAR, NORM_LINEAR)))
 
     @property
     def has_steps(self) -> bool:
@@ -58,7 +58,7 @@ class Workload(NamedTuple):
         if self.has_steps:
             return steps.bytes_moved(self.op, self.steps, self.stage, make_data(self, torch.device("meta"))[0])
         if self.is_gemm:
-            return gemms.bytes_moved(self.op, self.gemm, make_data(self, torch.device("meta"))[0])
+            return gemms.bytes_moved(self.gemm, make_data(self, torch.device("meta"))[0])
         size = self.torch_dtype.itemsize
         forward, backward = (4, 4) if self.norm.adds else (3, 5) if self.norm.gated else (2, 3)
         each = size + 1 if self.norm.quantised else size * (forward if self.stage == "forward" else backward)

@@ -4,7 +4,7 @@ from ctypes import Structure
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._schema import abi
+from .._schema import abi, formats
 
 
 class Target(NamedTuple):
@@ -111,11 +111,13 @@ def sum_partials(float64: bool) -> Kernel:
 
 _PASS_ROWS = 8  # on Intel GPUs, a tile for many rows hands its sums to the epilogue this many rows at a time
 
+SHARED_ROWS = 8  # in the quantised loop, a sub-group prepares at most this many rows, and shares them with a neighbour
+
 
 class GemmImage(NamedTuple):
     """A main loop, and the most that its tile can be. Constants cut it down to what a plan asks for."""
 
-    loop: str  # one of LOOPS
+    loop: str  # one of the main loops that are named below
     rows: int  # of a sub-group's tile
     columns: int
     sub_groups: int  # in a work-group
@@ -123,29 +125,47 @@ class GemmImage(NamedTuple):
 
     @property
     def matrix(self) -> bool:
-        return self.loop in (ENGINE, MANY)
+        return self.loop in (ENGINE, MANY, QUANTISED_ENGINE)
+
+    @property
+    def quantised(self) -> bool:
+        return self.loop in (QUANTISED, QUANTISED_ENGINE)
 
     def local_bytes(self, target: Target) -> int:
         """Returns the local memory that the kernel takes, which it checks with a static assertion."""
         row = self.columns + abi.SUM_PADDING
         if self.loop == MANY:
             return 48 * 1024 if target is PTX else 4 * self.sub_groups * _PASS_ROWS * self.columns
+        if self.quantised:
+            prepared = abi.LINE_PIECES * SHARED_ROWS * abi.ENGINE_DEPTH // 2 if self.matrix else 0
+            return 4 * (self.sub_groups * (max(self.rows * row, prepared) + self.rows) + 2 * formats.CODEBOOK_SIZE)
         scratch = (self.columns + self.rows) * abi.ENGINE_DEPTH // 2 if self.matrix and target is not PTX else 0
         return 4 * self.sub_groups * (max(self.rows * row, scratch) + self.rows)
 
 
 # The main loops. Three are for few rows: in plain arithmetic on any operands, the same on aligned operands, and on the
-# matrix engine. The last is for many rows, on the matrix engine.
-GENERAL, PLAIN, ENGINE, MANY = LOOPS = ("general", "plain", "engine", "many")
+# matrix engine. The next is for many rows, on the matrix engine.
+GENERAL, PLAIN, ENGINE, MANY = "general", "plain", "engine", "many"
+# In SPIR-V, these take the place of PLAIN and ENGINE for a quantised weight.
+QUANTISED, QUANTISED_ENGINE = "quantised", "quantised_engine"
 _INTEL_IMAGES = (GemmImage(GENERAL, 4, 2, 16), GemmImage(PLAIN, 1, 8, 32), GemmImage(PLAIN, 4, 4, 32))
 GEMM_IMAGES = {
-    SPIRV8: (*_INTEL_IMAGES, GemmImage(ENGINE, 8, 8, 8), GemmImage(ENGINE, 8, 16, 8), GemmImage(MANY, 16, 32, 16)),
+    SPIRV8: (
+        *_INTEL_IMAGES,
+        GemmImage(ENGINE, 8, 8, 8),
+        GemmImage(ENGINE, 8, 16, 8),
+        GemmImage(MANY, 16, 32, 16),
+        GemmImage(QUANTISED, 4, 16, 32),
+        GemmImage(QUANTISED_ENGINE, 16, 16, 16),
+    ),
     SPIRV16: (
         *_INTEL_IMAGES,
         GemmImage(ENGINE, 16, 16, 8),
         GemmImage(ENGINE, 16, 32, 8),
         GemmImage(MANY, 32, 64, 16),
         GemmImage(MANY, 32, 96, 32),
+        GemmImage(QUANTISED, 4, 32, 32),
+        GemmImage(QUANTISED_ENGINE, 16, 32, 16),
     ),
     PTX: (
         GemmImage(GENERAL, 4, 2, 16),
@@ -165,6 +185,10 @@ def gemm(image: GemmImage, element: str, target: Target) -> Kernel:
         tile = f"ManyRowsTile<{kind}, {image.rows}, {image.columns}, {image.sub_groups}>"
         function = f"many_rows<xpunorm::{tile}, {local_bytes}>"
         return Kernel(name, "gemm/many_rows.hpp", function, abi.GemmArgs, (target,), image.matrix)
+    if image.quantised:
+        tile = f"QuantisedEngineTile<{kind}, {image.rows}>" if image.matrix else f"QuantisedPlainTile<{image.rows}>"
+        function = f"quantised<xpunorm::{tile}, {image.sub_groups}, {local_bytes}>"
+        return Kernel(name, "gemm/quantised.hpp", function, abi.GemmArgs, (target,), image.matrix)
     tile = (
         f"FewRowsTile<{kind}, {image.columns}, {image.accesses}>"
         if image.matrix

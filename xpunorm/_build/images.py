@@ -28,6 +28,7 @@ _PTX_BUILTINS = "lib/clc/remangled-l64-signed_char.libspirv-nvptx64-nvidia-cuda.
 _SPIRV_EXTENSIONS = (
     "-spirv-ext=-all,+SPV_KHR_no_integer_wrap_decoration,+SPV_INTEL_subgroups,+SPV_INTEL_joint_matrix"
     ",+SPV_KHR_cooperative_matrix,+SPV_INTEL_2d_block_io,+SPV_INTEL_subgroup_matrix_multiply_accumulate"
+    ",+SPV_INTEL_bfloat16_conversion"
 )
 # An Intel GPU gives a thread twice the registers if an engine holds half the threads. This is what SYCL's grf_size
 # property becomes, but DPC++ drops that property from a kernel that is a free function.

@@ -44,7 +44,7 @@ def add_workloads(parser: argparse.ArgumentParser) -> None:
         "--dtype", nargs="+", choices=("float16", "bfloat16", "float32"), default=["bfloat16"], help="for shapes"
     )
     parser.add_argument(
-        "--weights", nargs="+", choices=("plain", *QUANTISED_WEIGHTS.values()), default=["plain"], help="after a norm"
+        "--weights", nargs="+", choices=("plain", *QUANTISED_WEIGHTS), default=["plain"], help="of a GEMM"
     )
     parser.add_argument("--glu", action="store_true", help="a shape's N is shared by the two weights of a gate")
     parser.add_argument("--jobs", type=positive, default=1, help="processes that compile; one at a time measures")
@@ -76,8 +76,8 @@ def backends(options: argparse.Namespace, chosen: torch.device) -> tuple[str, ..
     return usable
 
 
-def after_a_norm(work: Workload, layer: str, options: argparse.Namespace) -> list[Workload]:
-    """Returns the workload of a GEMM after a norm, once with each kind of `--weights`."""
+def with_each_weight(work: Workload, layer: str, options: argparse.Namespace) -> list[Workload]:
+    """Returns the workload of a GEMM, once with each kind of `--weights`."""
     if layer == gemms.GLU and work.out_features % 2:
         raise ValueError(f"with --glu, N counts both weights, so it must be even, got {work.out_features}")
     return [work._replace(form=str(gemms.Form(layer, "" if each == "plain" else each))) for each in options.weights]
@@ -97,7 +97,7 @@ def workloads(shapes: Sequence[tuple[int, ...]], options: argparse.Namespace, no
             stages = ("forward",) if op in GEMM_OPS or NORM_OPS[op].quantised else ("forward", "backward")
             for work in (Workload(op, s, dtype, rows, width, out_features) for s in stages for dtype in options.dtype):
                 takes_forms = op in GEMM_OPS and op != LINEAR_NORM
-                found += after_a_norm(work, gemms.GLU if options.glu else "", options) if takes_forms else [work]
+                found += with_each_weight(work, gemms.GLU if options.glu else "", options) if takes_forms else [work]
     return found
 
 

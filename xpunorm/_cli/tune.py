@@ -9,7 +9,7 @@ from tqdm import tqdm
 from .._bench import suites, workers
 from .._bench.gemms import GLU, QKV
 from .._bench.workload import Workload
-from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LINEAR_NORM, NORM_LINEAR, NORM_OPS
+from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LINEAR, LINEAR_NORM, NORM_LINEAR, NORM_OPS
 from .._tables import tuning
 from .._tuner import tuner
 from . import shared
@@ -40,6 +40,7 @@ def _preset(name: str, options: argparse.Namespace) -> list[Workload]:
     layers = {
         NORM_LINEAR: [(hidden, qkv, QKV), (hidden, 2 * inner, "")],
         ADD_NORM_LINEAR: [(hidden, qkv, QKV), (hidden, 2 * inner, GLU)],
+        LINEAR: [(hidden, hidden, ""), (inner, hidden, "")],
         LINEAR_NORM: [(hidden, hidden, ""), (inner, hidden, "")],
     }
     works = []
@@ -48,7 +49,7 @@ def _preset(name: str, options: argparse.Namespace) -> list[Workload]:
             works += shared.workloads([(2**25 // hidden, hidden)], argparse.Namespace(op=[op], dtype=options.dtype), ())
         for (k, n, layer), rows, dtype in itertools.product(layers.get(op, ()), _PRESET_ROWS, options.dtype):
             work = Workload(op, "forward", dtype, rows, k, n)
-            works += [work] if op == LINEAR_NORM else shared.after_a_norm(work, layer, options)
+            works += [work] if op == LINEAR_NORM else shared.with_each_weight(work, layer, options)
     return works
 
 

@@ -6,16 +6,14 @@ from dataclasses import dataclass
 import torch
 
 from .._schema.abi import CHUNK
-from .._schema.formats import QUANTISED_WEIGHTS
 from .._schema.operands import GEMM_OPERANDS, PRODUCTS, Extent, Product
 from . import rows
-from .dtypes import dtype_name
 from .errors import Unsupported
 from .gemm_steps import after_product
 from .layout import ACCESS_BYTES, Layout, merge_dims
 from .problem import Problem
 from .sizes import divide_up
-from .spec import GemmSpec
+from .spec import GemmSpec, is_high_first
 from .weights import MAX_SIZE, Format, format_of
 
 _SMALL_WEIGHT = 2**16  # elements that one work-group reads in the time of a second launch
@@ -51,8 +49,7 @@ class GemmTask:
     @property
     def steps(self) -> frozenset[str]:
         """The steps that call for a launch configuration of their own, as tuning files name them."""
-        found = ["glu"] if self.spec.glu else []
-        return frozenset(found + ([QUANTISED_WEIGHTS[dtype_name(self.format.dtype)]] if self.quantised else []))
+        return frozenset(filter(None, ("glu" if self.spec.glu else "", self.format.kind)))
 
     def column_blocks(self, outputs: int) -> int:
         """Returns how many blocks of `outputs` columns there are.
@@ -101,9 +98,10 @@ def _pitch(layout: Layout, batched: bool) -> int | None:
 def arrange(problem: Problem[GemmSpec]) -> GemmTask:
     """Makes the task. A tensor that a kernel cannot address gets a new, dense layout, which asks for a copy of it."""
     layouts, spec = problem.given | problem.results, problem.spec
+    before = spec.input_norm or spec.input_sum_dtype is not None
     after = spec.output_norm or "output_residual" in layouts
-    if spec.input_norm == after or (after and (spec.glu or spec.input_sum_dtype or not spec.output_norm)):
-        raise Unsupported("its fused GEMMs have a norm either before the product or after it, with that norm's add")
+    if before != spec.input_norm or after != spec.output_norm or (after and (before or spec.glu)):
+        raise Unsupported("its fused GEMMs have at most one norm, before the product or after it, with that norm's add")
     if any(layout.dtype == torch.float64 for layout in layouts.values()):
         raise Unsupported("its fused GEMM takes float16, bfloat16 and float32, got float64")
     batched = len(layouts["weight0"].shape) == 3
@@ -111,7 +109,7 @@ def arrange(problem: Problem[GemmSpec]) -> GemmTask:
     for name, layout in problem.given.items():
         if GEMM_OPERANDS[name].extent is Extent.WEIGHT_GROUP:
             continue
-        is_matrix = GEMM_OPERANDS[name].extent is not Extent.COLUMN
+        is_matrix = GEMM_OPERANDS[name].extent not in (Extent.COLUMN, Extent.CODE)
         if is_matrix:
             usable = _pitch(layout, batched) is not None
         else:
@@ -127,9 +125,9 @@ def arrange(problem: Problem[GemmSpec]) -> GemmTask:
     ns = tuple(layouts[each.weight].shape[-2] for each in PRODUCTS if each.weight in layouts)
     if any(size > MAX_SIZE for size in (m, k, sum(ns))):
         raise Unsupported(f"its fused GEMM takes sizes of up to {MAX_SIZE}, got {m} x {k} x {sum(ns)}")
-    first, *others = (format_of(layouts, each) for each in PRODUCTS[: len(ns)])
+    first, *others = (format_of(layouts, PRODUCTS[at], is_high_first(spec, at)) for at in range(len(ns)))
     if any(other != first for other in others):
-        raise Unsupported("its fused GEMM takes weights that are quantised alike: in dtypes, zero points and groups")
+        raise Unsupported("its fused GEMM takes weights that are quantised alike: in dtypes, parts, groups and order")
     return GemmTask(problem.spec, layouts, pitches, batch_steps, shape[0] if batched else 1, m, k, ns, first)
 
 

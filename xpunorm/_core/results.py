@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from .._schema.formats import PACKED
+from .._schema.formats import VALUES_PER_ELEMENT
 from .._schema.operands import BACKWARD_RESULTS, NORM_RESULTS, OF_K, Dtype, Extent, products_in
 from .dtypes import QUANTISED_MAX, statistics_dtype
 from .layout import Described
@@ -12,12 +12,12 @@ from .spec import GemmSpec, NormSpec, Spec, column_shape, row_split
 
 Given = Mapping[str, Described]
 Results = dict[str, tuple[Sequence[int], torch.dtype]]  # the shape and the dtype of each
-_PACKED = getattr(torch, PACKED)
+_VALUES_PER_ELEMENT = {getattr(torch, name): count for name, count in VALUES_PER_ELEMENT.items()}
 
 
 def in_features(weight: Described) -> int:
     """Returns how many values a row of the weight stands for. A 4-bit weight has two in each byte."""
-    return 2 * weight.shape[-1] if weight.dtype == _PACKED else weight.shape[-1]
+    return weight.shape[-1] * _VALUES_PER_ELEMENT.get(weight.dtype, 1)
 
 
 def shape_of(extent: Extent, spec: NormSpec, input_shape: Sequence[int]) -> tuple[int, ...]:

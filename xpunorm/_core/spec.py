@@ -84,13 +84,14 @@ class GemmSpec(NamedTuple):
     output_norm: bool = False
     trainable: bool = False  # whether the results hold all that the backward needs
     fuse: bool | None = None
+    high_first: int = 0  # bit i is set if weight i has the first of each byte's two values in the high half
 
     @property
     def op(self) -> str:
         """The public function that has these steps, which is also its name in tuning files."""
         if self.input_norm:
             return ops.NORM_LINEAR if self.input_sum_dtype is None else ops.ADD_NORM_LINEAR
-        return ops.LINEAR_NORM if self.output_norm else "linear"
+        return ops.LINEAR_NORM if self.output_norm else ops.LINEAR
 
     @property
     def stage(self) -> str:
@@ -101,6 +102,7 @@ class DequantiseSpec(NamedTuple):
     """The making of a dense copy of one quantised weight."""
 
     out_dtype: torch.dtype
+    high_first: bool = False
 
     @property
     def op(self) -> str:
@@ -112,6 +114,11 @@ class DequantiseSpec(NamedTuple):
 
 
 Spec = NormSpec | GemmSpec | DequantiseSpec
+
+
+def is_high_first(spec: GemmSpec | DequantiseSpec, index: int) -> bool:
+    """Whether the weight at that place has the first of each byte's two values in the high half."""
+    return bool(spec.high_first >> index & 1)
 
 
 def row_split(spec: NormSpec, shape: Sequence[int]) -> tuple[tuple[int, ...], int, int]:

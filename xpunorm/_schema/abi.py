@@ -18,9 +18,11 @@ MAX_SHARED_GROUP = 256  # work-items in a work-group of the backward that holds 
 FEWEST_REREAD = 4  # vectors in a backward that can read its row twice; smaller images leave that code out
 CHUNK = 8  # elements along K that a lane of a GEMM reads at once
 ENGINE_DEPTH = 32  # elements along K in one iteration of the loop on the matrix engine
+LINE_PIECES = 4  # reads of 16 bytes that a lane makes of each weight row, in one iteration of Intel's quantised loop
 SUM_PADDING = 4  # floats after each row of a GEMM's sums in local memory, so that rows start in different banks
 _LIMITS = {"kMaxGroup": MAX_GROUP, "kMaxSharedGroup": MAX_SHARED_GROUP, "kChunk": CHUNK, "kEngineDepth": ENGINE_DEPTH}
-_LIMITS |= {"kSumPadding": SUM_PADDING, "kMaxWeights": operands.MAX_WEIGHTS}
+_LIMITS |= {"kSumPadding": SUM_PADDING, "kMaxWeights": operands.MAX_WEIGHTS, "kCodebookSize": formats.CODEBOOK_SIZE}
+_LIMITS |= {"kLinePieces": LINE_PIECES}
 
 
 class Phase(IntEnum):
@@ -142,10 +144,11 @@ SumArgs = _struct(
     "SumArgs", (c_void_p, ["partials", *operands.SUMMED_GRADIENTS]), (c_int32, ["segments", "blocks", "columns"])
 )
 
-# One weight of a GEMM, and what goes with it. The strides are in elements, as stored.
+# One weight of a GEMM, and what goes with it.
+# The strides are in elements, but a quantised weight's pitch is in bytes.
 ProductArgs = _struct(
     "ProductArgs",
-    (c_void_p, ["weight", "weight_scale", "zero_point", "bias", "out"]),
+    (c_void_p, ["weight", "weight_scale", "zero_point", "codebook", "bias", "out"]),
     (c_int64, ["pitch", "scale_row", "scale_group", "zero_row", "zero_group"]),
     (c_int32, ["n", "unused"]),
 )
@@ -246,6 +249,7 @@ OPTIONS = (
     "batched",  # GEMM: each batch has a weight of its own
     "weights",  # GEMM: how many weights there are
     "group",  # GEMM: elements of a quantised weight that share a scale; 0 for a whole row
+    "high_first",  # GEMM: the first of a byte's two values is in its high half
     *("rows", "columns", "across", "down", "splits"),  # GEMM: see gemm/block.hpp
     "exact",  # GEMM: the loop covers K exactly, so nothing is masked
     "accesses",  # GEMM: how many reads of each of its weight rows a lane has in flight

@@ -28,6 +28,7 @@ class Extent(Enum):
     SCALAR = "the whole call"
     MATRIX = "each output and input feature of a GEMM"
     WEIGHT_GROUP = "each output feature of a GEMM, and each group of its input features"
+    CODE = "each of the 16 codes of a 4-bit weight"
 
 
 class Dtype(Enum):
@@ -211,11 +212,13 @@ class Product(NamedTuple):
     out: str
     scale: str
     zero_point: str
+    codebook: str
 
 
 def product(index: int, out: str = "") -> Product:
     """Returns the names of the weight at that place. `out` gives its product another name than the usual one."""
-    return Product(f"weight{index}", f"bias{index}", out or f"out{index}", f"scale{index}", f"zero_point{index}")
+    parts = f"scale{index}", f"zero_point{index}", f"codebook{index}"
+    return Product(f"weight{index}", f"bias{index}", out or f"out{index}", *parts)
 
 
 def products_in(named: Collection[str]) -> list[Product]:
@@ -235,6 +238,7 @@ GEMM_OPERANDS = _table(
     *(Operand(each.bias, Extent.COLUMN, gradient=Gradient.ON_DEMAND) for each in PRODUCTS),
     *(Operand(each.scale, Extent.WEIGHT_GROUP, saved=Saved.ALWAYS) for each in PRODUCTS),
     *(Operand(each.zero_point, Extent.WEIGHT_GROUP, Dtype.NUMBER, saved=Saved.ALWAYS) for each in PRODUCTS),
+    *(Operand(each.codebook, Extent.CODE, saved=Saved.ALWAYS) for each in PRODUCTS),
     Operand("output_residual", Extent.ELEMENT, gradient=Gradient.ON_DEMAND),
     Operand("output_norm_weight", Extent.COLUMN, gradient=Gradient.ON_DEMAND, saved=Saved.ALWAYS),
     # The results.

@@ -37,6 +37,7 @@ ROTARY_LABELS = {"input": "q", "input_k": "k", "weight": "q_weight", "weight_k":
 LABELS = {"qk_norm_rope": ROTARY_LABELS, "glu": {"input": "up"}}
 STEPS = ("input_scale", "modulation", "blocks", "no_norm")  # in a tuning file, those that set a call apart
 
-NORM_LINEAR, LINEAR_NORM, ADD_NORM_LINEAR = GEMM_OPS = ("rms_norm_linear", "linear_rms_norm", "add_rms_norm_linear")
-GEMM_STEPS = ("glu", *QUANTISED_WEIGHTS.values())
+GEMM_OPS = ("rms_norm_linear", "linear_rms_norm", "add_rms_norm_linear", "linear")
+NORM_LINEAR, LINEAR_NORM, ADD_NORM_LINEAR, LINEAR = GEMM_OPS
+GEMM_STEPS = ("glu", *QUANTISED_WEIGHTS)
 GLU_ACTIVATIONS = ("silu", "sigmoid", "gelu", "gelu_tanh")

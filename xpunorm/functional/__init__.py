@@ -15,7 +15,7 @@ Options that several functions share:
 """
 
 from .._ops.gemm.weights import QuantizedWeight
-from ._gemms import add_rms_norm_linear, linear_rms_norm, rms_norm_linear
+from ._gemms import add_rms_norm_linear, linear, linear_rms_norm, rms_norm_linear
 from ._norms import add_layer_norm, add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from ._quantised import Quantized, layer_norm_quant, rms_norm_quant
 from ._steps import glu, qk_norm_rope, scaled_add
@@ -32,6 +32,7 @@ __all__ = [
     "glu",
     "layer_norm",
     "layer_norm_quant",
+    "linear",
     "linear_rms_norm",
     "qk_norm_rope",
     "rms_norm",

@@ -1,4 +1,4 @@
-"""The norms that are fused with a matrix product."""
+"""The matrix products, and the norms that are fused with them."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._core.spec import GluActivation
-from .._ops.gemm.entry import linear_norm, norm_linear
+from .._ops.gemm.entry import linear_norm, linears
 from .._ops.gemm.validate import GemmCall
 from .._ops.gemm.weights import Weight
 from ._public import OneOrSeveral, public
@@ -17,6 +17,22 @@ def _autocast(input: object) -> torch.dtype | None:
     """Returns what autocast casts to on the input's device, or None if it is off."""
     autocast = _compat.autocast_dtype(input) if isinstance(input, Tensor) else None
     return None if autocast is None else autocast[1]
+
+
+@public
+def linear(
+    input: Tensor,
+    weight: Weight | Sequence[Weight],
+    bias: Tensor | Sequence[Tensor | None] | None = None,
+    *,
+    glu: GluActivation | None = None,
+    out_dtype: torch.dtype | None = None,
+    fuse: bool | None = None,
+    backend: str | None = None,
+) -> OneOrSeveral:
+    """`F.linear(input, weight, bias)`: `rms_norm_linear` with its norm off, for the same weights and options."""
+    call = GemmCall("linear", 0.0, 0.0, out_dtype, fuse, backend, _autocast(input), glu=glu)
+    return linears(call, {"input": input}, weight, bias)[0]
 
 
 @public
@@ -49,7 +65,7 @@ def rms_norm_linear(
         autocast=_autocast(input),
         glu=glu,
     )
-    return norm_linear(call, {"input": input, "input_norm_weight": norm_weight}, weight, bias)[0]
+    return linears(call, {"input": input, "input_norm_weight": norm_weight}, weight, bias)[0]
 
 
 @public
@@ -81,7 +97,7 @@ def add_rms_norm_linear(
         glu=glu,
     )
     shared = {"input": input, "input_norm_weight": norm_weight, "input_residual": residual}
-    return norm_linear(call, shared, weight, bias)  # type: ignore[return-value]
+    return linears(call, shared, weight, bias)  # type: ignore[return-value]
 
 
 @public

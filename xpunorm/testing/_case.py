@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._core.dtypes import dtype_name
 from .._schema.operands import NORM_INPUTS, Extent
-from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LABELS, LINEAR_NORM, NORM_OPS, NormOp
+from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LABELS, LINEAR, LINEAR_NORM, NORM_OPS, NormOp
 from ..functional import QuantizedWeight
 from ._quantised import Quantisation, quantised_parts
 
@@ -86,7 +86,7 @@ class Case:
         words += [f"{option}={short(value)}" for option, value in self.options.items()]
         usual = {"layout": "dense", "values": "normal", "grads": "all", "dims": 1, "k_heads": 0, "tables": "elements"}
         words += [f"{name}={getattr(self, name)}" for name, value in usual.items() if getattr(self, name) != value]
-        words += [":".join(map(short, self.weights))] if self.weights else []
+        words += [":".join(map(short, self.weights.words))] if self.weights else []
         words += [f"{slot}@{mask}" for slot, mask in self.masks.items()]
         return "-".join(words + [f"batched:{slot}" for slot in self.batched])
 
@@ -160,6 +160,9 @@ def _input_values(case: Case, normal: Callable[..., Tensor]) -> Tensor:
         return x * torch.where(rows % 3 == 1, 1e20, 1.0)
     if case.values == "large_mean":
         return x + 1e5
+    if case.values == "largest":  # as an MLP's inner rows, which no norm has tamed
+        x[..., 1::7] = x[..., 1::7].sign() * torch.finfo(torch.float16).max
+        return x
     if case.values == "outliers":  # as a language model's residual stream: rows up to 26,000, and tiny ones
         x[..., 0] = 200
         return x * torch.tensor([130.0, 1.0, 1e-4])[rows % 3]
@@ -222,7 +225,7 @@ def make_tensors(case: Case, device: torch.device, allocate: Allocate) -> dict[s
             if case.values == "dead_weights":
                 value.view(-1)[:3] = torch.tensor([0.0, 1e-7, -1e-20]) - case.options.get("weight_offset", 0)
         elif slot.startswith("weight"):
-            value = normal(*shapes[slot]) / max(case.shape[-1], 1) ** 0.5
+            value = normal(*shapes[slot]) / max(case.shape[-1], 1) ** 0.5 / (8 if case.values == "largest" else 1)
         else:
             value = normal(*shapes[slot]) * (0.3 if "bias" in slot else 1)
         values[slot] = value.to(dtype or case.dtype)
@@ -247,6 +250,11 @@ def make_tensors(case: Case, device: torch.device, allocate: Allocate) -> dict[s
     return tensors
 
 
+def _quantised_weight(tensors: dict[str, Tensor], at: int, how: Quantisation) -> QuantizedWeight:
+    zero_point, codebook = (tensors.get(f"{part}{at}") for part in ("zero_point", "codebook"))
+    return QuantizedWeight(tensors[f"weight{at}"], tensors[f"scale{at}"], zero_point, codebook, how.high_first)
+
+
 def arguments(case: Case, tensors: dict[str, Tensor]) -> dict[str, object]:
     """Returns the keyword arguments with which to call `getattr(xpunorm, case.op)`."""
     made: dict[str, object] = {slot: t for slot, t in tensors.items() if not slot[-1].isdigit()}
@@ -259,13 +267,10 @@ def arguments(case: Case, tensors: dict[str, Tensor]) -> dict[str, object]:
     if case.kind.adds or case.op == ADD_NORM_LINEAR:
         made.setdefault("residual", None)
     if case.op in GEMM_OPS:
-        made.setdefault("norm_weight", None)
+        made |= {} if case.op == LINEAR else {"norm_weight": made.get("norm_weight")}
         for name in ("weight", "bias"):
             several: list[object] = [tensors.get(f"{name}{index}") for index in range(len(case.outputs))]
             if case.weights and name == "weight":
-                several = [
-                    QuantizedWeight(tensors[f"weight{at}"], tensors[f"scale{at}"], tensors.get(f"zero_point{at}"))
-                    for at in range(len(several))
-                ]
+                several = [_quantised_weight(tensors, at, case.weights) for at in range(len(several))]
             made[name] = several if len(several) > 1 else several[0]
     return made

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.dtypes import statistics_dtype
 from .._core.errors import NoFloat64
 from .._runtime import observe, selection
-from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, NORM_LINEAR
+from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LINEAR, NORM_LINEAR
 from . import _memory, _routes, _tolerance
 from ._case import Allocate, Case, SkipCase, arguments, lay_out, make_tensors
 from ._reference import Evaluation
@@ -36,7 +36,7 @@ def name_results(case: Case, returned: _routes.Returned) -> dict[str, Tensor]:
     names = ["out", "scale", "amax", "residual_out"] if case.quantised else ["out", "residual_out"]
     if case.kind.rotary:
         names = ["out", "out_k"]
-    if case.op == NORM_LINEAR:
+    if case.op in (LINEAR, NORM_LINEAR):
         names = [f"out{index}" for index in range(len(values))]
     if case.op == ADD_NORM_LINEAR:
         values = (*(values[:1] if isinstance(values[0], Tensor) else values[0]), values[-1])
@@ -76,7 +76,9 @@ def _has_unlike_sides(case: Case) -> bool:
 
 
 def _passes_gradients_on(case: Case) -> bool:
-    """Whether its backward is that of a plain sum, which needs no kernel."""
+    """Whether its backward is that of a plain sum or a plain product, which needs no kernel of ours."""
+    if case.op == LINEAR:
+        return not (case.weights or "glu" in case.options)
     if "input_scale" in case.operands or "input_scale" in case.options:
         return False
     return case.grads == "residual_out" or (case.op == "scaled_add" and "input_bias" not in case.operands)

@@ -1,11 +1,11 @@
-"""The cases of a GEMM with an add before its norm, a gate after it, or quantised weights."""
+"""The cases of a GEMM with an add before its norm, no norm at all, a gate after it, or quantised weights."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import bfloat16, float16, float32, float64, int8, int32, uint8
 
-from .._schema.ops import ADD_NORM_LINEAR, GLU_ACTIVATIONS, LINEAR_NORM, NORM_LINEAR
+from .._schema.ops import ADD_NORM_LINEAR, GLU_ACTIVATIONS, LINEAR, LINEAR_NORM, NORM_LINEAR
 from ._case import Case, Options
 from ._quantised import Quantisation
 
@@ -15,6 +15,8 @@ _ADDED: _Operands = _NORM | {"residual": None}
 _FUSED = Options(fuse=True)
 _FP8 = torch.float8_e4m3fn
 _TORCHAOS = Quantisation(uint8, 32, bfloat16, int8, transposed=True)
+_NF4 = Quantisation(uint8, 64, codebook=float32, high_first=True)  # as bitsandbytes has it
+_W4A16, _W8A16 = Quantisation(uint8, 128, bfloat16), Quantisation(int32, 0, bfloat16)  # as compressed-tensors has them
 
 
 def _layers() -> Iterator[Case]:
@@ -109,6 +111,59 @@ def _quantised() -> Iterator[Case]:
     yield Case(NORM_LINEAR, (0, 64), bfloat16, _NORM, _FUSED, outputs=(8,), weights=_TORCHAOS)
 
 
+def _codebooks_and_words() -> Iterator[Case]:
+    """Yields the formats of bitsandbytes and compressed-tensors after a norm, and those awkward to read."""
+    silu = _FUSED | Options(glu="silu")
+    for m, dtype, how in ((1, bfloat16, _NF4), (5, float16, _NF4), (4, float32, _NF4), (13, bfloat16, _W8A16)):
+        yield Case(ADD_NORM_LINEAR, (m, 576), dtype, _ADDED, silu, outputs=(40, 40), grads="none", weights=how)
+    yield Case(NORM_LINEAR, (1, 1088), float16, _NORM, _FUSED, outputs=(70, 16, 3), grads="none", weights=_NF4)
+    yield Case(NORM_LINEAR, (9, 256), float16, _NORM, _FUSED, values="outliers", outputs=(24,), weights=_W4A16)
+    yield Case(
+        NORM_LINEAR, (4, 128), bfloat16, _NORM, _FUSED, values="some_huge", outputs=(8,), grads="none", weights=_W4A16
+    )
+    awkward = (
+        (Quantisation(uint8, 7, bfloat16, codebook=bfloat16, high_first=True), 70, "dense"),
+        (Quantisation(uint8, 32, float16, codebook=float16), 64, "spaced"),
+        (Quantisation(uint8, 10, float32, uint8, high_first=True), 30, "offset"),
+        (Quantisation(int32, 12, float32, int32), 36, "odd_pitch"),
+    )
+    for how, k, layout in awkward:  # the backward dequantises too
+        yield Case(LINEAR, (5, k), bfloat16, {"bias0": None}, _FUSED, layout, outputs=(13,), weights=how)
+
+
+def _linears() -> Iterator[Case]:
+    """Yields `linear` on each tile, with each kind of weight."""
+    formats = (
+        (None, ((1, bfloat16), (3, float32), (16, float16), (70, bfloat16))),
+        (_NF4, ((1, bfloat16), (16, bfloat16))),
+        (_W4A16, ((1, bfloat16), (2, bfloat16), (16, bfloat16))),
+        (Quantisation(uint8, 64, float16, int8, high_first=True), ((1, float16), (7, float16))),
+        (_W8A16, ((1, bfloat16),)),
+        (Quantisation(int32, 16, float16, uint8), ((3, float16),)),
+        (Quantisation(_FP8), ((4, bfloat16),)),
+    )
+    turns = ((how, m, dtype) for how, rows in formats for m, dtype in rows)
+    for turn, (how, m, dtype) in enumerate(turns):
+        options, outputs = (
+            (_FUSED | Options(glu="silu"), (48, 48)) if turn % 3 == 2 else (_FUSED, (80, 16)[: 1 + turn % 3])
+        )
+        yield Case(LINEAR, (m, 1152), dtype, {"bias0": None}, options, outputs=outputs, grads="none", weights=how)
+    for how in (None, _NF4, _W4A16, Quantisation(int8), Quantisation(_FP8)):
+        for m in (1, 6):
+            yield Case(
+                LINEAR, (m, 256), float16, {}, _FUSED, values="largest", outputs=(24,), grads="none", weights=how
+            )
+    yield Case(LINEAR, (3, 128), bfloat16, {}, _FUSED, values="huge", outputs=(8,), grads="none", weights=_W4A16)
+    wide = _FUSED | Options(out_dtype=float32)
+    yield Case(LINEAR, (2, 3, 40), bfloat16, {"bias1": None}, wide, "padded", outputs=(16, 3, 8, 1, 5))
+    yield Case(LINEAR, (6, 48), float32, {}, _FUSED | Options(glu="gelu"), outputs=(20, 20))
+    yield Case(LINEAR, (2, 20, 192), bfloat16, {"bias0": None}, Options(fuse=False), outputs=(24,), weights=_NF4)
+    yield Case(LINEAR, (33, 64), float16, {}, Options(glu="silu"), outputs=(9, 9), weights=_W8A16)
+    yield Case(LINEAR, (0, 64), bfloat16, {}, _FUSED, outputs=(8,), weights=_NF4)
+
+
 def cases() -> Iterator[Case]:
     yield from _layers()
     yield from _quantised()
+    yield from _codebooks_and_words()
+    yield from _linears()

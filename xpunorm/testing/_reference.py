@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LINEAR_NORM
+from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LINEAR, LINEAR_NORM
 from . import _quantised, _rotation
 from ._case import Case
 
@@ -160,8 +160,9 @@ class Evaluation:
     def _linear(self, x: Tensor, index: int) -> Tensor:
         weight = self.leaves[f"weight{index}"]
         if how := self.case.weights:
-            parts = (self.leaves[f"scale{index}"], self.leaves.get(f"zero_point{index}"))
-            weight = _quantised.weight_of(weight, *parts, how.data == torch.uint8).to(x.dtype).to(x.device)
+            zero_point, codebook = (self.leaves.get(f"{part}{index}") for part in ("zero_point", "codebook"))
+            weight = _quantised.weight_of(how, weight, self.leaves[f"scale{index}"], zero_point, codebook)
+            weight = weight.to(x.dtype).to(x.device)
         y = (x.to(weight.dtype) @ weight.mT).to(self.real) * self.case.options.get("alpha", 1)
         if (slot := f"bias{index}") in self.leaves:
             y = y + (self._get(slot).unsqueeze(1) if slot in self.case.batched else self._get(slot))
@@ -174,7 +175,7 @@ class Evaluation:
             if adds := self.case.op == ADD_NORM_LINEAR:
                 x = self._rounded_sum(self._sum(self.real, detached=False), self._sum_dtype())
             self.source = x
-            y = self._scale(self._normalise(x, dtype), "norm_weight")
+            y = x if self.case.op == LINEAR else self._scale(self._normalise(x, dtype), "norm_weight")
             outs = [self._linear(y if self.exact else y.to(dtype), index) for index in range(len(self.case.outputs))]
             for index, out in enumerate(
                 [_ACTIVATIONS[options["glu"]](outs[0]) * outs[1]] if "glu" in options else outs

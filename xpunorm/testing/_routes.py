@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import functional
-from .._schema.ops import ADD_NORM_LINEAR, NORM_LINEAR, NORM_OPS
+from .._schema.ops import ADD_NORM_LINEAR, LINEAR, NORM_LINEAR, NORM_OPS
 from ._case import Case
 
 Returned = Tensor | Sequence[Any]
@@ -27,20 +27,20 @@ def _rotated(packet: Callable[..., object], given: dict[str, object]) -> Returne
     return [_tensor(given[name]) for name in ("q", "k") if given[name] is not None]
 
 
-def _norm_linear(case: Case, given: dict[str, Any]) -> Returned:
+def _linears(case: Case, given: dict[str, Any]) -> Returned:
     packet = getattr(torch.ops.xpunorm, case.op)
     if not case.weights:
         return (packet.list if len(case.outputs) > 1 else packet.default)(**given)
     given |= {name: [given[name]] for name in ("weight", "bias") if len(case.outputs) == 1}
-    data, scale, zero_point = map(list, zip(*given["weight"], strict=True))
-    return packet.quantized(**given | {"weight": data}, scale=scale, zero_point=zero_point)
+    parts = dict(zip(functional.QuantizedWeight._fields, map(list, zip(*given["weight"], strict=True)), strict=True))
+    return packet.quantized(**given | {"weight": parts.pop("data")}, **parts)
 
 
 def by_op(case: Case, given: Mapping[str, object]) -> Returned:
     """Calls the case through `torch.ops.xpunorm`, and returns what the function would. Call it inside `tracing`."""
     given, packet = dict(given), getattr(torch.ops.xpunorm, case.op)
-    if case.op in (NORM_LINEAR, ADD_NORM_LINEAR):
-        return _norm_linear(case, given)
+    if case.op in (LINEAR, NORM_LINEAR, ADD_NORM_LINEAR):
+        return _linears(case, given)
     if case.op not in NORM_OPS:
         return (packet.residual if given.pop("return_residual", False) else packet.default)(**given)
     if NORM_OPS[case.op].quantised:

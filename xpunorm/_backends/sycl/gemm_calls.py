@@ -23,11 +23,12 @@ _OF_THE_OUTPUT_NORM = ("output_sum", "output_norm_weight", "stats")
 def _product(place: str, layouts: Layouts, names: Product, pitch: int) -> tuple[dict[str, str], dict[str, float]]:
     """Returns the pointers and the numbers of the `ProductArgs` at that place."""
     pointers = {"weight": names.weight, "weight_scale": names.scale, "zero_point": names.zero_point}
-    pointers |= {"bias": names.bias, "out": names.out}
+    pointers |= {"codebook": names.codebook, "bias": names.bias, "out": names.out}
     numbers = dict(
         zip(("scale_row", "scale_group", "zero_row", "zero_group"), group_strides(layouts, names), strict=True)
     )
-    numbers |= {"pitch": pitch, "n": layouts[names.weight].shape[-2]}
+    weight = layouts[names.weight]
+    numbers |= {"pitch": pitch * weight.dtype.itemsize if names.scale in layouts else pitch, "n": weight.shape[-2]}
     return (
         {f"{place}.{pointer}": name for pointer, name in pointers.items() if name in layouts},
         {f"{place}.{field}": value for field, value in numbers.items()},
@@ -36,7 +37,8 @@ def _product(place: str, layouts: Layouts, names: Product, pitch: int) -> tuple[
 
 def _format_constants(format: Format) -> dict[str, int]:
     types = {"weight": format.dtype, "weight_scale": format.scale, "zero_point": format.zero_point}
-    return type_constants(types) | {"group": format.group}
+    types["codebook"] = format.codebook
+    return type_constants(types) | {"group": format.group, "high_first": format.high_first}
 
 
 def dequantising(task: WeightTask, limits: Limits) -> Plan[KernelCall]:

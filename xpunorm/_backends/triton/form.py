@@ -6,10 +6,11 @@ import torch
 
 
 class Quantisation(NamedTuple):
-    KIND: str = ""  # "int8", "fp8" or "int4"; empty for a weight that is not quantised
+    KIND: str = ""  # "int8", "uint8", "fp8", "int4" or "nf4"; empty for a weight that is not quantised
     GROUP: int = 0  # elements that share a scale; 0 for a whole row
     ZERO: str = ""  # the zero point's type, if there is one: "float", or an integer dtype's name
     NVIDIA: bool = False  # the instructions of an H100 may be used
+    HIGH_FIRST: bool = False  # the first of a byte's two values is in its high half
 
 
 class Form(NamedTuple):

@@ -9,7 +9,6 @@ from ..._core.dtypes import dtype_name
 from ..._core.matrices import GemmTask
 from ..._core.sizes import divide_up
 from ..._core.weights import Format, WeightTask, group_strides
-from ..._schema.formats import QUANTISED_WEIGHTS
 from ..._schema.operands import MAX_WEIGHTS, PRODUCTS
 from ..plan import Plan, next_power_of_two
 from . import plan_norm
@@ -37,8 +36,8 @@ def _quantisation(format: Format, limits: Limits) -> Quantisation:
         if format.zero_point.is_floating_point
         else dtype_name(format.zero_point)
     )
-    kind = QUANTISED_WEIGHTS[dtype_name(format.dtype)]
-    return Quantisation(kind, format.group, zero, limits.kind == "cuda" and limits.native_fp8)
+    kind = "uint8" if format.dtype == torch.int32 else format.kind
+    return Quantisation(kind, format.group, zero, limits.kind == "cuda" and limits.native_fp8, format.high_first)
 
 
 def dequantising(task: WeightTask, limits: Limits) -> Plan[KernelCall]:
@@ -61,7 +60,8 @@ def _call(
             "input_tiles": Descriptor((task.m, task.k), (task.pitches["input"], 1), (config.rows, config.depth)),
             "weight_tiles": Descriptor((task.ns[0], task.k), (pitch, 1), (config.columns, config.depth)),
         }
-    values |= {"m": task.m, "k": task.k, "eps": task.spec.eps, "weight_offset": task.spec.weight_offset}
+    values |= {"m": task.m, "k": task.k, "weight_offset": task.spec.weight_offset}
+    values["eps"] = task.spec.eps if task.spec.input_norm or task.spec.output_norm else None
     values |= {
         "EVEN": task.k % config.depth == 0,
         "ROWS": config.rows,

@@ -93,7 +93,8 @@ class KernelCall:
     def __str__(self) -> str:
         values = self.flat_values
         tile = "x".join(str(values[name]) for name in ("ROWS", "BLOCK", "COLUMNS", "DEPTH") if name in values)
-        name = self.kernel if self.kernel == "sum_partials" else f"{self.kernel}_{tile}"
+        kernel = "linear" if values.get("eps", 0) is None else self.kernel
+        name = kernel if kernel == "sum_partials" else f"{kernel}_{tile}"
         return f"{name}_descriptors" if self.descriptors else name
 
     def on(self, tensors: dict[str, str]) -> "KernelCall":

@@ -34,16 +34,14 @@ def _shared_bytes(task: GemmTask, config: GemmConfig) -> int:
         return 0
     added = task.layouts["input_residual"].dtype.itemsize if "input_residual" in task.layouts else 0
     weights = config.columns * (2 if task.spec.glu else 1)
-    per_step = (
-        config.rows * (loads * task.layouts["input"].dtype.itemsize + added) + weights * task.format.dtype.itemsize
-    )
+    per_step = config.rows * (loads * task.layouts["input"].dtype.itemsize + added) + weights * task.format.itemsize
     converted = weights * task.dtype.itemsize * task.quantised
     return (per_step * max(1, config.stages - (config.rows < 64)) + converted) * config.depth
 
 
 def _can_take_one_row(task: GemmTask) -> bool:
     """Whether the kernel for one row, which uses plain arithmetic and has `rows` 1, can run the task."""
-    return task.spec.input_norm and task.aligned
+    return not task.spec.output_norm and task.aligned
 
 
 def _can_hold_one_row(task: GemmTask, core: IntelCore) -> bool:
@@ -57,7 +55,7 @@ def _one_row(task: GemmTask, columns: int, warps: int, lanes: int = 32) -> GemmC
 
 
 def fuses_by_rule(task: GemmTask, limits: Limits) -> bool:
-    """Whether to fuse where no table has an entry: for a norm before the product, on few rows, on a GPU.
+    """Whether to fuse where no table has an entry: on few rows, on a GPU, unless a norm follows the product.
 
     Nothing has been timed on Intel's, so their matrix engine waits for tuning.
     """
@@ -118,13 +116,18 @@ def _preferred(task: GemmTask, limits: Limits) -> GemmConfig:
         return replace(_intel_tiles(task, limits.intel)[0], sweep=sweep)
     if task.m == 1 and _can_take_one_row(task):
         few = sum(task.ns) < 64 * limits.compute_units
-        return _one_row(task, 8, 1 + few if task.quantised else 4)
+        if task.spec.input_norm:  # more columns spread the work on the input over more weights
+            return _one_row(task, 8, 1 + few if task.quantised else 4)
+        warps = 1 if task.quantised and not few else 2 if task.format.packed else 4
+        return _one_row(task, 4, warps)
     if task.dtype.itemsize == 4:  # without the matrix engine, large tiles only spill
         return GemmConfig(16 if task.m <= 16 else 64, 64, 32, 4, 3, sweep)
     if task.m <= _SHORT_TILE and task.spec.glu and limits.short_tiles and not task.quantised:
         return GemmConfig(_SHORT_TILE, 16, 128, 2, 3)  # the input's stages are smaller, so more programs fit
     if task.m <= 16:
         columns = 128 if sweep else 64 if sum(task.ns) >= 32 * limits.compute_units else 32
+        is_narrow = not (task.spec.input_norm or task.spec.output_norm) and sum(task.ns) <= 16 * limits.compute_units
+        columns //= 2 if is_narrow and not task.spec.glu else 1  # so that each multiprocessor has a tile
         stages = 3 if task.spec.glu or sum(task.ns) > 128 * limits.compute_units else 4
         columns //= 2 if task.spec.glu else 1
         return GemmConfig(16, columns, 128 if sweep else 256, 4, stages, sweep)
@@ -168,7 +171,7 @@ def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
         found = [*(_one_row(task, *shape) for shape in shapes), *([] if task.quantised else found)]
     if task.m > 32 and task.spec.input_norm:
         found += [replace(config, prescale=1) for config in found]
-    elif task.m > 32:
+    elif task.m > 32 and task.spec.output_norm:
         found += [replace(config, sweep=1) for config in found if config.columns < task.ns[0] <= 2 * _WIDEST_ROW]
     if task.spec.output_norm and task.ns[0] <= 512 and not limits.intel:
         found += [GemmConfig(*tile) for tile in _FOR_WHOLE_ROWS]
@@ -179,13 +182,14 @@ def candidates(task: GemmTask, limits: Limits) -> list[GemmConfig]:
 
 def plan(task: GemmTask, config: GemmConfig, limits: Limits) -> Plan[KernelCall]:
     check_config(config, limits, config.stages, depth=config.depth, warps=config.warps)
-    if config.rows == 1 and task.spec.input_norm and not task.aligned:  # an entry does not know this call's alignment
+    is_one_row = config.rows == 1 and not task.spec.output_norm
+    if is_one_row and not task.aligned:  # an entry does not know this call's alignment
         config = default_config(task, limits)
-    if config.rows == 1 and task.spec.input_norm:
+    elif is_one_row:
         least = task.format.per_access
         require(config.depth >= least, f"depth must be at least {least}, got {config.depth}")
     else:
-        is_short = config.rows >= _SHORT_TILE and task.spec.input_norm and limits.short_tiles
+        is_short = config.rows >= _SHORT_TILE and not task.spec.output_norm and limits.short_tiles
         smallest = min(_SMALLEST_TILE if is_short else config.rows, config.columns, config.depth)
         require(
             smallest >= _SMALLEST_TILE, f"rows, columns and depth must be at least {_SMALLEST_TILE}, got {smallest}"

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from ... import _compat
 from ..._runtime import selection
+from ..quantised import layers
 from . import report
 from .report import FusionReport
 
@@ -48,10 +49,13 @@ def fusions(model: Callable[..., object], /, *args: object, **kwargs: object) ->
     """Calls `model(*args, **kwargs)` once with `backend="xpunorm"`, and says what ran fused and what did not."""
     if not callable(model):
         raise TypeError(f"fusions: model must be a torch.nn.Module or a function, got {type(model).__name__}")
-    token = _reports.set(reports := list[FusionReport]())
+    model = _compat.uncompiled(model)
+    # Asked first, since a package may change its layers when they run.
+    of_layers = layers.refusals(model) if isinstance(model, torch.nn.Module) else {}
+    token = _reports.set(reports := [FusionReport({}, {}, of_layers)])
     try:
         with _compat.with_ample_recompiles():
-            torch.compile(_compat.uncompiled(model), backend=xpunorm)(*args, **kwargs)
+            torch.compile(model, backend=xpunorm)(*args, **kwargs)
     finally:
         _reports.reset(token)
     return report.combined(reports)

@@ -40,6 +40,8 @@ def kept_arguments(call: Node) -> list[str]:
         return ["key", "value"]
     if call.target in (*_KEEP_THEIR_SUMS, functional.scaled_add) and not needs_gradient(given.get("input_scale")):
         unkept |= {"input", "input_bias"}
+    if call.target is functional.linear:  # which the rules make, with gradients on, only for a quantised weight
+        unkept.add("input")
     if given.get("norm", "") is None and not needs_gradient(given["cos"], given["sin"]):  # a rotation alone
         unkept |= {"q", "k"}
     if (shift := given.get("modulation_shift")) is not None:

@@ -18,6 +18,7 @@ Function = Any  # the target of a node
 _T = TypeVar("_T")
 
 OPAQUE = "xpunorm_opaque"  # in a node's `meta`: its fake, or an operand's, cannot be trusted
+_TRACED_OPS = (torch.ops.xpunorm.traced_norm.v3, torch.ops.xpunorm.traced_gemm.v3)
 _KIND = "xpunorm_kind"
 _TORCHS_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg"}
 _PYTHONS_MODULES = {"_operator", "builtins", "math"}
@@ -110,7 +111,7 @@ def _is_plain_form(node: Node, found: str) -> bool:
 
 def read_as(node: Node, spelling: str) -> str:
     """Sets and returns the node's kind, as that of a call which is spelled so."""
-    if is_ours(node) or node.target is torch.ops.xpunorm.traced_norm.v3:
+    if is_ours(node) or node.target in _TRACED_OPS:
         found = "" if OPAQUE in node.meta else "ours"
     elif node.target is assigned or spelling == "getitem":
         found = _kind_of_getitem(node) if spelling == "getitem" else "assigned"

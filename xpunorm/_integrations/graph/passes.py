@@ -17,7 +17,8 @@ _RULES = (
     norms.from_torchs_functions,
     norms.from_arithmetic,
     norms.of_other_kinds,
-    traced.to_functions,
+    traced.norms,
+    traced.quantised_linears,
     after.grow,
     rotations.find,
     heads.grow,
@@ -25,7 +26,9 @@ _RULES = (
     gates.on_their_own,
     sums.into_norms,
     sums.on_their_own,
-    linears.fuse,
+    linears.note_obstacles,
+    linears.after_norms,
+    linears.on_their_own,
     heads.join,
     attention.drop_masks,
     attention.share_heads,
@@ -62,7 +65,7 @@ def _rewrite(module: GraphModule) -> FusionReport:
     module.recompile()
     fused = Counter(node.target.__name__ for node in module.graph.nodes if is_ours(node))
     skipped = {report.place(node): why for node, why in rewriter.refused.items()}
-    return report.combined([FusionReport(fused, skipped), *inner])
+    return report.combined([FusionReport(fused, skipped, rewriter.slow_linears), *inner])
 
 
 def rewrite(module: GraphModule) -> FusionReport:

@@ -19,15 +19,25 @@ class FusionReport(NamedTuple):
 
     fused: dict[str, int]  # the name of one of our functions -> how many calls of it the model makes
     skipped: dict[str, str]  # the place of a norm or a rotation that runs as it did -> why
+    linears: dict[str, str] = {}  # the place of a linear that cannot take the decoding kernel -> why  # noqa: RUF012
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {name}" for name, count in self.fused.items()) or "nothing fused"
-        return f"FusionReport: {counts}; {len(self.skipped)} skipped{''.join(reasons.lines(self.skipped))}"
+        text = f"FusionReport: {counts}; {len(self.skipped)} skipped{''.join(reasons.lines(self.skipped))}"
+        slow = f"\nLinears that cannot take the decoding kernel:{''.join(reasons.lines(self.linears))}"
+        return text + slow if self.linears else text
 
 
 def combined(reports: list[FusionReport]) -> FusionReport:
     counts = sum((Counter(each.fused) for each in reports), Counter[str]())
-    return FusionReport(dict(counts.most_common()), {k: why for each in reports for k, why in each.skipped.items()})
+    skipped = {place: why for each in reports for place, why in each.skipped.items()}
+    linears = {place: why for each in reports for place, why in each.linears.items()}
+    return FusionReport(dict(counts.most_common()), skipped, linears)
+
+
+def take_place(node: Node, old: Node) -> None:
+    """Makes `place` say of the node what it says of the old one."""
+    node.meta.update({key: old.meta[key] for key in ("nn_module_stack", "stack_trace") if key in old.meta})
 
 
 def place(node: Node) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from ... import _compat
+from ..._core.dtypes import FLOATS
 from ..._core.rows import MAX_WIDTH
 from ..._ops.gemm.weights import is_torchaos
 from . import probe
@@ -56,7 +57,7 @@ def check_tensors(nodes: Nodes) -> None:
 def _check_rounding(region: Nodes, ends: Nodes) -> None:
     """Refuses a region that rounds to a dtype which holds none that it takes or gives, since our op skips that."""
     inner, outer = ({each.dtype for each in fakes(*nodes)} for nodes in (region, ends))
-    outer = {each for each in outer if each.is_floating_point}
+    outer = outer.intersection(FLOATS)
     if not all(any(torch.promote_types(own, each) == own for each in outer) for own in inner):
         raise Refusal("it rounds to a narrower dtype than any that it takes or gives")
 
@@ -92,7 +93,8 @@ def _place(region: Nodes, outputs: Nodes, leaves: Nodes) -> tuple[Node, list[Nod
         return earliest if max(leaves) < earliest else max(leaves).next, []
     late = reached(leaves, lambda node: node.all_input_nodes if node >= reader else ())
     for node in (moved := sorted(node for node in late if node >= reader)):
-        can_move = (kind(node) and not written_by(node)) or (is_number(node) and is_repeatable(node))
+        is_free = is_number(node) or (is_tensor(node) and memory(node) <= memory(*node.all_input_nodes))  # or a view
+        can_move = (kind(node) and not written_by(node)) or (is_free and is_repeatable(node))
         if node in inside or not can_move or any(each in outputs for each in node.all_input_nodes):
             raise Refusal("one of its results is needed before all its inputs are there")
     return reader, moved
@@ -104,6 +106,7 @@ class Rewriter:
         inputs = [node for node in self.graph.nodes if node.op == "placeholder"]
         self._sizes = {_compat.size_formula(value(n)): n for n in inputs if isinstance(value(n), torch.SymInt)}
         self.refused: dict[Node, str] = {}  # the norms and rotations that stay as they were, and why
+        self.slow_linears: dict[str, str] = {}  # the place of each linear that cannot take the decoding kernel, and why
         self.reason = ""  # why the last replacement was refused
 
     def each(self, *targets: object) -> Iterator[Node]:

@@ -47,6 +47,10 @@ class LayerState(NamedTuple):
     forward: Callable[..., object]
 
     @property
+    def runs_in_exports(self) -> bool:
+        return False
+
+    @property
     def settings(self) -> swap.Settings:
         return {}
 

@@ -40,6 +40,10 @@ class NormState(NamedTuple):
     backend: str | None = None
 
     @property
+    def runs_in_exports(self) -> bool:
+        return False
+
+    @property
     def settings(self) -> swap.Settings:
         return {"backend": self.backend}
 

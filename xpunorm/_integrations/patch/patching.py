@@ -43,10 +43,10 @@ def _is_worth_probing(module: Module) -> bool:
 def _holds_a_norm(module: Module) -> bool:
     """Whether there is a norm inside the module. The report then speaks of that one, and not of its container."""
     inside = [each for each in module.modules() if each is not module]
-    return any(_is_named_like_a_norm(each) or swap.state_of(each) is not None for each in inside)
+    return any(_is_named_like_a_norm(each) or swap.role_of(each) == "norm" for each in inside)
 
 
-def _check_model(op: str, model: object) -> None:
+def check_model(op: str, model: object) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"{op}: model must be a torch.nn.Module, got {type(model).__name__}")
 
@@ -57,7 +57,7 @@ def patch(model: Module, *, fuse_residual: bool = True, backend: str | None = No
     A norm is recognised by what its own forward computes; anything else is left alone. With
     `fuse_residual`, Llama-style decoder layers also add their residual inside the norm's kernel.
     """
-    _check_model("patch", model)
+    check_model("patch", model)
     checks.backend("patch", backend)
     unpatch(model)
     report, refused = PatchReport([], [], {}), []
@@ -81,6 +81,7 @@ def patch(model: Module, *, fuse_residual: bool = True, backend: str | None = No
 
 def unpatch(model: Module) -> None:
     """Undoes `patch`."""
-    _check_model("unpatch", model)
+    check_model("unpatch", model)
     for module in model.modules():
-        swap.restore(module)
+        if swap.role_of(module) in ("norm", "layer"):
+            swap.restore(module)

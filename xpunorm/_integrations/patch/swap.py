@@ -28,6 +28,10 @@ class State(Protocol):
     def forward(self) -> Callable[..., object]:
         """The class's forward, as it was probed."""
 
+    @property
+    def runs_in_exports(self) -> bool:
+        """Whether an exported or traced model is to hold our ops. Without them, it loads without xpunorm."""
+
     def run(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         """Returns the forward's result. Returns NotImplemented, with nothing done, if the module's own is to run."""
 
@@ -40,6 +44,41 @@ class _Swapped(NamedTuple):
 # For each role, what probes a module that has been loaded or copied. A pickle that held the findings
 # would tie them to one release, of xpunorm and of the module's own code.
 ROLES: dict[str, Callable[[Module, Settings], State | None]] = {}
+# For some roles, what gives the further members of the subclass of a given class.
+MEMBERS: dict[str, Callable[[type[Module]], dict[str, object]]] = {}
+_RENEWED_ROLES: set[str] = set()  # whose states hold tensors that are made from the module's own
+_CHANGING_METHODS = ("_apply", "_load_from_state_dict")  # which `to` and `load_state_dict` call on each module
+
+
+def add_renewed_role(role: str, make: Callable[[Module, str | None], State]) -> None:
+    """Adds a role whose state is made anew whenever the module is moved, cast or loaded. `make` takes the backend."""
+    ROLES[role] = lambda module, settings: make(module, settings.get("backend"))
+    _RENEWED_ROLES.add(role)
+
+
+def made(role: str, module: Module, settings: Settings) -> State | None:
+    """Returns a new state for the module. Any tensor in it can serve a later backward."""
+    with torch.inference_mode(False), torch.no_grad():
+        return ROLES[role](module, settings)
+
+
+def renew(module: Module) -> None:
+    if (state := vars(module).get(STATE)) is not None:
+        vars(module)[STATE] = made(role_of(module) or "", module, state.settings)
+
+
+def _renewing(method: Callable[..., object]) -> Callable[..., object]:
+    def change(self: Module, *args: object, **kwargs: object) -> object:
+        result = method(self, *args, **kwargs)
+        renew(self)
+        return result
+
+    return change
+
+
+def role_of(module: Module) -> str | None:
+    swapped: _Swapped | None = getattr(type(module), "_xpunorm_swapped", None)
+    return swapped and swapped.role
 
 
 def original_class(module: Module) -> type[Module]:
@@ -52,7 +91,7 @@ def state_of(module: Module) -> object:
 
 
 def patched_module(base: type[Module], role: str) -> Module:
-    """Returns an empty module of that class, which is patched as a "norm" or a "layer" once pickle has filled it."""
+    """Returns an empty module of that class. Once pickle has filled it, it is patched in that role, such as "norm"."""
     return object.__new__(_subclass(base, role))  # type: ignore[arg-type]  # mypy takes the class for unhashable
 
 
@@ -61,8 +100,7 @@ patched_module.__module__ = "xpunorm.saved"
 
 def _run(module: Module, base: type[Module], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     state: State | None = module._xpunorm  # type: ignore[assignment]  # noqa: SLF001
-    # An exported or traced model should load without xpunorm.
-    if state is not None and state.forward is base.forward and not _compat.is_exporting():
+    if state is not None and state.forward is base.forward and (state.runs_in_exports or not _compat.is_exporting()):
         if (result := state.run(module, args, kwargs)) is not NotImplemented:
             return result
     return base.forward(module, *args, **kwargs)
@@ -88,7 +126,7 @@ def _subclass(base: type[Module], role: str) -> type[Module]:
     def fill(self: Module, contents: dict[str, object]) -> None:
         base.__setstate__(self, contents | {STATE: None})
         if isinstance(settings := contents.get(STATE), dict):
-            vars(self)[STATE] = ROLES[role](self, settings)
+            vars(self)[STATE] = made(role, self, settings) if role in _RENEWED_ROLES else ROLES[role](self, settings)
 
     ignored = [*getattr(base, "__jit_ignored_attributes__", ()), STATE]
     members = {
@@ -97,13 +135,15 @@ def _subclass(base: type[Module], role: str) -> type[Module]:
         "__reduce_ex__": reduce,
         "__setstate__": fill,
     }
+    members |= {name: _renewing(getattr(base, name)) for name in _CHANGING_METHODS if role in _RENEWED_ROLES}
+    members |= MEMBERS[role](base) if role in MEMBERS else {}
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     kind = type(base.__name__, (base,), {**members, **names, STATE: None, "_xpunorm_swapped": _Swapped(base, role)})
     _compat.quantise_as(kind, base)
     return kind
 
 
-def _bound_forwards(module: Module) -> list[str]:
+def bound_forwards(module: Module) -> list[str]:
     """Names the instance attributes that hold the class's forward, as accelerate's `_old_forward` does."""
     own = type(module).forward
     return [
@@ -114,7 +154,7 @@ def _bound_forwards(module: Module) -> list[str]:
 
 
 def obstacle(module: Module) -> str | None:
-    if "forward" in vars(module) and not _bound_forwards(module):
+    if "forward" in vars(module) and not bound_forwards(module):
         return "something else has replaced its forward"
     if torch.nn.utils.parametrize.is_parametrized(module):
         return "its parameters are parametrized"
@@ -122,13 +162,13 @@ def obstacle(module: Module) -> str | None:
 
 
 def _set_class(module: Module, kind: type[Module]) -> None:
-    bound = _bound_forwards(module)
+    bound = bound_forwards(module)
     module.__class__ = kind
     for name in bound:
         vars(module)[name] = types.MethodType(kind.forward, module)
 
 
-def swap(module: Module, role: str, state: State) -> None:
+def swap(module: Module, role: str, state: State | None) -> None:
     vars(module)[STATE] = state
     if original_class(module) is type(module):
         _set_class(module, _subclass(type(module), role))  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ from ..._core.gemm_steps import NormStep, ProductStep, Step, steps_of
 from ..._core.layout import Tensors
 from ..._core.spec import GemmSpec
 from ..._runtime import memory
-from ..._schema.operands import GEMM_OPERANDS, Saved, gradient_name
+from ..._schema.operands import GEMM_OPERANDS, Saved, gradient_name, products_in
 from .. import dispatch, route
 from ..family import Kept
 from ..norm import backward as norm_backward
@@ -81,23 +81,31 @@ class _Backward:
         values.update({gradient_name(names[own.removeprefix("grad_")]): grad for own, grad in results.items()})
 
     def through_products(self, step: ProductStep, values: Tensors) -> None:
-        spec, dtype, input, total = self.spec, self.spec.operand_dtype, values[step.input], None
+        spec, dtype, total = self.spec, self.spec.operand_dtype, None
         as_matrix = flat if values["weight0"].ndim == 2 else lambda batch: batch
-        for each in (each for each in step.products if gradient_name(each.out) in values):
-            grad = as_matrix(values[gradient_name(each.out)]).to(dtype)
+        for index, each in enumerate(step.products):
+            if gradient_name(each.out) not in values:
+                continue
+            incoming = values[gradient_name(each.out)]
+            grad = as_matrix(incoming).to(dtype)
             if each.weight in self.wanted:
-                values[gradient_name(each.weight)] = _scaled(grad.mT @ as_matrix(input).to(dtype), spec.alpha)
+                values[gradient_name(each.weight)] = _scaled(
+                    grad.mT @ as_matrix(values[step.input]).to(dtype), spec.alpha
+                )
             if each.bias in self.wanted and gradient_name(each.bias) not in values:
                 values[gradient_name(each.bias)] = grad.sum(1 if self.has_bias_per_batch else [*range(grad.ndim - 1)])
             if self.wanted.keys() & {"input", "input_residual", "input_norm_weight"}:
-                weight = dense(values, each, dtype, self.backend)
+                weight = dense(spec, values, index, self.backend)
                 if total is not None and spec.input_sum_dtype == torch.float32 != dtype:  # as precise as that sum
                     total = total.float() + grad @ weight
                 else:
                     total = grad @ weight if total is None else _plus_product(total, grad, weight)
                 del weight
         if total is not None:
-            name, total = gradient_name(step.input), _scaled(total, spec.alpha).view(input.shape)
+            name, total = (
+                gradient_name(step.input),
+                _scaled(total, spec.alpha).view(*incoming.shape[:-1], total.shape[-1]),
+            )
             values[name] = values[name] + total if name in values else total
 
 
@@ -121,9 +129,13 @@ def _gradients(backward: _Backward, values: Tensors) -> Tensors:
 
 
 def keep(spec: GemmSpec, tensors: Tensors, results: Tensors, backend: str | None, variant: None) -> Kept:
-    """Decides what to save. The input of the products is not saved if a norm made it; the backward makes it again."""
+    """Decides what to save.
+
+    The input of the products is saved only for a weight's gradient. If a norm made it, the backward makes it again.
+    """
     saved = {name: t for name, t in (tensors | results).items() if GEMM_OPERANDS[name].saved is Saved.ALWAYS}
-    if "input_sum" in saved:
+    trains_a_weight = any(tensors[each.weight].requires_grad for each in products_in(tensors))
+    if "input_sum" in saved or not (spec.input_norm or trains_a_weight):
         del saved["input"]
     outputs = [name for name in results if name != "stats"]
     return Kept({name: name for name in saved}, outputs, partial(_gradients, _Backward(spec, tensors, saved, backend)))

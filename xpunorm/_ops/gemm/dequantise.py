@@ -7,9 +7,9 @@ from ..._backends.torch import weights
 from ..._core.layout import Tensors
 from ..._core.problem import Problem
 from ..._core.program import Program
-from ..._core.spec import DequantiseSpec
+from ..._core.spec import DequantiseSpec, GemmSpec, is_high_first
 from ..._runtime import selection
-from ..._schema.operands import GEMM_OPERANDS, Product
+from ..._schema.operands import GEMM_OPERANDS, Product, product
 from .. import dispatch, registry
 from ..family import Family
 from . import validate
@@ -17,15 +17,26 @@ from . import validate
 
 def parts_of(names: Product) -> dict[str, str]:
     """Maps this family's name for each part of a weight to the GEMM's name for that part of this weight."""
-    return {"weight0": names.weight, "scale0": names.scale, "zero_point0": names.zero_point}
+    return {
+        "weight0": names.weight,
+        "scale0": names.scale,
+        "zero_point0": names.zero_point,
+        "codebook0": names.codebook,
+    }
 
 
-def dense(tensors: Tensors, names: Product, dtype: torch.dtype, backend: str | None) -> Tensor:
-    """Returns one of a GEMM's weights in that dtype. One that is not quantised comes back as it is."""
+def spec_of(gemm: GemmSpec, index: int) -> DequantiseSpec:
+    """Returns the spec that dequantises the GEMM's weight at that place."""
+    return DequantiseSpec(gemm.operand_dtype, is_high_first(gemm, index))
+
+
+def dense(gemm: GemmSpec, tensors: Tensors, index: int, backend: str | None) -> Tensor:
+    """Returns the GEMM's weight at that place, in the dtype that is multiplied. A plain one comes back as it is."""
+    names = product(index)
     if names.scale not in tensors:
         return tensors[names.weight]
     parts = {own: tensors[name] for own, name in parts_of(names).items() if name in tensors}
-    return dispatch.run(DEQUANTISE, DequantiseSpec(dtype), parts, backend)["out0"]
+    return dispatch.run(DEQUANTISE, spec_of(gemm, index), parts, backend)["out0"]
 
 
 def _plan(problem: Problem, backend: str | None) -> Program:

@@ -14,6 +14,7 @@ from ..._core.program import Program
 from ..._core.spec import GemmSpec
 from ..._runtime import fusing, memory, selection, shortcuts
 from ..._schema.operands import GEMM_OPERANDS, MAX_WEIGHTS, product
+from ..._schema.ops import LINEAR
 from .. import checks, dispatch, nested, registry, route
 from ..family import Arguments, Family
 from ..norm.entry import NORM, norm
@@ -86,31 +87,48 @@ def _arguments(shared: Arguments, layers: Layers) -> Arguments:
     for index, (weight, bias) in enumerate(layers):
         names = _PRODUCTS[index] if index < MAX_WEIGHTS else product(index)
         if isinstance(weight, QuantizedWeight):
-            arguments[names.weight], arguments[names.scale], arguments[names.zero_point] = weight
+            arguments[names.weight], arguments[names.scale] = weight.data, weight.scale
+            arguments[names.zero_point], arguments[names.codebook] = weight.zero_point, weight.codebook
         else:
             arguments[names.weight] = weight
         arguments[names.bias] = bias
     return arguments
 
 
+def _call_for(call: GemmCall, layers: Layers, gate_apart: bool = False) -> GemmCall:
+    """Returns the call as it is for those layers alone. With `gate_apart`, it stops before the gate."""
+    high_first = weights.high_first_bits(call.op, [weight for weight, _ in layers])
+    if not high_first and not gate_apart:
+        return call
+    out_dtype, glu = (None, None) if gate_apart else (call.out_dtype, call.glu)
+    # Spelled out, since torch 2.8 cannot trace `_replace`, or a slice.
+    first = call.op, call.eps, call.weight_offset, out_dtype, call.fuse, call.backend, call.autocast
+    return GemmCall(*first, residual_dtype=call.residual_dtype, glu=glu, high_first=high_first)
+
+
+def _checked(call: GemmCall, shared: Arguments, layers: Layers) -> GemmSpec:
+    """Checks the call as a whole, before autocast has cast its weights, and returns its spec."""
+    return validate.resolve(checks.with_numbers(_call_for(call, layers)), _arguments(shared, layers), are_cast=False)
+
+
 def _on_our_ops(call: GemmCall, shared: Arguments, layers: Layers, only_fused: bool = False) -> Tensors:
     """Takes the weights in as few launches as will do. With `only_fused`, returns nothing if any would be split."""
     starts = range(0, len(layers), MAX_WEIGHTS)
-    launches = [_cast(call, _arguments(shared, layers[at : at + MAX_WEIGHTS]), ("weight", "bias")) for at in starts]
+    batches = [layers[start : start + MAX_WEIGHTS] for start in starts]
+    launches = [_cast(call, _arguments(shared, each), ("weight", "bias")) for each in batches]
     # The backward of a gate needs both products, so the gate is then a kernel of its own.
-    gate_apart, own = call.glu is not None and route.keeps_for_backward(route.present(launches[0])), call
+    gate_apart = call.glu is not None and route.keeps_for_backward(route.present(launches[0]))
+    calls = [_call_for(call, each, gate_apart) for each in batches]
     if gate_apart or len(launches) > 1:  # checked as a whole, so that an error gives a weight's place among all
-        validate.resolve(checks.with_numbers(call), _arguments(shared, layers), are_cast=False)
+        _checked(call, shared, layers)
     elif not only_fused:
-        return dispatch.run(GEMM, call, launches[0])
-    if gate_apart:  # spelled out, since torch 2.8 cannot trace `_replace`, or a slice
-        of_norm = call.op, call.eps, call.weight_offset
-        own = GemmCall(*of_norm, None, call.fuse, call.backend, call.autocast, residual_dtype=call.residual_dtype)
-    prepared = [dispatch.prepare(GEMM, own, each) for each in launches]  # so that any error comes before any launch
+        return dispatch.run(GEMM, calls[0], launches[0])
+    # All are prepared first, so that any error comes before any launch.
+    prepared = [dispatch.prepare(GEMM, own, arguments) for own, arguments in zip(calls, launches)]  # noqa: B905
     if only_fused and any(each is not None and not each[0][0].program.fused for each in prepared):
         return {}
     results: Tensors = {}
-    for start, arguments, eager in zip(starts, launches, prepared):  # noqa: B905
+    for start, own, arguments, eager in zip(starts, calls, launches, prepared):  # noqa: B905
         for at, (name, result) in enumerate(dispatch.run(GEMM, own, arguments, eager=eager).items()):
             results.setdefault(name if name == "input_sum" else f"out{start + at}", result)
     if gate_apart:
@@ -120,12 +138,17 @@ def _on_our_ops(call: GemmCall, shared: Arguments, layers: Layers, only_fused: b
 
 
 def _on_own_linears(call: GemmCall, shared: Arguments, layers: Layers) -> Tensors:
-    """Runs our norm and then `F.linear`, which a weight's subclass, or autocast, takes over."""
-    arguments = _arguments(shared, layers)
-    spec, tensors = validate.resolve(checks.with_numbers(call), arguments, are_cast=False), route.present(arguments)
+    """Runs any norm of ours and then `F.linear`, which a weight's subclass, or autocast, takes over."""
+    spec, tensors = _checked(call, shared, layers), route.present(_arguments(shared, layers))
     _require_storage(tensors if call.autocast is not None else {})
     backend = selection.scoped(call.backend) if _compat.is_intercepted() else selection.requested(call.backend)
     return split.run_steps(spec, tensors, lambda step, given: dispatch.run(NORM, step, given, backend), backend)
+
+
+def described(layers: Layers) -> fusing.Weights:
+    """Returns what decides whether those layers fuse, for a call that is being traced."""
+    parts = route.present(_arguments({}, layers)).items()
+    return tuple([(name, tuple([int(size) for size in part.shape]), part.dtype) for name, part in parts])
 
 
 def _may_fuse(call: GemmCall, shared: Arguments, layers: Layers) -> bool:
@@ -133,12 +156,10 @@ def _may_fuse(call: GemmCall, shared: Arguments, layers: Layers) -> bool:
     input = route.present(shared)["input"]
     if route.plain(shared) is not None and not input.is_meta:
         return math.prod(input.shape[:-1]) <= fusing.FEW_ROWS
-    spec = validate.resolve(checks.with_numbers(call), _arguments(shared, layers), are_cast=False)
-    parts = route.present(_arguments({}, layers[:MAX_WEIGHTS])).items()
-    described = tuple([(name, tuple([int(size) for size in part.shape]), part.dtype) for name, part in parts])
-    steps = (spec.operand_dtype, spec.input_sum_dtype, spec.glu)
+    spec = _checked(call, shared, layers)
+    steps = (spec.operand_dtype, spec.input_norm, spec.input_sum_dtype, spec.glu)
     return math.prod(input.shape[:-1]) <= fusing.most_rows(
-        *steps, described, input.device, selection.scoped(call.backend)
+        *steps, described(layers[:MAX_WEIGHTS]), input.device, selection.scoped(call.backend)
     )
 
 
@@ -169,12 +190,12 @@ def _paired(op: str, given: Sequence[Weight], biases: object) -> Layers:
     return list(zip(given, biases))  # noqa: B905
 
 
-def norm_linear(
+def linears(
     call: GemmCall, shared: Arguments, weight: Weight | Sequence[Weight], bias: object
 ) -> tuple[Tensor | tuple[Tensor, ...], Tensor | None]:
-    """Runs `rms_norm_linear` or `add_rms_norm_linear`, and returns its products and any sum.
+    """Runs `linear`, `rms_norm_linear` or `add_rms_norm_linear`, and returns its products and any sum.
 
-    `shared` has the tensors that all the weights share: the input, the norm's weight and any residual.
+    `shared` has the tensors that all the weights share: the input, and any norm's weight and residual.
     """
     several = isinstance(weight, (list, tuple)) and not isinstance(weight, QuantizedWeight)
     layers: Layers = _paired(call.op, weight, bias) if several else [(weight, bias)]  # type: ignore[arg-type, list-item]
@@ -188,6 +209,8 @@ def norm_linear(
             validate.no_gradient(call.op, each)
         elif type(each) not in _PLAIN and weights.has_own_linear(each):
             run = _with_subclasses
+    if call.op == LINEAR:  # with no norm to round the input, autocast does
+        shared = _cast(call, shared, ("input",))
     results = _on_dense_rows(call, shared, lambda dense: run(call, dense, layers))
     total = results.pop("input_sum", None)
     return tuple(results.values()) if several and call.glu is None else results["out0"], total

@@ -16,12 +16,12 @@ from ..._core.layout import Layout, Tensors
 from ..._core.problem import Problem, problem_of
 from ..._core.program import Action, Allocate, Compute, Explanation, Program, Ref, renamed
 from ..._core.results import result_names
-from ..._core.spec import DequantiseSpec, GemmSpec, NormSpec, Spec
+from ..._core.spec import GemmSpec, NormSpec, Spec
 from ..._schema.operands import STAGES
 from .. import route
 from ..family import Family
 from ..norm.entry import NORM
-from .dequantise import DEQUANTISE, dense, parts_of
+from .dequantise import DEQUANTISE, dense, parts_of, spec_of
 
 _WITH_ROWS = [name for table in STAGES.values() for name, each in table.items() if each.has_rows and name != "stats"]
 
@@ -53,11 +53,8 @@ def run_steps(spec: GemmSpec, tensors: Tensors, norm: Callable[..., Tensors], ba
     values = dict(tensors)
     for step in steps_of(spec, tensors, trainable=route.keeps_for_backward(tensors)):
         if isinstance(step, ProductStep):
-            for each in step.products:
-                input, weight = (
-                    values[step.input].to(spec.operand_dtype),
-                    dense(values, each, spec.operand_dtype, backend),
-                )
+            for index, each in enumerate(step.products):
+                input, weight = values[step.input].to(spec.operand_dtype), dense(spec, values, index, backend)
                 values[each.out] = _product(input, weight, values.get(each.bias), spec.alpha).to(step.out_dtype)
             continue
         given = {own: values[name] for own, name in step.names.items() if name in values}
@@ -86,7 +83,8 @@ def _transposed(tensors: Tensors) -> Tensors:
 
 def program(problem: Problem[GemmSpec], backend: str | None) -> Program:
     """Joins the programs of the steps into one."""
-    spec, layouts, actions, explanations = problem.spec, dict(problem.given), list[Action](), []
+    spec, layouts, actions = problem.spec, dict(problem.given), list[Action]()
+    explanations, dequantising = list[Explanation](), list[Explanation]()
 
     def add_program(family: Family, own_spec: Spec, names: dict[str, str]) -> Explanation:
         given = {own: layouts[name] for own, name in names.items() if name in layouts}
@@ -116,13 +114,13 @@ def program(problem: Problem[GemmSpec], backend: str | None) -> Program:
         if isinstance(step, NormStep):
             add_norm(step.spec, dict(step.names), step)
             continue
-        for each in step.products:
+        for index, each in enumerate(step.products):
             weight, shape = each.weight, (*layouts["input"].shape[:-1], layouts[each.weight].shape[-2])
             if each.scale in layouts:  # each dense weight takes the place of the last, so only one is alive
                 layouts.pop(weight := "dense_weight", None)
-                add_program(DEQUANTISE, DequantiseSpec(spec.operand_dtype), parts_of(each) | {"out0": weight})
+                dequantising.append(add_program(DEQUANTISE, spec_of(spec, index), parts_of(each) | {"out0": weight}))
             out, names = Layout.dense(shape, step.out_dtype, problem.device), {"weight": weight, "bias": each.bias}
             add_compute(_linear, spec.alpha, out.dtype, out=each.out, layout=out, input=step.input, **names)
-    name, kernel, reason = explanations[0] if explanations else ("torch", "", "it needs no kernel of ours")
+    name, kernel, reason = [*explanations, *dequantising, ("torch", "", "it needs no kernel of ours")][0]
     kernels = " + ".join(filter(None, (kernel, "the vendor's GEMM")))
     return Program(problem, Explanation(name, kernels, reason), tuple(actions))

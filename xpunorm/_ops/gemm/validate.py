@@ -10,15 +10,19 @@ from ... import _compat
 from ..._core.dtypes import FLOATS
 from ..._core.layout import Tensors
 from ..._core.results import in_features
-from ..._core.spec import DequantiseSpec, GemmSpec
-from ..._schema.formats import QUANTISED_WEIGHTS, WHOLE_ZERO_POINTS
+from ..._core.spec import DequantiseSpec, GemmSpec, is_high_first
+from ..._schema.formats import CODEBOOK_SIZE, VALUES_PER_ELEMENT, WHOLE_ZERO_POINTS
 from ..._schema.operands import MAX_WEIGHTS, Product, products_in
-from ..._schema.ops import ADD_NORM_LINEAR, GLU_ACTIVATIONS, LINEAR_NORM
+from ..._schema.ops import ADD_NORM_LINEAR, GLU_ACTIVATIONS, LINEAR, LINEAR_NORM
 from .. import checks, route
 from ..family import Arguments
 
-_QUANTISED = tuple(getattr(torch, name) for name in QUANTISED_WEIGHTS)
+_QUANTISED = tuple(getattr(torch, name) for name in VALUES_PER_ELEMENT)
 _ZERO_POINTS = (*FLOATS, *(getattr(torch, name) for name in WHOLE_ZERO_POINTS))
+_PACKINGS = {
+    torch.uint8: "has two values to a byte, so it must be half as wide as the input",
+    torch.int32: "has four 8-bit values to a word, so it must be a quarter as wide as the input",
+}
 _LABELS = {f"{place}_{name}": name for place in ("input", "output") for name in ("residual", "norm_weight")}
 
 
@@ -37,6 +41,7 @@ class GemmCall(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     return_residual: bool = False
+    high_first: int = 0  # as in `GemmSpec`
 
 
 def _check_types(op: str, arguments: Arguments, required: list[str]) -> dict[str, str]:
@@ -48,7 +53,7 @@ def _check_types(op: str, arguments: Arguments, required: list[str]) -> dict[str
         required = [*required, each.weight]
         if each.scale in arguments:
             labels.update({each.weight: f"{weight}.data", each.scale: f"{weight}.scale"})
-            labels[each.zero_point] = f"{weight}.zero_point"
+            labels.update({each.zero_point: f"{weight}.zero_point", each.codebook: f"{weight}.codebook"})
             dtypes.update({each.weight: _QUANTISED, each.zero_point: _ZERO_POINTS})
             required.append(each.scale)
     checks.tensors(op, arguments, required, labels, dtypes)
@@ -58,6 +63,18 @@ def _check_types(op: str, arguments: Arguments, required: list[str]) -> dict[str
 def no_gradient(op: str, parts: Sequence[object]) -> None:
     if torch.is_grad_enabled() and any(isinstance(part, Tensor) and part.requires_grad for part in parts):
         raise RuntimeError(f"{op}: a quantised weight has no gradient, and this one requires it; detach it")
+
+
+def _check_codes(op: str, tensors: Tensors, names: Product, labels: dict[str, str], high_first: bool) -> None:
+    """Checks what only a 4-bit weight may have."""
+    dtype, has_codebook = tensors[names.weight].dtype, names.codebook in tensors
+    if dtype != torch.uint8 and (has_codebook or high_first):
+        needed = f"needs 4-bit data, which is uint8, and {labels[names.weight]} is {dtype}"
+        raise RuntimeError(f"{op}: {labels[names.codebook] if has_codebook else 'high_first'} {needed}")
+    if has_codebook:
+        if names.zero_point in tensors:
+            raise RuntimeError(f"{op}: {labels[names.codebook]} goes with no zero point, and this weight has both")
+        checks.shape(op, labels[names.codebook], tensors[names.codebook], (CODEBOOK_SIZE,))
 
 
 def _check_weight(op: str, tensors: Tensors, names: Product, labels: dict[str, str], rank: int) -> None:
@@ -75,7 +92,9 @@ def _check_weight(op: str, tensors: Tensors, names: Product, labels: dict[str, s
 
 def quantised_weight(spec: DequantiseSpec, tensors: Tensors) -> None:
     op = "the backward of a GEMM, whose saved tensors must stay as the forward left them"
-    _check_weight(op, tensors, products_in(tensors)[0], _check_types(op, tensors, ["weight0", "scale0"]), 2)
+    names, labels = products_in(tensors)[0], _check_types(op, tensors, ["weight0", "scale0"])
+    _check_codes(op, tensors, names, labels, spec.high_first)
+    _check_weight(op, tensors, names, labels, 2)
 
 
 def _check_operands(op: str, spec: GemmSpec, tensors: Tensors, labels: dict[str, str], are_cast: bool) -> None:
@@ -87,14 +106,14 @@ def _check_operands(op: str, spec: GemmSpec, tensors: Tensors, labels: dict[str,
         raise RuntimeError(f"{op}: input must have {needed}, got shape {list(input.shape)}")
     batch, k = tuple(input.shape[:1]) if batched else (), input.shape[-1]
     vectors = {"input_norm_weight": k}
-    for each in products:
+    for index, each in enumerate(products):
+        _check_codes(op, tensors, each, labels, is_high_first(spec, index))
         _check_weight(op, tensors, each, labels, len(batch) + 2)
         weight, label = tensors[each.weight], labels[each.weight]
-        if weight.dtype != torch.uint8:
+        if weight.dtype not in _PACKINGS:
             checks.shape(op, label, weight, (*batch, weight.shape[-2], k))
         elif in_features(weight) != k:
-            needed = f"has two values to a byte, so it must be half as wide as the input, {k}"
-            raise RuntimeError(f"{op}: {label} {needed}, got shape {list(weight.shape)}")
+            raise RuntimeError(f"{op}: {label} {_PACKINGS[weight.dtype]}, {k}, got shape {list(weight.shape)}")
         vectors[each.bias] = weight.shape[-2]
         for name in (each.bias,) if each.scale in tensors else (each.weight, each.bias):
             if are_cast and name in tensors and (dtype := tensors[name].dtype) != spec.operand_dtype:
@@ -141,7 +160,7 @@ def resolve(call: GemmCall, arguments: Arguments, are_cast: bool = True) -> Gemm
         operand_dtype=dtype,
         weight_offset=checks.number(op, "weight_offset", call.weight_offset),
         input_sum_dtype=sum_dtype if op == ADD_NORM_LINEAR else None,
-        input_norm=not norm_is_last,
+        input_norm=op not in (LINEAR, LINEAR_NORM),
         alpha=checks.number(op, "alpha", call.alpha),
         glu=call.glu,
         beta=checks.number(op, "beta", call.beta),
@@ -149,6 +168,7 @@ def resolve(call: GemmCall, arguments: Arguments, are_cast: bool = True) -> Gemm
         output_norm=norm_is_last,
         trainable=keeps if norm_is_last else call.glu is None,  # a norm before the product is simply run again
         fuse=call.fuse,
+        high_first=call.high_first,
     )
     _check_operands(op, spec, tensors, labels, are_cast or call.autocast is None)
     return spec

@@ -1,5 +1,6 @@
-"""The kinds of weight that a norm's GEMM takes: a tensor, a `QuantizedWeight`, and tensor subclasses."""
+"""The kinds of weight that a GEMM takes: a tensor, a `QuantizedWeight`, and tensor subclasses."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,19 +15,35 @@ _WEIGHT_ONLY = ("Int8Tensor", "Float8Tensor", "Int4PlainInt32Tensor")
 
 @shortcuts.allow_in_keys
 class QuantizedWeight(NamedTuple):
-    """The weight `(data - zero_point) * scale`. It has no gradient.
+    """The weight `(data - zero_point) * scale`, or `codebook[data] * scale`. It has no gradient.
 
-    `data` is (out, in) int8 or float8_e4m3fn, with a default zero point of 0. Or it is (out, in / 2) uint8, with two
-    unsigned 4-bit values to a byte, the first in the low half, and a default zero point of 8. `scale` and `zero_point`
-    are (out, groups), with any strides.
+    `data` is one of these, and `scale` and `zero_point` are (out, groups), with any strides:
+
+    - (out, in) int8 or float8_e4m3fn, with a default zero point of 0.
+    - (out, in / 4) int32, with four unsigned 8-bit values to a word, the first lowest, and a default zero point of 128.
+    - (out, in / 2) uint8, with two unsigned 4-bit values to a byte, and a default zero point of 8. The first is in the
+      low half, unless `high_first`. These may index a `codebook` of 16 floating-point values, with no zero point.
     """
 
     data: Tensor
     scale: Tensor
     zero_point: Tensor | None = None
+    codebook: Tensor | None = None
+    high_first: bool = False
 
 
 Weight = Tensor | QuantizedWeight
+
+
+def high_first_bits(op: str, weights: Sequence[object]) -> int:
+    """Returns the `high_first` of a `GemmSpec` that has those weights."""
+    bits = 0
+    for index, weight in enumerate(weights):
+        if isinstance(weight, QuantizedWeight):
+            if not isinstance(weight.high_first, bool):
+                raise TypeError(f"{op}: high_first must be True or False, got {type(weight.high_first).__name__}")
+            bits += 2**index if weight.high_first else 0
+    return bits
 
 
 def has_own_linear(weight: object) -> bool:

@@ -34,7 +34,6 @@ class FewRows(NamedTuple):
 class Policy(ABC):
     streams_forward = False  # whether a forward reads its row twice even where registers could hold it
     most_resident_items: int | None = None  # work-items that one core can hold, where `resident` is enforced
-    most_plain_rows: int  # by default, a GEMM with more rows than this uses the matrix engine
     cuts_engine_tiles = False  # whether a tile on the matrix engine can be smaller than its image's
     many_rows_grid: tuple[int, int] | None = None  # `across` and `down`, if the loop for many rows has fixed ones
 
@@ -113,8 +112,12 @@ class Policy(ABC):
     # The GEMMs.
 
     @abstractmethod
-    def most_fused_rows(self, engine_can_run: bool) -> int:
-        """Returns the row count up to which a norm is fused into the GEMM after it, where no table has an entry."""
+    def most_fused_rows(self, task: GemmTask, engine_can_run: bool) -> int:
+        """Returns the row count up to which our kernel makes the product, where no table has an entry."""
+
+    @abstractmethod
+    def most_plain_rows(self, task: GemmTask) -> int:
+        """Returns the row count up to which it does so in plain arithmetic, even where there is a matrix engine."""
 
     @abstractmethod
     def plain_choice(self, task: GemmTask, image: GemmImage) -> FewRows:

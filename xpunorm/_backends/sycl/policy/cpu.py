@@ -32,8 +32,8 @@ class Cpu(Intel):
     def sum_geometry(self, total: Sum) -> tuple[int, int]:
         return Policy.sum_geometry(self, total)[0], 1
 
-    def most_fused_rows(self, engine_can_run: bool) -> int:
-        return 0
+    def most_fused_rows(self, task: GemmTask, engine_can_run: bool) -> int:
+        return 4 if task.quantised else 0  # which was 2 to 7 times as fast as making a dense copy first
 
     def plain_choice(self, task: GemmTask, image: GemmImage) -> FewRows:
         return FewRows(image, image.columns, splits=2)

@@ -25,6 +25,7 @@ _ROW_WORDS = {"forward": 32, "backward": 48}
 # A backward that sums so many gradients that even one vector would take more words than this gets narrower vectors.
 _LONE_VECTOR_WORDS, _NARROW_VECTOR = 56, 4
 _SPLITS = 8  # sub-groups along K, for few rows
+_PLAIN_ROWS, _ENGINE_ROWS = 4, 16  # the most that one read of the weight serves, without the matrix engine and with it
 # For many rows: the usual sub-groups along the columns, the most along the rows, and the most that span a row.
 _ACROSS, _MOST_DOWN, _MOST_SPANNING = 4, 8, 16
 _MOST_SUM_SLICES = 16
@@ -33,8 +34,6 @@ _BLOCK_LOAD_BYTES = 64
 
 
 class Intel(Policy):
-    most_plain_rows = 4
-
     @property
     def cores(self) -> int:
         return max(1, self.limits.compute_units // _ENGINES_PER_CORE)
@@ -67,20 +66,24 @@ class Intel(Policy):
         slices = threads * self.limits.sub_group // max(1, total.columns)
         return columns, min(next_power_of_two(slices + 1) // 2 or 1, _MOST_SUM_SLICES, self.limits.max_group // columns)
 
-    def most_fused_rows(self, engine_can_run: bool) -> int:
-        return self.most_plain_rows  # the matrix engine waits for a tuning entry, since it has not been timed
+    def most_fused_rows(self, task: GemmTask, engine_can_run: bool) -> int:
+        return _ENGINE_ROWS if engine_can_run else _PLAIN_ROWS
+
+    def most_plain_rows(self, task: GemmTask) -> int:
+        return 1 if task.quantised else _PLAIN_ROWS
 
     def plain_choice(self, task: GemmTask, image: GemmImage) -> FewRows:
+        if image.quantised:  # a work-group has many columns, so there are few of them, and each needs more threads
+            return FewRows(image, image.columns, 2 * _SPLITS)
         # A read that holds more elements leaves registers for fewer columns.
-        is_wide = task.format.packed or (image.rows == 1 and (task.quantised or task.format.dtype.itemsize == 4))
+        is_wide = image.rows == 1 and task.format.dtype.itemsize == 4
         return FewRows(image, max(2, image.columns // (1 + is_wide)), _SPLITS)
 
     def engine_choice(self, task: GemmTask, images: Sequence[GemmImage]) -> FewRows:
-        image = images[0] if task.quantised else images[-1]  # unpacking leaves registers for fewer columns
-        return FewRows(image, image.columns, _SPLITS)
+        return FewRows(images[-1], images[-1].columns, _SPLITS)
 
     def splits_to_try(self, image: GemmImage) -> tuple[int, ...]:
-        return (4, 8) if image.matrix else (2, 4, 8)
+        return (4, 8, 16) if image.quantised else (4, 8) if image.matrix else (2, 4, 8)
 
     def few_rows_variants(self, configs: list[GemmConfig]) -> list[GemmConfig]:
         return [replace(config, prefetch=1) for config in configs]

@@ -1,6 +1,7 @@
 """Launch policy for NVIDIA GPUs. The thresholds were measured on an H100."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ _SPARE_REGISTERS = 32  # that a work-item needs beside the arrays that it holds
 _MOST_REREADING = 512  # work-items in a backward that reads twice; more would have too few registers each
 _WIDE_BYTES = 16384  # a row of this size keeps its work-group long enough for prefetching to pay
 _MANY_COLUMNS = 8192  # of partial sums, which fill the GPU with fewer work-items on each
+_WANTED_SUB_GROUPS = 32  # on a multiprocessor, for one row times a quantised weight
 
 
 def _is_norm(task: NormTask) -> bool:
@@ -38,9 +40,14 @@ def _early_tensors(task: NormTask) -> int:
     return sum(name in task.layouts for name in ("grad_residual_out", "input")) if task.stage == "backward" else 0
 
 
+def _even_splits(accesses: int, wanted: float) -> int:
+    """Returns how many sub-groups should share a row of that many accesses: about `wanted`, with none left idle."""
+    even = [splits for splits in range(1, 9) if accesses % splits == 0 and wanted / 2 < splits <= 2 * wanted]
+    return min(even, key=lambda splits: abs(math.log(splits / wanted)), default=min(max(1, round(wanted)), 8))
+
+
 class Nvidia(Policy):
     most_resident_items = 2048
-    most_plain_rows = 1
     cuts_engine_tiles = True
     many_rows_grid = (2, 4)
 
@@ -120,19 +127,35 @@ class Nvidia(Policy):
             return 64, columns * slices // 64
         return columns, slices
 
-    def most_fused_rows(self, engine_can_run: bool) -> int:
+    def most_fused_rows(self, task: GemmTask, engine_can_run: bool) -> int:
         return 16 if engine_can_run else 4
 
+    def most_plain_rows(self, task: GemmTask) -> int:
+        return 1
+
     def plain_choice(self, task: GemmTask, image: GemmImage) -> FewRows:
+        if task.m > 1:
+            return FewRows(image, image.columns, splits=4)
         # More columns spread the work on the input over more weights. Fewer spread the work more evenly over the GPU.
-        if task.format.packed or task.m > 1:
-            return FewRows(image, image.columns, splits=2 if task.m == 1 else 4)
+        outputs = sum(task.ns)
+        if task.format.packed and task.spec.input_norm:
+            return FewRows(image, image.columns, splits=2)
+        columns, splits = min(image.columns, 4), 2 if task.quantised else 4
+        if task.quantised and not task.spec.input_norm:
+            wanted = _WANTED_SUB_GROUPS * self.cores * columns / outputs
+            splits = _even_splits(divide_up(task.k, self.limits.sub_group * task.format.per_access), wanted)
         # Without a cap on registers, the assembler puts off reads in order to save some.
-        return FewRows(image, min(image.columns, 4), splits=2 if task.quantised else 4, resident_sub_groups=24)
+        return FewRows(image, columns, splits, resident_sub_groups=0 if task.format.packed else 24)
 
     def engine_choice(self, task: GemmTask, images: Sequence[GemmImage]) -> FewRows:
-        splits = 4 if sum(task.ns) >= 2 * images[0].columns * self.cores else 8
-        return FewRows(images[0], images[0].columns, splits, accesses=2, resident_sub_groups=16)
+        image, outputs = images[0], sum(task.ns)
+        if outputs >= 2 * image.columns * self.cores:
+            return FewRows(image, image.columns, splits=4, accesses=2, resident_sub_groups=16)
+        if task.spec.input_norm or task.spec.output_norm or outputs > image.columns * self.cores:
+            return FewRows(image, image.columns, splits=8, accesses=2, resident_sub_groups=16)
+        # There are fewer tiles than multiprocessors, so each takes all the sub-groups that one can hold.
+        columns = image.columns // 2 if 2 * outputs <= image.columns * self.cores else image.columns
+        return FewRows(image, columns, splits=16, accesses=2 * image.columns // columns, resident_sub_groups=16)
 
     def splits_to_try(self, image: GemmImage) -> tuple[int, ...]:
         return (4, 8) if image.matrix else (1, 2, 4)

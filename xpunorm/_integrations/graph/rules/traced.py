@@ -1,14 +1,15 @@
-"""Turns the registered op that a patched model or `xpunorm.nn` leaves in a graph back into a public function.
+"""Turns the registered ops that `optimize`, `patch` or `xpunorm.nn` leave in a graph back into public functions.
 
-That costs less in each call, and the other rules can then grow it.
+That costs less in each call, and the other rules can then grow them.
 """
 
 import torch
 from torch.fx import Node
 
 from .... import functional
+from .. import report
 from ..builder import Builder, like
-from ..nodes import argument, first, keywords
+from ..nodes import argument, first, keywords, only_user
 from ..rewriter import Rewriter
 from .norms import NORMS
 
@@ -16,6 +17,8 @@ _AS_TRACED = "input weight bias residual input_bias input_scale modulation_scale
 _SPEC_KEYWORDS = ("eps", "out_dtype", "backend", "weight_offset", "group_size", "modulation_offset")
 _DTYPES = ("sum_dtype", "normalised_dtype", "product_dtype")
 _IMPLIED = ("memory_efficient", "center", "keep_sum", "trainable", "activation", "gate_first", *_DTYPES)
+_OF_A_LINEAR = {"input", "weight0", "scale0", "zero_point0", "codebook0", "bias0"}
+_LINEAR_KEYWORDS = {"eps", "out_dtype", "operand_dtype", "backend", "trainable", "high_first"}
 
 
 def _as_public(node: Node, new: Builder, results: dict[int, Node]) -> list[Node]:
@@ -32,7 +35,24 @@ def _as_public(node: Node, new: Builder, results: dict[int, Node]) -> list[Node]
     return new.call(function, arguments, {(index,): like(each) for index, each in results.items()})
 
 
-def to_functions(rewriter: Rewriter) -> None:
+def _as_linear(node: Node, new: Builder, result: Node) -> list[Node]:
+    tensors, spec = dict(zip(argument(node, 1, "names").split(), first(node), strict=True)), keywords(node)
+    parts = (tensors.get(f"{name}0") for name in ("weight", "scale", "zero_point", "codebook"))
+    weight = functional.QuantizedWeight._make((*parts, bool(spec.get("high_first"))))
+    arguments = {"input": tensors["input"], "weight": weight, "bias": tensors.get("bias0")}
+    arguments |= {name: spec.get(name) for name in ("out_dtype", "backend")}
+    return new.call(functional.linear, arguments, {(): like(result)})
+
+
+def quantised_linears(rewriter: Rewriter) -> None:
+    for node in rewriter.graph.find_nodes(op="call_function", target=torch.ops.xpunorm.traced_gemm.v3):
+        names, result = set(str(node.args[1]).split()), only_user(node)
+        if result and "scale0" in names and names <= _OF_A_LINEAR and node.kwargs.keys() <= _LINEAR_KEYWORDS:
+            for made in rewriter.replace([result], [], lambda new: _as_linear(node, new, result), probed=False):  # noqa: B023
+                report.take_place(made, node)
+
+
+def norms(rewriter: Rewriter) -> None:
     for node in rewriter.graph.find_nodes(op="call_function", target=torch.ops.xpunorm.traced_norm.v3):
         names, results = set(str(node.args[1]).split()), {argument(user, 1, ""): user for user in node.users}
         known = names <= set(_AS_TRACED) and node.kwargs.keys() <= {*_SPEC_KEYWORDS, *_IMPLIED}
