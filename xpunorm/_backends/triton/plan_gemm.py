@@ -118,8 +118,8 @@ def _preferred(task: GemmTask, limits: Limits) -> GemmConfig:
         few = sum(task.ns) < 64 * limits.compute_units
         if task.spec.input_norm:  # more columns spread the work on the input over more weights
             return _one_row(task, 8, 1 + few if task.quantised else 4)
-        warps = 1 if task.quantised and not few else 2 if task.format.packed else 4
-        return _one_row(task, 4, warps)
+        config = _one_row(task, 4, 1 if not few else 4 if task.quantised and not task.format.packed else 2)
+        return replace(config, depth=2 * config.depth) if few and not task.quantised else config
     if task.dtype.itemsize == 4:  # without the matrix engine, large tiles only spill
         return GemmConfig(16 if task.m <= 16 else 64, 64, 32, 4, 3, sweep)
     if task.m <= _SHORT_TILE and task.spec.glu and limits.short_tiles and not task.quantised:

@@ -1,4 +1,4 @@
-"""Launch policy for NVIDIA GPUs. The thresholds were measured on an H100."""
+"""Launch policy for NVIDIA GPUs. The thresholds were measured on an H100 or an H200."""
 
 import itertools
 import math
@@ -12,6 +12,7 @@ from ...._core.matrices import GemmTask
 from ...._core.rows import NormTask
 from ...._core.sizes import divide_up
 from ...._schema.abi import FEWEST_REREAD, Reread
+from ...._schema.formats import NF4
 from ...grids import Sum
 from ..configs import GemmConfig, NormConfig
 from .base import FewRows, Policy, with_resident
@@ -139,8 +140,9 @@ class Nvidia(Policy):
         # More columns spread the work on the input over more weights. Fewer spread the work more evenly over the GPU.
         outputs = sum(task.ns)
         if task.format.packed and task.spec.input_norm:
-            return FewRows(image, image.columns, splits=2)
-        columns, splits = min(image.columns, 4), 2 if task.quantised else 4
+            return FewRows(image, image.columns, splits=4 if outputs <= 4 * image.columns * self.cores else 2)
+        is_wide = task.format.kind == NF4 and outputs >= 24 * self.cores
+        columns, splits = min(image.columns, 8 if is_wide else 4), 2 if task.quantised else 4
         if task.quantised and not task.spec.input_norm:
             wanted = _WANTED_SUB_GROUPS * self.cores * columns / outputs
             splits = _even_splits(divide_up(task.k, self.limits.sub_group * task.format.per_access), wanted)

@@ -44,7 +44,7 @@ class Linear(NamedTuple):
         """What linears of one input must have in common, to share a launch."""
         if not isinstance(self.weight, QuantizedWeight):
             return type(value(self.weight)), self.dtypes
-        fakes: QuantizedWeight = map_arg(self.weight, value)  # type: ignore[assignment]
+        fakes: QuantizedWeight = map_arg(self.weight, value)
         parts = tuple(getattr(each, "dtype", each) for each in fakes)
         return parts, traced(fakes.scale.shape)[1], dtype(self.node), self.backend
 
