@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from xpunorm._bench import model_weights
+
 transformers = pytest.importorskip("transformers")
 
 BITSANDBYTES = {
@@ -27,38 +29,17 @@ def small(folder, family="llama", **options):
     """Saves a random decoder whose rows are wide enough to be quantised in groups."""
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1}
     sizes |= {"vocab_size": 64, "num_hidden_layers": 2, "head_dim": 64, "initializer_range": 0.08}
-    config = transformers.AutoConfig.for_model(family, pad_token_id=0, bos_token_id=1, eos_token_id=None, **sizes)
-    config.update(options)
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **sizes | tokens | options)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
 
 
-def _calibrate(layer):
-    from compressed_tensors.quantization.utils import calculate_qparams
-
-    weights = layer.quantization_scheme.weights
-    groups = layer.weight.detach().view(*(layer.weight_scale.shape if layer.weight_scale.ndim == 2 else (1,)), -1)
-    scale, zero_point = calculate_qparams(groups.amin(-1), groups.amax(-1), weights)
-    layer.weight_scale.data.copy_(scale)
-    if hasattr(layer, "weight_zero_point"):
-        layer.weight_zero_point.data.copy_(zero_point)
-
-
 def compressed(model, folder, *schemes):
     """Has compressed-tensors quantise the model's linears and save it. A scheme is that package's, as a dict."""
-    quantization = pytest.importorskip("compressed_tensors.quantization")
-    from compressed_tensors.compressors import ModelCompressor
-
-    groups = {f"group_{at}": {"targets": ["Linear"]} | scheme for at, scheme in enumerate(schemes)}
-    quantization.apply_quantization_config(
-        model, quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
-    )
-    for layer in model.modules():
-        if hasattr(layer, "weight_scale"):
-            _calibrate(layer)
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
+    pytest.importorskip("compressed_tensors")
+    compressor = model_weights.with_compressed_tensors(model, schemes)
     model.save_pretrained(folder)
     compressor.update_config(folder)
     return folder

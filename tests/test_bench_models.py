@@ -5,12 +5,14 @@ import json
 import os
 
 import pytest
+import quantised_models
 import torch
 import whole_models
 from compiled import fresh_dynamo  # noqa: F401
 
 from xpunorm._bench import hub, model_tasks, models, workers
 from xpunorm._cli.main import main
+from xpunorm._runtime import observe
 
 
 def folder_of(tmp_path, name, encoding="utf-8"):
@@ -36,6 +38,7 @@ def in_this_process(monkeypatch):
 def test_it_times_each_side_of_a_language_model(sycl_cpu, in_this_process, tmp_path, capsys):
     output = tmp_path / "results.json"
     options = ["--random-weights", "--tokens", "9", "--dtype", "float32", "--no-compile", "--device", "cpu"]
+    options += ["--task", "decode", "train"]
     assert main(["bench", "--model", folder_of(tmp_path, "qwen3", "utf-8-sig"), *options, "--output", str(output)]) == 0
     rows = {each["name"]: each["values"] for each in json.loads(output.read_text())["overheads"]}
     for task in ("decode", "train"):
@@ -50,6 +53,39 @@ def test_it_times_each_side_of_a_language_model(sycl_cpu, in_this_process, tmp_p
         assert list(times) == ["stock", "patch on sycl", "xpunorm on sycl"] and min(times.values()) > 0
         assert 0 < shares["stock"] < 100 and 0 < differences["xpunorm on sycl"] < 1e-3
     assert "first call" in capsys.readouterr().out and main(["bench", "--read", str(output)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("task", "weights", "figure"),
+    [(None, "nf4", "a token"), (None, "int4", "a token"), (None, "int8", "a token"), ("finetune", "nf4", "a step")],
+)
+def test_it_times_transformers_own_loops(sycl_cpu, in_this_process, tmp_path, task, weights, figure):
+    folder, output = quantised_models.small(tmp_path / "model", num_hidden_layers=1), tmp_path / "results.json"
+    options = ["--weights", weights, "--tokens", "9", "--dtype", "float32", "--device", "cpu", "--output", str(output)]
+    with observe.recording() as calls:
+        assert main(["bench", "--model", str(folder), *options, *(["--task", task] if task else [])]) == 0
+    rows = {each["name"]: each["values"] for each in json.loads(output.read_text())["overheads"]}
+    label = f"model {task or 'generate'} float32 {weights}"
+    assert list(times := rows[f"{label}: {figure}"]) == ["stock", "optimize on sycl"] and min(times.values()) > 0
+    assert rows[f"{label}: difference from stock's output"]["optimize on sycl"] < 2
+    assert any("scale0" in call.tensors for call in calls)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--weights nf4", "--weights needs a --model, or a --shape of a GEMM"),
+        ("--shape 8x64 --weights nf4", "--weights needs"),
+        ("--model m --glu", "--glu needs a --shape"),
+        ("--model m --op rms_norm", "--op needs a --shape or a --suite"),
+        ("--model m --task decode --tokens 9", "--tokens needs a --model, and a --task other than decode"),
+        ("--suite rms --dtype float16", "--dtype needs"),
+        ("--task train", "--task needs a --model"),
+        ("--read results.json --model m", "--model does not go with --read"),
+    ],
+)
+def test_a_flag_that_does_not_apply_is_refused(capsys, flags, message):
+    assert main(["bench", *flags.split()]) == 1 and message in capsys.readouterr().err
 
 
 def test_a_failure_with_no_message_is_still_reported(monkeypatch):

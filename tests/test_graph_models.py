@@ -105,7 +105,7 @@ def test_real_sizes_are_fused_as_small_ones_are(name, expected):
     source = hub.find(str(Path(__file__).parent.parent / "benchmarks" / "models" / name))
     model = hub.load(source, BF16, torch.device("meta"), random_weights=True)
     with torch.no_grad():
-        assert xpunorm.fusions(model, **model_tasks._inputs(model, source, 1, None)) == (expected, {})
+        assert xpunorm.fusions(model, **model_tasks._inputs(model, source, 1, None))[:2] == (expected, {})
 
 
 def test_a_family_that_no_rule_was_written_for_agrees_too(other_family):

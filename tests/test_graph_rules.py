@@ -114,6 +114,12 @@ def in_place_spelling(x, y, w):
     return out, total
 
 
+def by_frames(x, scale, shift, normalised=None):
+    """As a causal video model modulates. Here each token is a frame."""
+    frames = (ln(x) if normalised is None else normalised).unflatten(1, (T, 1))
+    return (frames * (1 + scale.unsqueeze(1)) + shift.unsqueeze(1)).flatten(1, 2)
+
+
 def two_blocks(x, y, w, w1, w2):
     total = x + y
     normalised = rms(total) * w
@@ -141,6 +147,8 @@ FUSED = {
     "addcmul with itself": (lambda x, scale: torch.addcmul(n := ln(x), scale, n), "layer_norm"),
     "own product": (lambda x, scale, shift: (n := ln(x)) + n * scale + shift, "layer_norm"),
     "two modulations": (lambda x, scale, shift: ((n := ln(x)) * scale, n * (1 + shift)), "layer_norm layer_norm"),
+    "modulation of each frame": (by_frames, "layer_norm"),
+    "weight, and then each frame's": (lambda x, w, scale: by_frames(x, scale, scale, rms(x) * w), "rms_norm"),
     "post-norm add": (lambda x, y, w: y + rms(x) * w, "rms_norm"),
     "gate": (lambda x, y, w: rms(x) * w * torch.sigmoid(y), "gated_rms_norm"),
     "scaled sum": (lambda x, y, b, scale: (t := y + scale * (x + b), ln(t)), "add_layer_norm"),

@@ -90,9 +90,9 @@ def test_a_patched_model_is_fused_as_the_stock_one_is(sycl_cpu):
     with observe.recording() as calls:
         output_and_gradients(model, inputs, fast)
     assert {call.explanation.backend for call in calls} == {"sycl"}
-    assert xpunorm.fusions(model, **inputs) == (_LAYER, {})
+    assert xpunorm.fusions(model, **inputs)[:3] == (_LAYER, {}, {})
     with torch.inference_mode():
-        assert xpunorm.fusions(compiled(model), **inputs) == (_LAYER, {})
+        assert xpunorm.fusions(compiled(model), **inputs)[:3] == (_LAYER, {}, {})
 
 
 def test_graph_breaks():
@@ -135,7 +135,7 @@ def test_linears_that_torchao_quantised():
     model, inputs = one_layer()
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig(version=2))
     with torch.no_grad(), xpunorm.use_backend("torch"):
-        assert xpunorm.fusions(model, **inputs) == (_LAYER, {})
+        assert xpunorm.fusions(model, **inputs)[:3] == (_LAYER, {}, {})
         assert_agree(compiled(model)(**inputs)[:1], model(**inputs)[:1])
 
 
@@ -164,8 +164,8 @@ def test_inductor_compiles_what_is_left(sycl_cpu):
 
 
 def test_options_are_for_inductor():
-    with pytest.warns(UserWarning, match="ignores mode and options"):
-        assert torch.compile(torch.sin, backend="xpunorm", mode="reduce-overhead")(torch.zeros(1)) == 0
+    with pytest.warns(UserWarning, match="ignores options, and any mode but"):
+        assert torch.compile(torch.sin, backend="xpunorm", mode="max-autotune")(torch.zeros(1)) == 0
     with pytest.raises(RuntimeError, match="Unexpected optimization option no_such"):
         torch.compile(torch.cos, backend="xpunorm_inductor", options={"no_such": 1})(torch.zeros(1))
 

@@ -1,6 +1,5 @@
 """The timer, on a simulated GPU with an Arc B580's costly events."""
 
-import os
 import random
 import statistics
 import weakref
@@ -9,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from xpunorm._bench import capture, timing, workers
+from xpunorm._bench import timing, workers
+from xpunorm._integrations.replay import trial
 
 XPU, MICRO = torch.device("xpu", 0), 1e-6
 EVENT_PAIR, HOST_CALL = 120 * MICRO, 25 * MICRO
@@ -80,7 +80,7 @@ def gpu(monkeypatch, graphs):
     monkeypatch.setattr(torch, "ones", lambda *_, **__: SimpleNamespace(neg_=lambda: gpu.run(650 * MICRO)))
     monkeypatch.setattr(torch.xpu, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.xpu, "empty_cache", gpu.empty_cache)
-    monkeypatch.setitem(capture.found, XPU, "it was refused" if graphs == "refused" else None)
+    monkeypatch.setattr(trial, "why_no_capture", lambda device: "it was refused" if graphs == "refused" else None)
     return gpu
 
 
@@ -101,65 +101,6 @@ def test_one_job_holds_the_memory_of_one_graph_at_a_time(gpu):
     workloads = [dict.fromkeys(("ours", "torch", "floor"), 5.0)] * 4
     assert len(list(workers.measure_all(print, lambda each: rounds_of(gpu, each), workloads, jobs=1))) == 4
     assert gpu.most_pools == 1 and not gpu.pools
-
-
-# What the child process imports in the place of torch.
-CHILDS_TORCH = """
-import contextlib, os, types
-
-def device(name):
-    return types.SimpleNamespace(type=name.partition(":")[0])
-
-class zeros:
-    def __init__(self, *shape, device):
-        self.value = 0
-    def add_(self, step):
-        XPUGraph.recorded.append(self) if XPUGraph.is_recording else setattr(self, "value", self.value + step)
-        return self
-    def item(self):
-        return self.value
-
-class XPUGraph:
-    recorded, is_recording = [], False
-    def capture_begin(self, pool):
-        open(__file__ + ".log", "a").write("asked ")
-        {begin}
-        XPUGraph.is_recording = True
-    def capture_end(self):
-        XPUGraph.is_recording = False
-    def replay(self):
-        for each in self.recorded:
-            each.add_({step})
-
-xpu = types.SimpleNamespace(
-    XPUGraph=XPUGraph, Stream=str, stream=contextlib.nullcontext, set_device=str, graph_pool_handle=object
-)
-"""
-
-
-@pytest.mark.parametrize(
-    ("begin", "step", "refusal"),
-    [
-        ("pass", 1, None),
-        ("raise RuntimeError('this adapter cannot record')", 1, "RuntimeError: this adapter cannot record"),
-        ("os._exit(139)", 1, "a trial capture ended with status 139"),
-        ("pass", 7, "a replay gave a wrong result"),
-    ],
-)
-def test_capture_is_tried_once_and_in_another_process(monkeypatch, tmp_path, begin, step, refusal):
-    (tmp_path / "torch.py").write_text(CHILDS_TORCH.format(begin=begin, step=step))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setattr(capture, "found", {})
-    monkeypatch.setattr(torch.xpu, "XPUGraph", None, raising=False)
-    assert [capture.refusal(XPU), capture.refusal(XPU)] == [refusal] * 2
-    assert (tmp_path / "torch.py.log").read_text() == "asked "
-
-
-def test_a_torch_without_graphs_starts_no_process(monkeypatch):
-    monkeypatch.setattr(capture, "found", {})
-    monkeypatch.setattr(capture, "subprocess", None)
-    monkeypatch.delattr(torch.xpu, "XPUGraph", raising=False)
-    assert capture.refusal(XPU) == "this torch has no graphs on xpu"
 
 
 @pytest.mark.parametrize(("gain", "noise", "beats"), [(0.02, 0.001, True), (0.02, 0.03, False), (0.003, 0, False)])

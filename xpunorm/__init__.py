@@ -2,7 +2,7 @@
 
 from . import _public_ops, _released, comfy, nn  # noqa: F401  (the first two define torch.ops.xpunorm)
 from ._core.program import Explanation
-from ._integrations.graph.backends import fusions
+from ._integrations.fusions import fusions
 from ._integrations.graph.report import FusionReport
 from ._integrations.optimize import optimize, unoptimize
 from ._integrations.patch.patching import PatchReport, patch, unpatch

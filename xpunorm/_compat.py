@@ -29,6 +29,9 @@ INTERCEPTIONS = (_dispatch_modes, _has_function_mode, _has_func_transform, _jit_
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 MODE_FACTS = (partial(vars(forward_ad).get, "_current_level"), is_any_autocast_enabled)
 
+IS_PROFILING = "_is_profiler_enabled"  # a variable of `torch.autograd.profiler`
+profiler_range = torch._C._profiler._RecordFunctionFast
+
 # The plain types, and those that stand for them while a graph is traced.
 TORCHS_OWN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
@@ -162,6 +165,19 @@ def version_of(value: object) -> int:
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
 
 
+def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)
+
+
+def has_views(tensor: torch.Tensor) -> bool:
+    """Whether any other tensor has the same storage. This tensor and the storage's Python object count once each."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def stop_allocating_to_pool(device: torch.device, pool: object) -> None:
+    getattr(torch._C, f"_{device.type}_endAllocateToPool")(device.index, pool)
+
+
 def is_per_sample_weight(tensor: object) -> bool:
     """Whether it is what `call_for_per_sample_grads` makes of a parameter, which few of torch's functions take."""
     return type(tensor).__name__ == "ExpandedWeight"
@@ -264,22 +280,14 @@ def checkpoint_context(subgraph: torch.fx.GraphModule) -> Callable[[], object] |
     return subgraph.meta.get("_checkpoint_context_fn")
 
 
-def uncompiled(model: Callable[..., object]) -> Callable[..., object]:
-    """Returns the model that `torch.compile` was given, if it made this one, and otherwise this one."""
-    if isinstance(model, torch.nn.Module):
-        return model._modules.get("_orig_mod", model)  # type: ignore[return-value]
-    return getattr(model, "_torchdynamo_orig_callable", model)
-
-
-def with_ample_recompiles() -> AbstractContextManager[object]:
-    """Lifts Dynamo's limit on recompiling one function, past which it would run that function uncompiled."""
-    config = importlib.import_module("torch._dynamo.config")
-    return config.patch(recompile_limit=config.accumulated_recompile_limit)
-
-
 def inductor(mode: str | None, options: Mapping[str, object] | None) -> Callable[..., Callable[..., object]]:
     """Returns Inductor as a backend, with those arguments of `torch.compile`."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def attention_of(config: Any) -> str:  # noqa: ANN401
+    """Returns the name of the attention function that one of transformers' models uses."""
+    return config._attn_implementation
 
 
 def kitchen_priority(kitchen: Any) -> list[str]:  # noqa: ANN401
@@ -301,6 +309,12 @@ def parameter(module: torch.nn.Module, name: str) -> torch.Tensor | None:
     """Returns `getattr(module, name, None)`, without the microsecond that this takes to reach the parameters."""
     found = module._parameters.get(name)
     return getattr(module, name, None) if found is None or name in module.__dict__ else found
+
+
+def forward_hooks(modules: list[torch.nn.Module]) -> list[dict[int, Callable[..., object]]]:
+    """Returns the very dicts that hold those modules' forward hooks, and the global ones."""
+    own = (hooks for module in modules for hooks in (module._forward_pre_hooks, module._forward_hooks))
+    return [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks, *own]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -97,7 +97,11 @@ class QuantisedEngineTile {
   Totals totals_[2], biased_[2], inputs_;
   RightFragment ones_;
 
-  static XPUNORM_INLINE bool takes_codes() { return is_packed() && !has_codebook(); }
+  // On Arc A, the sums of four runs of sixteen rows would not fit the registers.
+  static XPUNORM_INLINE bool takes_codes() {
+    const bool would_spill = kSubGroup == 8 && option::rows() > kDpasRows && begins_run(kStretch);
+    return is_packed() && !has_codebook() && !would_spill;
+  }
 
   template <class Visit>
   static XPUNORM_INLINE void each_fragment(Visit visit) {

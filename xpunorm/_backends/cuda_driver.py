@@ -33,6 +33,10 @@ class CudaDriver:
         if status := getattr(self.library, name)(*arguments):
             raise Unsupported(f"{name} failed: {self._error(status)}")
 
+    def version(self) -> str:
+        self.call("cuDriverGetVersion", byref(number := c_int()))
+        return str(number.value)
+
     def fail(self, kernel: str, status: int) -> NoReturn:
         raise RuntimeError(f"xpunorm: launching {kernel} failed: {self._error(status)}")
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._core.errors import first_line
 from .._tables.files import read_json
-from . import results
 
 Model = Any  # a model of transformers or of diffusers
 _PLACES = ("", "transformer")  # of config.json: a pipeline of diffusers keeps its transformer in a folder
@@ -42,7 +42,7 @@ def find(name: str) -> Source:
         try:
             path = _config_file(name, subfolder)
         except (OSError, ValueError) as error:
-            failures.append(results.first_line(error))
+            failures.append(first_line(error))
             continue
         config = read_json(path)
         if not isinstance(config, dict) or not config.keys() & {"model_type", "_class_name"}:
@@ -58,7 +58,7 @@ def _class(library: str, name: object, base: str) -> Any:  # noqa: ANN401
     return found
 
 
-def _with_random_weights(source: Source) -> Model:
+def _built(source: Source) -> Model:
     if source.is_diffusers:
         return _class("diffusers", source.config["_class_name"], "ModelMixin").from_config(source.config)
     config = package("transformers").AutoConfig.for_model(**source.config)
@@ -76,13 +76,20 @@ def _with_own_weights(source: Source, dtype: torch.dtype) -> Model:
     return kind.from_pretrained(source.name, subfolder=source.subfolder, dtype=dtype)
 
 
-def load(source: Source, dtype: torch.dtype, device: torch.device, random_weights: bool) -> Model:
-    """Loads the model onto the device. Random weights are the same in every process."""
-    if not random_weights:
-        return _with_own_weights(source, dtype).to(device)
+def _with_random_weights(source: Source, dtype: torch.dtype, device: torch.device) -> Model:
     torch.manual_seed(0)
-    with device:
-        model = _with_random_weights(source)
-    for parameter in model.parameters():  # not the buffers, which loading a model leaves as they are too
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)  # as loading does, so that the weights never need the memory of float32
+    try:
+        with device:
+            model = _built(source)
+    finally:
+        torch.set_default_dtype(default)
+    for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
-    return model.to(device)
+    return model
+
+
+def load(source: Source, dtype: torch.dtype, device: torch.device, random_weights: bool) -> Model:
+    """Loads the model onto the CPU, or makes it on the device with random weights, the same in every process."""
+    return _with_random_weights(source, dtype, device) if random_weights else _with_own_weights(source, dtype)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 
-from . import gemms, peers, results, timing, workload
+from .._core.errors import first_line
+from . import gemms, peers, timing, workload
 from .workload import Op, Workload
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def _checked(job: Job) -> tuple[dict[str, list[timing.Function]], float, dict[st
                 raise RuntimeError(f"{name} is wrong on {work}: its relative error is {error:.2g}")
             variants[name] = [*functions]
         except Exception as failure:
-            left_out[name] = f"{type(failure).__name__}: {results.first_line(failure)}"
+            left_out[name] = f"{type(failure).__name__}: {first_line(failure)}"
     return variants, factors[0], left_out
 
 
@@ -64,7 +65,7 @@ def measure(job: Job) -> KernelResult | str:
     try:
         return _record(job)
     except Exception as failure:
-        return f"{type(failure).__name__}: {results.first_line(failure)}"
+        return f"{type(failure).__name__}: {first_line(failure)}"
 
 
 def _record(job: Job) -> KernelResult:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from . import hub
 from .hub import Model, Source
+from .model_uses import FINETUNE, GENERATE
 
-TASKS = ("decode", "forward", "train")
+TASKS = (GENERATE, FINETUNE, "decode", "forward", "train")
 CACHED_TOKENS = 512
 _TRAINING_BATCH, _TOKENS = 2, 2048
 _IMAGE_TOKENS, _TEXT_TOKENS = 4096, 512
@@ -99,9 +100,10 @@ def tasks_of(source: Source, asked: list[str] | None) -> list[str]:
     if source.is_diffusers and (kind := source.config["_class_name"]) not in list(_DENOISERS):
         raise ValueError(f"bench can make inputs for {', '.join(_DENOISERS)}, and {source.name} is a {kind}")
     decodes = not source.is_diffusers and _decodes(source)
-    if asked and "decode" in asked and not decodes:
-        raise ValueError(f"--task decode needs a decoder-only language model, and {source.name} is not one")
-    return asked or (["decode", "train"] if decodes else ["forward"])
+    for task in asked or ():
+        if task in (GENERATE, FINETUNE, "decode") and not decodes:
+            raise ValueError(f"--task {task} needs a decoder-only language model, and {source.name} is not one")
+    return asked or [GENERATE if decodes else "forward"]
 
 
 def _inputs(model: Model, source: Source, batch: int, tokens: int | None) -> Inputs:

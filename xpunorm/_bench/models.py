@@ -16,15 +16,19 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from .._core.dtypes import BY_NAME
+from .._core.errors import first_line
 from .._integrations.graph import backends
 from .._integrations.patch.patching import patch
-from . import capture, compat, hub, results, timing
+from .._integrations.quantised import layers
+from .._integrations.replay import trial
+from . import compat, hub, model_uses, model_weights, timing, workers
 from .model_tasks import Step, step_of
 
 if TYPE_CHECKING:
     from .._tables.formats import OverheadResult
 
 STOCK = "stock"
+Use = model_uses.Generation | model_uses.FineTuning
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "NEO_CACHE_DIR", "SYCL_CACHE_DIR")
 _MATRIX_OPS = re.compile(r"aten::(\w*mm|.*attention.*|.*convolution.*)")
 _ROUNDS = 7
@@ -38,7 +42,7 @@ _WAYS: dict[str, Callable[[hub.Model], object]] = {
     "xpunorm": lambda model: model.compile(backend=backends.xpunorm),
     "xpunorm_inductor": lambda model: model.compile(backend=backends.xpunorm_inductor),
     "inductor": lambda model: model.compile(),
-    "liger": compat.patch_with_liger,
+    model_uses.LIGER: compat.patch_with_liger,
 }
 
 
@@ -58,6 +62,7 @@ class Job(NamedTuple):
     device: torch.device
     random_weights: bool
     tokens: int | None
+    weights: str = ""  # one of `QUANTISED_WEIGHTS`, if they are quantised
 
 
 class Measured(NamedTuple):
@@ -66,11 +71,18 @@ class Measured(NamedTuple):
     floor: float = 0.0  # the milliseconds of the stock model's matrix products and attention
 
 
-def sides(source: hub.Source, device: torch.device, ours: Sequence[str], with_inductor: bool) -> list[Side]:
-    found = [Side(STOCK), Side("patch", ours[0]), *(Side("xpunorm", backend) for backend in ours)]
-    found += [*(Side("xpunorm_inductor", backend) for backend in ours), Side("inductor")] if with_inductor else []
-    has_liger = device.type != "cpu" and not source.is_diffusers and importlib.util.find_spec("liger_kernel")
-    return found + ([Side("liger")] if has_liger else [])
+def sides(source: hub.Source, task: str, device: torch.device, ours: Sequence[str], with_inductor: bool) -> list[Side]:
+    is_gpu, optimised = device.type != "cpu", [Side(model_uses.OPTIMIZE, backend) for backend in ours]
+    if task == model_uses.GENERATE:  # on a CPU, nothing is replayed, and transformers does not compile
+        theirs = [Side(model_uses.COMPILE), Side(model_uses.NO_GRAPHS)] if with_inductor else []
+        more = [*(Side(model_uses.NO_REPLAY, backend) for backend in ours), *theirs]
+        return [Side(STOCK), *optimised, *(more if is_gpu else [])]
+    found = optimised
+    if task != model_uses.FINETUNE:
+        found = [Side("patch", ours[0]), *(Side("xpunorm", backend) for backend in ours)]
+        found += [*(Side("xpunorm_inductor", backend) for backend in ours), Side("inductor")] if with_inductor else []
+    has_liger = is_gpu and not source.is_diffusers and importlib.util.find_spec("liger_kernel")
+    return [Side(STOCK), *found, *([Side(model_uses.LIGER)] if has_liger else [])]
 
 
 @functools.cache
@@ -78,27 +90,42 @@ def _empty_caches() -> tempfile.TemporaryDirectory[str]:
     """Points the compilers at empty caches while the process lives, so that a first call counts all its compiling."""
     folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     os.environ.update({name: str(Path(folder.name, name)) for name in _CACHES})
+    trial.folder = Path(folder.name, "trials")
     return folder
 
 
+def _first_call(job: Job, source: hub.Source, model: hub.Model) -> tuple[Step | Use, str, torch.Tensor, float]:
+    """Returns what is to be timed, and the name, the output and the seconds of its first call."""
+    if job.task in model_uses.USES:
+        use = model_uses.USES[job.task](model, job.side.way, job.tokens)
+        return use, use.first, *timing.timed(use.start, job.device)
+    if job.weights and job.side.backend:  # before the first call, in which a package may change its layers
+        layers.take_over(model, None)
+    step = step_of(model, source, job.task, job.tokens)
+    _WAYS[job.side.way](model)
+    torch.manual_seed(0)
+    first = timing.timed(step.run, job.device)
+    step.run()
+    return step, "first call", *first
+
+
 @functools.cache
-def warm(job: Job) -> tuple[Step, Measured] | str:
-    """Prepares the model and makes its first calls. Returns the step and its figures, or why this side cannot run."""
+def warm(job: Job) -> tuple[Step | Use, Measured] | str:
+    """Prepares the model and makes its first calls. Returns what to time and its figures, or why it cannot run."""
     _empty_caches()
     os.environ.update({"XPUNORM_BACKEND": job.side.backend or "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
     try:
         source = hub.find(job.model)
         model = hub.load(source, BY_NAME[job.dtype], job.device, job.random_weights)
-        step = step_of(model, source, job.task, job.tokens)
-        _WAYS[job.side.way](model)
-        torch.manual_seed(0)
-        output, seconds = timing.timed(step.run, job.device)
-        step.run()
+        if job.weights:
+            model_weights.quantise(model, job.weights, job.device)
+        workers.release_memory()
+        timed, name, output, seconds = _first_call(job, source, model.to(job.device))
     except Exception as error:  # a peer, or the model, fails in ways of its own
-        return f"{type(error).__name__}: {results.first_line(error)}"
+        return f"{type(error).__name__}: {first_line(error)}"
     if not output.isfinite().all():
         return "its output is not finite"
-    return step, Measured({("first call", "s"): seconds}, output.flatten()[:_CHECKED].tolist())
+    return timed, Measured({(name, "s"): seconds}, output.flatten()[:_CHECKED].tolist())
 
 
 def _median(step: Step, call: Callable[[], object], job: Job) -> float:
@@ -117,7 +144,7 @@ def _median(step: Step, call: Callable[[], object], job: Job) -> float:
 
 def _replayed(step: Step, job: Job) -> dict[tuple[str, str], float]:
     """Returns the time of a step that is replayed as a graph, or nothing if this GPU or model cannot be captured."""
-    if capture.refusal(job.device):
+    if trial.why_no_capture(job.device):
         return {}
     with timing.side_stream(job.device), contextlib.suppress(RuntimeError):
         step.reset()
@@ -151,6 +178,8 @@ def measure(job: Job) -> Measured | str:
     if isinstance(warmed := warm(job), str):
         return warmed
     step, measured = warmed
+    if not isinstance(step, Step):
+        return measured._replace(figures=measured.figures | step.measure())
     figures = measured.figures | {_WALL: _median(step, step.run, job)}
     if job.device.type == "cpu":  # its ops are timed by the wall, so a pause of the process counts as their time
         floors = [_profiled(step, job.device)[1] for _ in range(_ROUNDS)] if job.side.way == STOCK else [0.0]
@@ -170,11 +199,11 @@ def records(measured: dict[Job, Measured]) -> "list[OverheadResult]":
         if (stock := measured.get(job._replace(side=Side(STOCK)))) is None:
             continue
         figures = dict(own.figures)
-        whole = figures.get(_GPU) or figures[_WALL]
-        figures["outside matrix products and attention", "%"] = 100 * (1 - stock.floor / whole)
+        if whole := figures.get(_GPU) or figures.get(_WALL):
+            figures["outside matrix products and attention", "%"] = 100 * (1 - stock.floor / whole)
         size = math.hypot(*stock.output) or 1.0
         figures["difference from stock's output", "%"] = 100 * math.dist(own.output, stock.output) / size
         for (name, unit), figure in figures.items():
-            label = f"{Path(job.model).name} {job.task} {job.dtype}: {name}"
+            label = f"{' '.join(filter(None, (Path(job.model).name, job.task, job.dtype, job.weights)))}: {name}"
             rows.setdefault((label, unit), {})[str(job.side)] = float(f"{figure:.4g}")
     return [{"name": name, "unit": unit, "values": values} for (name, unit), values in rows.items()]

@@ -34,11 +34,6 @@ def new(device: torch.device, commit: str | None) -> ResultsFile:
     }
 
 
-def first_line(error: Exception) -> str:
-    """Returns the first line of the error's message, which may be empty."""
-    return "".join(str(error).strip().splitlines()[:1])
-
-
 def read(path: Path) -> ResultsFile:
     from .._tables import formats
 

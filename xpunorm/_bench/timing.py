@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from . import capture
+from .._integrations.replay import trial
 
 Function = Callable[[], object]
 _Result = TypeVar("_Result")
@@ -50,7 +50,7 @@ def _between_events(lead: Function, timed: Function, device: torch.device) -> fl
 def captured(function: Function, device: torch.device, pool: object = None) -> Function:
     """Returns a function that replays this one as a graph.
 
-    Call it inside `side_stream`, and only if there is no `capture.refusal`.
+    Call it inside `side_stream`, and only if `trial.why_no_capture` has no reason.
     Graphs with the same `pool` use the same memory for what they allocate.
     """
     graph = getattr(_module(device), f"{device.type.upper()}Graph")()
@@ -71,7 +71,7 @@ class _GpuTimer:
         ballast = torch.ones(_BALLAST_ELEMENTS, device=device)
         self._overhead = statistics.median(_between_events(ballast.neg_, lambda: None, device) for _ in range(_ROUNDS))
         self._ballast_seconds = self._seconds(ballast.neg_, ballast.neg_)
-        self._ballast = ballast.neg_ if capture.refusal(device) else None
+        self._ballast = ballast.neg_ if trial.why_no_capture(device) else None
 
     def _seconds(self, lead: Function, timed: Function) -> float:
         return max(_between_events(lead, timed, self._device) - self._overhead, 1e-8)

@@ -10,8 +10,6 @@ from typing import TypeVar
 
 import torch
 
-from . import capture
-
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _EXIT_SECONDS = 10
@@ -35,12 +33,10 @@ def _work(
     warm: Callable[[_Item], object],
     measure: Callable[[_Item], object],
     items: Sequence[tuple[int, _Item]],
-    refusals: dict[torch.device, str | None],
     barrier: Barrier,
     turn: Lock,
     results: "multiprocessing.Queue[tuple[int | None, object]]",
 ) -> None:
-    capture.found.update(refusals)
     try:
         for _, item in items:
             warm(item)
@@ -74,7 +70,7 @@ def _in_processes(
     warm: Callable[[_Item], object], measure: Callable[[_Item], _Result], items: Sequence[_Item], jobs: int
 ) -> Iterator[tuple[_Item, _Result]]:
     context = multiprocessing.get_context("spawn")
-    shared = (capture.found, context.Barrier(jobs), context.Lock(), results := context.Queue())
+    shared = (context.Barrier(jobs), context.Lock(), results := context.Queue())
     shares = [list(enumerate(items))[first::jobs] for first in range(jobs)]
     processes = [context.Process(target=_work, args=(warm, measure, share, *shared)) for share in shares]
     for process in processes:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .._bench import environment, results, timing
+from .._bench import environment, timing
+from .._core.errors import first_line
 from .._integrations.graph import backends
 from .._runtime import observe, selection
 from . import shared
@@ -32,7 +33,7 @@ def _load(name: str) -> tuple[_Foreign, _Foreign] | None:
     except ImportError:
         print("transformers is not installed (it is in xpunorm's `hf` extra), so this runs a small built-in block.")
     except OSError as error:
-        print(f"{name} could not be loaded ({results.first_line(error)}), so this runs a small built-in block.")
+        print(f"{name} could not be loaded ({first_line(error)}), so this runs a small built-in block.")
     return None
 
 

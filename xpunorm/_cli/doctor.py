@@ -14,6 +14,7 @@ from .._backends.sycl import libsycl, queues
 from .._backends.sycl.launchers import dpctl_library
 from .._bench import environment
 from .._build import toolchain
+from .._integrations.replay import trial
 from .._runtime import native, selection
 from .._tables import tuning
 from .._tables.files import FileError
@@ -62,6 +63,18 @@ def _tuning_file() -> tuple[str, bool]:
     return f"{path}, {count} entries" if path.exists() else f"none at {path}", True
 
 
+def _trials(device: torch.device, available: list[str]) -> Iterator[str]:
+    """Says what `optimize` found in its trial of each backend that it would try, and makes any that is missing."""
+    for name in filter(available.__contains__, selection.defaults(device)):
+        found = trial.verdict(device, name)
+        notes = trial.findings(name, found)
+        yield f"  trial of {name}: {'; '.join(notes) or 'its kernels work, and so does replaying them'}"
+        if notes and trial.file_of(device, name).exists():
+            yield f"    to try again, delete {trial.file_of(device, name)}"
+        if not found.kernels:
+            break
+
+
 def _device(device: torch.device, tuning_reads: bool) -> Iterator[str]:
     available = selection.available_backends(device)
     yield f"{device}: {environment.device_name(device)}{_driver(device)}"
@@ -74,6 +87,8 @@ def _device(device: torch.device, tuning_reads: bool) -> Iterator[str]:
             if name in selection.KERNEL_BACKENDS:
                 state += f'; "{selection.KERNEL_BACKENDS[name].device_name(device)}" in tuning files'
         yield f"  {name:6}  {state}"
+    if device.type != "cpu" and tuning_reads:
+        yield from _trials(device, available)
 
 
 def _sycl_runtime() -> Iterator[str]:

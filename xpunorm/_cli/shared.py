@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
-from .._bench import capture, environment, gemms
+from .._bench import environment, gemms
 from .._bench.workload import Workload
+from .._integrations.replay import trial
 from .._runtime import selection
 from .._schema.formats import QUANTISED_WEIGHTS
 from .._schema.ops import GEMM_OPS, LINEAR_NORM, NORM_LINEAR, NORM_OPS
@@ -60,7 +61,7 @@ def device(options: argparse.Namespace) -> torch.device:
 
 def check_capture(chosen: torch.device) -> None:
     """Finds out whether calls can be timed as graphs, before any worker starts, and says so if they cannot."""
-    if chosen.type != "cpu" and (reason := capture.refusal(chosen)):
+    if chosen.type != "cpu" and (reason := trial.why_no_capture(chosen)):
         print(f"Timing without graphs, which {chosen} cannot capture: {reason}", file=sys.stderr)
 
 

@@ -21,6 +21,11 @@ class BadConfig(ValueError):
     """A launch configuration that this problem or this device rules out."""
 
 
+def first_line(error: Exception) -> str:
+    """Returns the first line of the error's message, which may be empty."""
+    return "".join(str(error).strip().splitlines()[:1])
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise BadConfig(message)

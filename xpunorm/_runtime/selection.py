@@ -28,6 +28,7 @@ from_environment = _compat.environment_reader("XPUNORM_BACKEND")
 _ambient = threading.local()
 # A shortcut's key holds what these two return, which is all that `requested(None)` depends on. Both are in C.
 FACTS = (partial(getattr, _ambient, "__dict__"), _compat.environment_bytes("XPUNORM_BACKEND"))
+distrusted: set[tuple[torch.device, str]] = set()  # backends that failed a trial there, and so are no default
 _warned: set[tuple[torch.device, str]] = set()
 
 
@@ -52,7 +53,7 @@ def is_named(backend: str | None) -> bool:
 
 
 def defaults(device: torch.device) -> tuple[str, ...]:
-    return _DEFAULTS.get(device.type, ("torch",))
+    return tuple(name for name in _DEFAULTS.get(device.type, ("torch",)) if (device, name) not in distrusted)
 
 
 def program(problem: Problem, name: str | None, only: Collection[str] = BACKENDS) -> Program:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from .. import _compat
 from .._runtime import shortcuts
 
 # The arguments say which of these a function returns. A union would make each typed caller check.
@@ -16,16 +17,24 @@ TensorOrNone = Any
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+_PROFILER = vars(torch.autograd.profiler)
 _is_compiling = torch.compiler.is_dynamo_compiling
 
 
 def public(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Gives a function its shortcuts, and makes it one node under `torch.fx.symbolic_trace`, as torch's norms are."""
+    """Gives a function its shortcuts, and makes it one node under `torch.fx.symbolic_trace`, as torch's norms are.
+
+    In torch's profiler, its calls have a name such as "xpunorm::rms_norm".
+    """
+    label = f"xpunorm::{function.__name__}"
 
     def wrapper(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         if _is_compiling():
             return function(*args, **kwargs)
         try:
+            if _PROFILER[_compat.IS_PROFILING]:
+                with _compat.profiler_range(label):
+                    return shortcuts.caller()(function, args, kwargs)  # type: ignore[return-value]
             return shortcuts.caller()(function, args, kwargs)  # type: ignore[return-value]
         except (TypeError, ValueError):
             # A proxy is no tensor, so the checks refuse it. Looking for one only then costs a real call nothing.

@@ -19,7 +19,7 @@ from .effects import is_repeatable
 from .hazards import Hazards
 from .nodes import Argument, Arguments, Function, argument, call, filled, first, kind, reached, read_as
 from .rewriter import Rewriter
-from .values import STOCK, constant, dtype, fakes, memory, needs_gradient, same, shape, static_bytes, value
+from .values import STOCK, VALUE, constant, dtype, fakes, memory, needs_gradient, same, shape, static_bytes, value
 
 _HEADS = ("query", "key", "value")
 _PARAMETERS = (*_HEADS, "attn_mask", "dropout_p", "is_causal")
@@ -79,6 +79,29 @@ def drop_masks(rewriter: Rewriter) -> None:
     for node in sorted(spare, reverse=True):
         if not node.users:
             rewriter.hazards.erase(node)
+
+
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns what attention makes of a boolean mask, and adds to its scores."""
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
+
+
+def share_masks(rewriter: Rewriter) -> None:
+    """Converts one token's boolean mask once for all layers. Attention would do that in each, with three kernels."""
+    readers: dict[tuple[Node, torch.dtype, int], list[tuple[Node, Arguments]]] = {}
+    for node, given in _calls(rewriter):
+        if (mask := given.get("attn_mask")) is None or dtype(mask) != torch.bool or needs_gradient(node):
+            continue
+        if same(shape(mask)[-2:-1], [1]) and rewriter.hazards.is_private(mask):
+            readers.setdefault((mask, dtype(node), rewriter.hazards.stretch(node)), []).append((node, given))
+    for (mask, wanted, _), found in readers.items():
+        if len(found) > 1:
+            with rewriter.graph.inserting_before(found[0][0]):
+                converted = rewriter.graph.call_function(additive, (mask, wanted))
+            with _compat.without_guards(value(mask)):
+                converted.meta[VALUE] = value(mask).to(wanted)
+            for node, given in found:
+                node.args, node.kwargs = (), given | {"attn_mask": converted}
 
 
 def _before_repeating(heads: Node) -> Node | None:

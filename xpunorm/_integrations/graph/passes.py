@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from torch.fx import Graph, GraphModule
 
-from . import attention, backward, checkpoints, effects, in_place, layout, report, tidy
+from . import attention, backward, checkpoints, effects, in_place, layout, report, tidy, views
 from .hazards import Hazards
 from .nodes import is_ours
 from .report import FusionReport
@@ -32,11 +32,13 @@ _RULES = (
     heads.join,
     attention.drop_masks,
     attention.share_heads,
+    attention.share_masks,
 )
 
 
 def _prepare(graph: Graph) -> Hazards:
     """Clears the way for the rules."""
+    traced.respell_quantised_linears(graph)
     effects.correct_fakes(graph)
     backward.note_functions(graph)
     tidy.drop_identities(graph)
@@ -61,11 +63,12 @@ def _rewrite(module: GraphModule) -> FusionReport:
             warnings.warn(f"xpunorm fuses less than it could, as its rule {name} failed: {error!r}", stacklevel=1)
     tidy.drop_unused(hazards)
     layout.restore(hazards)
+    views.shorten(hazards)
     module.graph.lint()
     module.recompile()
     fused = Counter(node.target.__name__ for node in module.graph.nodes if is_ours(node))
     skipped = {report.place(node): why for node, why in rewriter.refused.items()}
-    return report.combined([FusionReport(fused, skipped, rewriter.slow_linears), *inner])
+    return report.combined([FusionReport(fused, skipped, linears=rewriter.slow_linears), *inner])
 
 
 def rewrite(module: GraphModule) -> FusionReport:

@@ -1,7 +1,10 @@
-"""What a rewrite did, for `xpunorm.fusions`."""
+"""What a rewrite did and what a call ran, for `xpunorm.fusions`."""
 
+import contextlib
 import re
+import threading
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -12,6 +15,7 @@ from .. import reasons
 _SOURCE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
 _ROOT = re.compile(r"^(getattr\()*[LG]\['\w+'\](\[\d+\])?")
 _WORD = re.compile(r"\w+")
+_NO_GRAPH = "no traced graph ran"
 
 
 class FusionReport(NamedTuple):
@@ -19,20 +23,66 @@ class FusionReport(NamedTuple):
 
     fused: dict[str, int]  # the name of one of our functions -> how many calls of it the model makes
     skipped: dict[str, str]  # the place of a norm or a rotation that runs as it did -> why
+    breaks: dict[str, str] = {}  # the place of a graph break, or of code that ran uncompiled -> why  # noqa: RUF012
     linears: dict[str, str] = {}  # the place of a linear that cannot take the decoding kernel -> why  # noqa: RUF012
+    replay: str | None = _NO_GRAPH  # None if a graph was replayed, or else why none was
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {name}" for name, count in self.fused.items()) or "nothing fused"
         text = f"FusionReport: {counts}; {len(self.skipped)} skipped{''.join(reasons.lines(self.skipped))}"
-        slow = f"\nLinears that cannot take the decoding kernel:{''.join(reasons.lines(self.linears))}"
-        return text + slow if self.linears else text
+        lists = {"Graph breaks and uncompiled code": self.breaks, "Linears that miss the decoding kernel": self.linears}
+        text += "".join(f"\n{title}:{''.join(reasons.lines(found))}" for title, found in lists.items() if found)
+        return f"{text}\n{'Replayed as a graph' if self.replay is None else f'Not replayed: {self.replay}'}"
 
 
 def combined(reports: list[FusionReport]) -> FusionReport:
     counts = sum((Counter(each.fused) for each in reports), Counter[str]())
-    skipped = {place: why for each in reports for place, why in each.skipped.items()}
-    linears = {place: why for each in reports for place, why in each.linears.items()}
-    return FusionReport(dict(counts.most_common()), skipped, linears)
+    skipped, breaks, linears = (
+        {place: why for each in reports for place, why in getattr(each, field).items()}
+        for field in ("skipped", "breaks", "linears")
+    )
+    whys = [_NO_GRAPH, *(each.replay for each in reports if each.replay != _NO_GRAPH)]
+    return FusionReport(dict(counts.most_common()), skipped, breaks, linears, None if None in whys else whys[-1])
+
+
+class _Call(threading.local):
+    reports: list[FusionReport] | None = None  # None unless `fusions` is making the call
+    is_inside_a_graph = False
+
+
+_call = _Call()
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[FusionReport]]:
+    outer, _call.reports = _call.reports, []
+    try:
+        yield _call.reports
+    finally:
+        _call.reports = outer
+
+
+def note(found: FusionReport) -> None:
+    if _call.reports is not None:
+        _call.reports.append(found)
+
+
+def note_break(place: str, why: str | None) -> None:
+    """Notes that a part of an optimised model runs without its trace."""
+    note(FusionReport({}, {}, {place: f"it runs patched, since {why}"}, replay=why))
+
+
+@contextlib.contextmanager
+def inside_a_graph() -> Iterator[None]:
+    outer, _call.is_inside_a_graph = _call.is_inside_a_graph, True
+    try:
+        yield
+    finally:
+        _call.is_inside_a_graph = outer
+
+
+def is_inside_a_graph() -> bool:
+    return _call.is_inside_a_graph
 
 
 def take_place(node: Node, old: Node) -> None:

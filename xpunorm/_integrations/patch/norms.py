@@ -19,6 +19,10 @@ from .watches import Reads
 _MAX_KNOWN = 256
 
 
+def is_named_like_a_norm(module: Module) -> bool:
+    return "norm" in type(module).__name__.lower()
+
+
 def is_in_order(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or (
         not tensor.is_nested and memory_order(tensor.shape, tensor.stride()) == list(range(tensor.ndim))

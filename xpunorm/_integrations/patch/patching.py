@@ -28,25 +28,23 @@ class PatchReport(NamedTuple):
         return f"PatchReport: {counts}, {len(self.skipped)} skipped{''.join(lines[:_REASONS_SHOWN])}{rest}"
 
 
-def _is_named_like_a_norm(module: Module) -> bool:
-    return "norm" in type(module).__name__.lower()
-
-
 def _is_worth_probing(module: Module) -> bool:
     """Whether the module holds only vectors, whatever its name, or else calls itself a norm."""
     if isinstance(module, _OURS) or isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
         return False
     vectors = [parameter.ndim == 1 for parameter in module.parameters(recurse=False)]
-    return _is_named_like_a_norm(module) or (bool(vectors) and all(vectors) and norms.why_parts_differ(module) is None)
+    return norms.is_named_like_a_norm(module) or (
+        bool(vectors) and all(vectors) and norms.why_parts_differ(module) is None
+    )
 
 
 def _holds_a_norm(module: Module) -> bool:
     """Whether there is a norm inside the module. The report then speaks of that one, and not of its container."""
     inside = [each for each in module.modules() if each is not module]
-    return any(_is_named_like_a_norm(each) or swap.role_of(each) == "norm" for each in inside)
+    return any(norms.is_named_like_a_norm(each) or swap.role_of(each) == "norm" for each in inside)
 
 
-def check_model(op: str, model: object) -> None:
+def _check_model(op: str, model: object) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"{op}: model must be a torch.nn.Module, got {type(model).__name__}")
 
@@ -57,7 +55,7 @@ def patch(model: Module, *, fuse_residual: bool = True, backend: str | None = No
     A norm is recognised by what its own forward computes; anything else is left alone. With
     `fuse_residual`, Llama-style decoder layers also add their residual inside the norm's kernel.
     """
-    check_model("patch", model)
+    _check_model("patch", model)
     checks.backend("patch", backend)
     unpatch(model)
     report, refused = PatchReport([], [], {}), []
@@ -69,7 +67,7 @@ def patch(model: Module, *, fuse_residual: bool = True, backend: str | None = No
         if isinstance(found, norms.NormState):
             swap.swap(module, "norm", found._replace(backend=backend))
             report.replaced.append(name)
-        elif _is_named_like_a_norm(module):
+        elif norms.is_named_like_a_norm(module):
             refused.append((name, module, found))
     report.skipped.update({name: reason for name, module, reason in refused if not _holds_a_norm(module)})
     for name, module in model.named_modules() if fuse_residual else ():
@@ -81,7 +79,7 @@ def patch(model: Module, *, fuse_residual: bool = True, backend: str | None = No
 
 def unpatch(model: Module) -> None:
     """Undoes `patch`."""
-    check_model("unpatch", model)
+    _check_model("unpatch", model)
     for module in model.modules():
         if swap.role_of(module) in ("norm", "layer"):
             swap.restore(module)

@@ -5,9 +5,11 @@ accelerate owns it for its hooks, and a deep copy or a replica of the module wou
 The subclass keeps its base's name, because transformers, PEFT and FSDP go by class names.
 """
 
+import contextlib
 import inspect
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, update_wrapper
 from typing import NamedTuple, Protocol
 
@@ -18,6 +20,8 @@ from ... import _compat
 
 STATE = "_xpunorm"  # the attribute of a swapped module that holds what its forward needs; None runs its own
 Settings = dict[str, str | None]  # what the user asked of `patch`, which is all that a pickle holds
+_is_compiling = torch.compiler.is_dynamo_compiling
+_thread = threading.local()
 
 
 class State(Protocol):
@@ -98,23 +102,46 @@ def patched_module(base: type[Module], role: str) -> Module:
 patched_module.__module__ = "xpunorm.saved"
 
 
-def _run(module: Module, base: type[Module], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-    state: State | None = module._xpunorm  # type: ignore[assignment]  # noqa: SLF001
+@contextlib.contextmanager
+def tracing_own_forwards() -> Iterator[None]:
+    """Has this thread's traces pass over what `patch` did. The rewriter finds the same norms, in half the time."""
+    _thread.traces_own_forwards = True
+    try:
+        yield
+    finally:
+        _thread.traces_own_forwards = False
+
+
+@_compat.constant_while_tracing
+def _traces_own_forwards() -> bool:
+    return getattr(_thread, "traces_own_forwards", False)
+
+
+def _run(
+    module: Module, base: type[Module], can_be_skipped: bool, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    if can_be_skipped and _is_compiling() and _traces_own_forwards():
+        return base.forward(module, *args, **kwargs)
+    state: State | None = getattr(module, STATE, None)  # a wrapper may keep this forward after it has been undone
     if state is not None and state.forward is base.forward and (state.runs_in_exports or not _compat.is_exporting()):
         if (result := state.run(module, args, kwargs)) is not NotImplemented:
             return result
     return base.forward(module, *args, **kwargs)
 
 
-def _forward_of(base: type[Module]) -> Callable[..., object]:
+def _forward_of(base: type[Module], can_be_skipped: bool) -> Callable[..., object]:
     run = _run
 
     def forward(self: Module, *args: object, **kwargs: object) -> object:
-        return run(self, base, args, kwargs)
+        return run(self, base, can_be_skipped, args, kwargs)
 
     # torch.jit.script compiles the source of the function that this wraps, but with this one's globals.
     names = getattr(inspect.unwrap(base.forward), "__globals__", globals())
     return update_wrapper(types.FunctionType(forward.__code__, names, closure=forward.__closure__), base.forward)
+
+
+def is_our_forward(code: types.CodeType) -> bool:
+    return code.co_filename == __file__
 
 
 @cache
@@ -131,7 +158,7 @@ def _subclass(base: type[Module], role: str) -> type[Module]:
     ignored = [*getattr(base, "__jit_ignored_attributes__", ()), STATE]
     members = {
         "__jit_ignored_attributes__": ignored,
-        "forward": _forward_of(base),
+        "forward": _forward_of(base, can_be_skipped=role not in _RENEWED_ROLES),
         "__reduce_ex__": reduce,
         "__setstate__": fill,
     }

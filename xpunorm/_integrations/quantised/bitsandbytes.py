@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ... import functional
 from ..patch import swap
 from .state import LinearState, align
 
@@ -78,9 +77,9 @@ class State(LinearState):
             dtype = input.dtype
         codes = module.weight if module.weight.dtype == torch.uint8 else module.weight.view(torch.uint8)
         codes, codebook = codes.view(module.out_features, module.in_features // 2), module.weight.quant_state.code
-        weight = functional.QuantizedWeight(codes, self._scale, None, codebook, True)
         bias = None if module.bias is None else module.bias.to(dtype)
-        return functional.linear(input.to(dtype), weight, bias, out_dtype=input.dtype, backend=self.backend)
+        cast = input if input.dtype == dtype else input.to(dtype)
+        return self.linear(cast, (codes, self._scale, None, codebook, True), bias, input.dtype)
 
 
 swap.add_renewed_role(State.role, State)

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from ... import _compat, functional
+from ... import _compat
 from ..patch import swap
 from .state import LinearState, align, frozen
 
@@ -143,10 +143,8 @@ class State(LinearState):
             return self._stand_in.forward(input)
         codes = frozen(module.weight)
         scale = frozen(module.weight_scale) if self._scale is None else self._scale
-        weight = functional.QuantizedWeight(
-            codes.view(torch.uint8) if self._bits == 4 else codes, scale, self._zero_point
-        )
-        return functional.linear(input, weight, module.bias, backend=self.backend)
+        codes = codes.view(torch.uint8) if self._bits == 4 else codes
+        return self.linear(input, (codes, scale, self._zero_point, None, False), module.bias)
 
 
 def _is_offloaded(module: Module) -> bool:

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ... import _compat
+from ... import _compat, functional
 from ..patch import swap
 
 _ALIGNMENT = 16  # bytes, which the decoding kernel reads at a time
@@ -40,8 +41,11 @@ class LinearState(ABC):
 
     def _holds_for(self, module: Module) -> bool:
         sources = self.sources_of(module)
-        if len(sources) != len(self._sources) or any(a is not b for a, b in zip(sources, self._sources)):  # noqa: B905
+        if len(sources) != len(self._sources):
             return False
+        for at, source in enumerate(sources):
+            if source is not self._sources[at]:
+                return False
         # Dynamo cannot read a version. `load_state_dict`, which is what writes to these, renews the state itself.
         return torch.compiler.is_compiling() or self._versions == [_compat.version_of(each) for each in sources]
 
@@ -50,6 +54,20 @@ class LinearState(ABC):
             return NotImplemented
         state = self if self._holds_for(module) else _renewed(module)
         return state.product(module, input)
+
+    def linear(
+        self, input: Tensor, parts: tuple[Any, ...], bias: Tensor | None, out_dtype: torch.dtype | None = None
+    ) -> object:
+        """Multiplies by the `QuantizedWeight` that has those five parts."""
+        if not torch.compiler.is_dynamo_compiling():
+            weight = functional.QuantizedWeight(*parts)
+            return functional.linear(input, weight, bias, out_dtype=out_dtype, backend=self.backend)
+        # Dynamo takes a registered op whole. It would spend a tenth of a second in the function's checks.
+        data, scale, zero_point, codebook, high_first = parts
+        return torch.ops.xpunorm.linear.quantized(
+            input, [data], [bias], scale=[scale], zero_point=[zero_point], codebook=[codebook],
+            high_first=[high_first], out_dtype=out_dtype, backend=self.backend,
+        )[0]  # fmt: skip
 
 
 @_compat.never_traced

@@ -85,14 +85,28 @@ def _grown(rewriter: Rewriter, growth: Growth, rows: list[Node]) -> Nodes:
     return rewriter.call({(): out}, rows, function, arguments | {"out_dtype": dtype(out)})
 
 
+def _is_modulated(view: Node) -> bool:
+    """Whether the view is next multiplied by, or added to, something that broadcasts to it."""
+    users = last_cast(view).users
+    steps = [user for user in users if kind(user) in ("mul", "add", "addcmul")]
+    others = (each for user in steps for each in user.all_input_nodes if each is not last_cast(view))
+    return any(broadcasts_to(each, view) and not is_like(each, view) for each in others)
+
+
 def _past_view(rewriter: Rewriter, norm: Node) -> Nodes:
-    """Moves a view from between a norm and its weight to the norm's input. Rows may become groups by that."""
+    """Moves a view from between a norm and its weight or modulation to the norm's input.
+
+    Rows may become groups by that, or a video's tokens may be sorted into frames that each have their own modulation.
+    """
     view = only_user(norm)
-    if kind(view) != "reshape" or not is_float(view) or not _is_free(norm, "weight") or not is_of_last_dim(norm):
+    if kind(view) != "reshape" or not is_float(view) or not is_of_last_dim(norm):
         return []
     width, group = constant(shape(view)[-1]), constant(shape(norm)[-1])
-    user = only_user(last_cast(view))
-    if not width or not group or width % group or not any(is_vector_for(each, view) for _, each in pairs(user, "mul")):
+    if not width or not group or width % group:
+        return []
+    factors = (each for _, each in pairs(only_user(last_cast(view)), "mul"))
+    has_weight_next = _is_free(norm, "weight") and any(is_vector_for(each, view) for each in factors)
+    if not has_weight_next and not (width == group and _is_free(norm, "modulation_scale") and _is_modulated(view)):
         return []
     arguments = keywords(norm) | {"normalized_shape": (width,)} | ({"group_size": group} if group < width else {})
 

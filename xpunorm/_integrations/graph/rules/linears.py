@@ -31,6 +31,8 @@ def _linears(normalised: Node, input: Node) -> list[Linear]:
     linears = [each for each in found if each is not None and each.input is normalised]
     if len(linears) < len(found) or len(linears) > MAX_WEIGHTS or len({each.format for each in linears}) != 1:
         return []
+    if any(has_own_linear(each.parts) for each in linears):  # such as one that quantises its input
+        return []
     stored, computed = linears[0].dtypes
     # Without autocast, our op wants its input in the weights' dtype. Only autocast gives a product of another.
     fits = dtype(input) == computed or len({stored, computed, dtype(normalised)}) > 1

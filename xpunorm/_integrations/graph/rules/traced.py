@@ -4,13 +4,14 @@ That costs less in each call, and the other rules can then grow them.
 """
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from .... import functional
 from .. import report
 from ..builder import Builder, like
-from ..nodes import argument, first, keywords, only_user
+from ..nodes import argument, first, item, keywords, only_user
 from ..rewriter import Rewriter
+from ..values import VALUE, value
 from .norms import NORMS
 
 _AS_TRACED = "input weight bias residual input_bias input_scale modulation_scale modulation_shift gate".split()
@@ -19,6 +20,8 @@ _DTYPES = ("sum_dtype", "normalised_dtype", "product_dtype")
 _IMPLIED = ("memory_efficient", "center", "keep_sum", "trainable", "activation", "gate_first", *_DTYPES)
 _OF_A_LINEAR = {"input", "weight0", "scale0", "zero_point0", "codebook0", "bias0"}
 _LINEAR_KEYWORDS = {"eps", "out_dtype", "operand_dtype", "backend", "trainable", "high_first"}
+_WEIGHT_PARTS = functional.QuantizedWeight._fields[1:]
+_OF_THE_PUBLIC_OP = {*_WEIGHT_PARTS, "out_dtype", "backend"}
 
 
 def _as_public(node: Node, new: Builder, results: dict[int, Node]) -> list[Node]:
@@ -42,6 +45,21 @@ def _as_linear(node: Node, new: Builder, result: Node) -> list[Node]:
     arguments = {"input": tensors["input"], "weight": weight, "bias": tensors.get("bias0")}
     arguments |= {name: spec.get(name) for name in ("out_dtype", "backend")}
     return new.call(functional.linear, arguments, {(): like(result)})
+
+
+def respell_quantised_linears(graph: Graph) -> None:
+    """Turns each call of the public op for one quantised weight into the function, before it is taken for a barrier."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.xpunorm.linear.quantized):
+        options, result = keywords(node), item(node, 0)
+        if len(node.args) != 3 or len(node.args[1]) != 1 or options.keys() != _OF_THE_PUBLIC_OP:  # type: ignore[arg-type]
+            continue
+        if result is not None and only_user(node) is result:
+            (data,), (bias,) = argument(node, 1, "weight"), argument(node, 2, "bias")
+            weight = functional.QuantizedWeight(data, *(options.pop(name)[0] for name in _WEIGHT_PARTS))
+            node.target, node.meta[VALUE] = functional.linear, value(result)
+            node.kwargs, node.args = {"input": first(node), "weight": weight, "bias": bias, **options}, ()
+            result.replace_all_uses_with(node)
+            graph.erase_node(result)
 
 
 def quantised_linears(rewriter: Rewriter) -> None:
