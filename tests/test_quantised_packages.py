@@ -51,8 +51,8 @@ def test_one_token_reads_every_linears_codes_where_they_lie(sycl_cpu, load):
 def test_it_compiles_whole_and_fuses_with_its_norms(sycl_cpu, load):
     stock, model = load(), xpunorm.optimize(load())
     with torch.no_grad():
-        report = xpunorm.fusions(model, IDS[:1, :1])
-        got = torch.compile(model, backend="xpunorm", fullgraph=True)(IDS[:1, :1]).logits
+        fast = torch.compile(model, backend="xpunorm", fullgraph=True)
+        got, report = fast(IDS[:1, :1]).logits, xpunorm.fusions(fast, IDS[:1, :1])
     assert not report.linears and report.fused["linear"] == 4
     assert report.fused["add_rms_norm_linear"] + report.fused["rms_norm_linear"] >= 4
     assert error(got, logits(stock, IDS[:1, :1])) < 1e-5
@@ -72,6 +72,16 @@ def test_an_adapter_gets_the_stock_models_gradients(sycl_cpu, load):
         got = gradients(xpunorm.optimize(load()))
     logits(stock := load())  # PEFT takes compressed-tensors' own layers only once they are decompressed
     assert len(quantised_weights_read(calls)) > LINEARS and error(got, gradients(stock)) < 1e-4
+
+
+@pytest.mark.parametrize("format", ["nf4, twice"])
+def test_scales_stay_packed_while_the_model_trains(load):
+    model = xpunorm.optimize(load())
+    layer, x = model.model.layers[0].mlp.up_proj, torch.randn(1, 128)
+    wanted = layer(x)
+    for mode in (True, False):
+        model.train(mode)
+        assert torch.equal(layer(x), wanted) and (layer._xpunorm._scale is None) == mode
 
 
 @pytest.mark.parametrize("format", ["nf4, twice", "w4, asymmetric"])

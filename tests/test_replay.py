@@ -7,6 +7,7 @@ import re
 import threading
 
 import pytest
+import quantised_models
 import torch
 import torch.nn.functional as F
 from compiled import compiled, fresh_dynamo  # noqa: F401
@@ -24,6 +25,7 @@ from optimized import (
 import xpunorm
 from xpunorm._integrations.replay import graphs, replayer
 from xpunorm._integrations.traced import kv_buffers
+from xpunorm._runtime import observe
 
 transformers = pytest.importorskip("transformers")
 _TRAINED = torch.ones(16, requires_grad=True)
@@ -110,6 +112,23 @@ def test_threads_that_share_a_model(kernels, device, captures):
     assert assert_decodes_as_stock(stock, model, prompts[0])[1].replay is None
 
 
+@pytest.mark.parametrize("format", ["nf4, twice", "w4, asymmetric", "torchao"])
+def test_a_quantised_model_replays_the_decoding_kernel(kernels, device, captures, format, tmp_path):
+    source = quantised_models.small(tmp_path / "source", num_hidden_layers=1)
+    if format == "torchao":
+        quantization = pytest.importorskip("torchao.quantization")
+        stock = transformers.AutoModelForCausalLM.from_pretrained(source).to(device)
+        quantization.quantize_(stock.model, quantization.Int8WeightOnlyConfig(version=2))
+        model = copy.deepcopy(stock)
+    else:
+        load = quantised_models.loader(source, format, tmp_path, device)
+        stock, model = quantised_models.without_repacking(load()), load()
+    with observe.recording() as calls:
+        report = assert_decodes_as_stock(stock, xpunorm.optimize(model), prompt(1, 9, device))[1]
+    assert report.replay is None and not report.linears and report.fused["add_rms_norm_linear"] >= 7
+    assert sum(f"scale{at}" in call.tensors for call in calls if call.program.fused for at in range(3)) >= 2 * 7
+
+
 def test_replay_false_never_captures(kernels, device, captures):
     stock, model = pair("qwen3", device, backend=kernels, replay=False, num_hidden_layers=1)
     assert "not asked for" in assert_decodes_as_stock(stock, model, prompt(1, 9, device))[1].replay and not captures
@@ -131,7 +150,7 @@ def test_the_graphs_memory_is_bounded_and_unoptimize_frees_it(kernels, device, c
     before = gpu.memory_allocated()
     xpunorm.optimize(model, backend=kernels)
     few, many = memory_after(2 * replayer.MOST_KINDS), memory_after(2 * replayer.MOST_KINDS)
-    assert len(captures) > 4 * replayer.MOST_KINDS and many[0] == few[0] > before and many[1] <= few[1]
+    assert len(captures) >= 4 * replayer.MOST_KINDS and many[0] == few[0] > before and many[1] <= few[1]
     xpunorm.unoptimize(model)
     assert gpu.memory_allocated() == before
 

@@ -2,7 +2,8 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from pathlib import PurePath
 from types import CodeType
 from typing import Any
@@ -21,9 +22,19 @@ def without_tracing_anew(function: Callable[..., object]) -> Callable[..., objec
     return _dynamo("decorators").run(function)
 
 
-def mark_dynamic(tensor: torch.Tensor, dims: Iterable[int]) -> None:
-    """Asks for those sizes to be symbols in the next trace. A size of 1 stays a constant, as does one that must."""
-    _dynamo("decorators").maybe_mark_dynamic(tensor, [dim for dim in dims if tensor.size(dim) > 1])
+def only_sizes_dynamic() -> AbstractContextManager[object]:
+    """Keeps Python's numbers constant meanwhile, where `dynamic=True` would make an argument of each."""
+    return _dynamo("config").patch(specialize_int=True, specialize_float=True)
+
+
+def mark_sizes(tensor: torch.Tensor, shared: Collection[int], own: Collection[int] = ()) -> None:
+    """Says which of its sizes a trace with `dynamic=True` is to make symbols of. A size of 1 stays a constant.
+
+    Equal `shared` sizes get one symbol between them, which makes tracing much faster, and must then stay equal.
+    """
+    decorators = _dynamo("decorators")
+    decorators.mark_static(tensor, [dim for dim in range(tensor.ndim) if dim not in (*shared, *own)])
+    decorators.maybe_mark_dynamic(tensor, [dim for dim in own if tensor.size(dim) > 1])
 
 
 def uncompiled(model: Callable[..., object]) -> Callable[..., object]:

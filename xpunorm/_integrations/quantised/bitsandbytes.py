@@ -57,7 +57,8 @@ class State(LinearState):
     def __init__(self, module: _Theirs, backend: str | None) -> None:
         super().__init__(module, backend)
         self.refusal = _refusal(module)
-        self._scale = None if self.refusal else _scale(module.weight.quant_state)
+        # Unpacked, the scales add an eighth to a layer's memory. Training needs that more than it does the time.
+        self._scale = None if self.refusal or module.training else _scale(module.weight.quant_state)
         if not self.refusal:
             align(module.weight)
 
@@ -66,7 +67,7 @@ class State(LinearState):
         return [] if state is None else [state.absmax]
 
     def product(self, module: _Theirs, input: Tensor) -> object:
-        if self._scale is None:
+        if self.refusal:
             return NotImplemented
         if not module.compute_type_is_set:
             module.set_compute_type(input)
@@ -77,9 +78,22 @@ class State(LinearState):
             dtype = input.dtype
         codes = module.weight if module.weight.dtype == torch.uint8 else module.weight.view(torch.uint8)
         codes, codebook = codes.view(module.out_features, module.in_features // 2), module.weight.quant_state.code
+        scale = _scale(module.weight.quant_state) if self._scale is None else self._scale
         bias = None if module.bias is None else module.bias.to(dtype)
         cast = input if input.dtype == dtype else input.to(dtype)
-        return self.linear(cast, (codes, self._scale, None, codebook, True), bias, input.dtype)
+        return self.linear(cast, (codes, scale, None, codebook, True), bias, input.dtype)
+
+
+def _train_of(base: type[Module]) -> dict[str, object]:
+    def train(self: Module, mode: bool = True) -> Module:
+        was_training = self.training
+        base.train(self, mode)
+        if mode != was_training:
+            swap.renew(self)
+        return self
+
+    return {"train": train}
 
 
 swap.add_renewed_role(State.role, State)
+swap.MEMBERS[State.role] = _train_of

@@ -120,7 +120,8 @@ class Replayer:
         results = self._run(*arguments)
         tensors = {at: weakref.ref(each) for at, each in enumerate(arguments) if isinstance(each, Tensor)}
         blanks = list(map(blank_like, results))
-        self._remember(key, _Seen(threading.get_ident(), tensors, blanks, _changing(known, arguments)))
+        changing = set() if _thread.loop else _changing(known, arguments)  # in a loop, only weights are replaced
+        self._remember(key, _Seen(threading.get_ident(), tensors, blanks, changing))
         return results, self._refusal or _WARMING_UP
 
     def _key(self, arguments: Sequence[object], written: frozenset[int], backend: str | None) -> object:

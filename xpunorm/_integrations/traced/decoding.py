@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ... import _compat
-from ..graph import report
+from ..graph import dynamo_compat, report
 from ..patch import swap
 from ..replay import graphs, trial
 from . import kv_buffers
@@ -27,7 +27,8 @@ from .traces import MISSED, Traces
 
 ROLE = "decoder"
 _MOST_TRACES_IN_A_SESSION = 4  # a model that needs more changes in every step
-_LARGEST_SPARE = 512  # tokens, of the buffers that are kept for the next reply, so that it need not be captured again
+# Buffers with room for this many tokens in all are kept for the next reply, which then needs no new capture.
+_LARGEST_SPARE = 1024
 Model = Any  # one of transformers'
 
 
@@ -137,7 +138,7 @@ class DecoderState:
             session = self._session(model, step.cache)
         if reason := (self.traces.is_empty and self.traces.refusal) or session.prepare(step):
             return reason
-        if session is self._spare and session.buffers.end > _LARGEST_SPARE:
+        if session is self._spare and len(step.tokens["input_ids"]) * session.buffers.end > _LARGEST_SPARE:
             self._spare = None
         with session.loop.step():
             results = self.traces.run(*self._arguments(model, step, session), reorder=True) if self._form else MISSED
@@ -180,9 +181,9 @@ class DecoderState:
                 self.traces.refuse("it does not return its logits and its cache as a ModelOutput")
                 return MISSED
             session.mark_dynamic()
-            with session.hooks.hidden_from_dynamo(), swap.tracing_own_forwards():
+            with session.hooks.hidden_from_dynamo(), swap.tracing_own_forwards(), dynamo_compat.only_sizes_dynamic():
                 replay = self.settings.get("replay") != "never"
-                results = self.traces.add(*self._arguments(model, step, session), replay=replay, dynamic=False)
+                results = self.traces.add(*self._arguments(model, step, session), replay=replay, dynamic=True)
             assert self._form is not None
             if results is not MISSED and not _agree(model, results[self._form.names.index("logits")], own.logits):
                 self.traces.refuse("with a static cache, it gave other logits than with its own")

@@ -14,6 +14,7 @@ from .kv_buffers import Cache, KvBuffers
 
 _PER_TOKEN = ("input_ids", "position_ids", "cache_position", "token_type_ids", "mm_token_type_ids")
 _MORE_RESULTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+_LONG_WINDOW = 2048  # tokens. Few replies get that far, so those that do may wait for another trace
 _NOT_A_STEP = "it is no decoding step, which has one new token for each row, a DynamicCache, and no gradients"
 
 
@@ -110,10 +111,13 @@ class Session:
 
     def mark_dynamic(self) -> None:
         """Has the next trace serve every length, and with more than one row, every batch."""
-        for each in self.buffers.tensors:
-            dynamo_compat.mark_dynamic(each, [0, 2])
+        for at, each in enumerate(self.buffers.tensors):
+            window = self.buffers.windows[at // 2]
+            # A sliding window's buffer is as long as the others, until it stops growing.
+            will_differ = window is not None and each.size(2) == self.buffers.end and window < _LONG_WINDOW
+            dynamo_compat.mark_sizes(each, *([[0], [2]] if will_differ else [[0, 2]]))
         for name, each in self.inputs.items():
-            dynamo_compat.mark_dynamic(each, [0, 1] if name == "attention_mask" else range(each.ndim)[-2:-1])
+            dynamo_compat.mark_sizes(each, [0, 1] if name == "attention_mask" else range(each.ndim)[-2:-1])
 
 
 def _rows_and_device(step: Step) -> tuple[int, torch.device]:
