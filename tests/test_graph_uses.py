@@ -1,6 +1,7 @@
 """The two backends of `torch.compile`, with what people use around a model."""
 
 import copy
+from collections import Counter
 
 import pytest
 import tiny_models
@@ -11,6 +12,7 @@ from torch._dynamo.utils import counters
 
 import xpunorm
 from xpunorm._integrations.graph import backends
+from xpunorm._integrations.graph.backends import xpunorm as backend
 from xpunorm._runtime import observe
 
 transformers = pytest.importorskip("transformers")
@@ -102,6 +104,25 @@ def test_graph_breaks():
     with xpunorm.use_backend("torch"):
         assert_agree(output_and_gradients(model, inputs, compiled(model)), expected)
         assert xpunorm.fusions(model, **inputs).fused["qk_norm_rope"] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_layers_share_one_tokens_mask_and_its_views_are_joined(kernels, device, dtype):
+    def layers(x, keys, mask):
+        mask = ~mask
+        for each in keys:
+            query = torch.nn.functional.rms_norm(x, (128,)).view(2, 1, 2, 64).transpose(1, 2)
+            attended = torch.nn.functional.scaled_dot_product_attention(query, each, each, mask)
+            x = torch.nn.functional.rms_norm(attended.transpose(1, 2).contiguous().view(2, 128), (128,))
+        return x
+
+    mask = torch.arange(32, device=device) >= torch.tensor([9, 0], device=device).view(2, 1, 1, 1)  # a row sees none
+    inputs, graphs = (*(torch.randn(s, device=device).to(dtype) for s in ((2, 128), (3, 2, 2, 32, 64))), mask), []
+    fast = torch.compile(layers, backend=lambda graph, example: graphs.append(graph) or backend(graph, example))
+    with xpunorm.use_backend(kernels):
+        torch.testing.assert_close(fast(*inputs), layers(*inputs), atol=0.1 if dtype.itemsize == 2 else 1e-4, rtol=0)
+    called = Counter(getattr(node.target, "__name__", node.target) for node in graphs[0].graph.nodes)
+    assert (called["additive"], called["reshape"], called["transpose"]) == (1, 6, 0)
 
 
 def test_graph_capture(kernels, device):

@@ -84,14 +84,31 @@ def test_a_change_between_two_steps_counts_from_the_next(kernels, device, captur
     def rescale(model):
         model.model.layers[0].self_attn.scaling *= 2
 
+    def halve_adapter(model):
+        model.model.layers[0].mlp.down_proj.scaling["default"] /= 2
+
     def hook(model):
         model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: 2 * out)
 
-    both = pair("qwen3", device, backend=kernels, num_hidden_layers=1)
-    for change in (move, replace, rescale, hook):
+    peft, both = pytest.importorskip("peft"), pair("qwen3", device, backend=kernels, num_hidden_layers=1)
+    for each in both:
+        torch.manual_seed(0)
+        peft.inject_adapter_in_model(
+            peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False), each
+        ).eval()
+    for change in (move, replace, rescale, halve_adapter, hook):
         stock, ours = (reply(m, prompt(1, 9, device), 12, **at_step(6, lambda m=m, c=change: c(m))) for m in both)
         assert_same_reply(ours, stock)
-    assert len(captures) >= 4
+    assert len(captures) >= 5
+
+
+def test_the_later_steps_of_a_reply_skip_dynamo(kernels, device, captures, monkeypatch):
+    stock, model = pair("qwen3", device, backend=kernels, num_hidden_layers=1)
+    run, through_dynamo = model._xpunorm.traces.run, []
+    monkeypatch.setattr(model._xpunorm.traces, "run", lambda *a, **k: through_dynamo.append(1) or run(*a, **k))
+    for options in ({}, {"num_beams": 2}):
+        assert_same_reply(*(reply(each, prompt(1, 9, device), 30, **options) for each in (model, stock)))
+    assert len(through_dynamo) < 10
 
 
 def test_threads_that_share_a_model(kernels, device, captures):

@@ -174,6 +174,11 @@ def has_views(tensor: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
+def without_subclasses() -> AbstractContextManager[object]:
+    """Has tensors' methods skip a subclass's `__torch_function__`, which takes microseconds."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def stop_allocating_to_pool(device: torch.device, pool: object) -> None:
     getattr(torch._C, f"_{device.type}_endAllocateToPool")(device.index, pool)
 

@@ -26,7 +26,7 @@ def _with_bitsandbytes(model: Model, device: torch.device) -> None:
         layer = layers.Linear4bit(dense.in_features, dense.out_features, bias=False, **options)
         layer.weight = layers.Params4bit(dense.weight.data, requires_grad=False, quant_type=NF4, module=layer)
         layer.bias = dense.bias
-        model.set_submodule(name, layer.to(device))  # moving it is what quantises it
+        model.set_submodule(name, layer.train(dense.training).to(device))  # moving it is what quantises it
     model.is_loaded_in_4bit = True  # by which PEFT knows such a model
 
 

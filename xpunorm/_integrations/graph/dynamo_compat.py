@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from pathlib import PurePath
 from types import CodeType
@@ -35,6 +35,11 @@ def mark_sizes(tensor: torch.Tensor, shared: Collection[int], own: Collection[in
     decorators = _dynamo("decorators")
     decorators.mark_static(tensor, [dim for dim in range(tensor.ndim) if dim not in (*shared, *own)])
     decorators.maybe_mark_dynamic(tensor, [dim for dim in own if tensor.size(dim) > 1])
+
+
+def versions_of(dicts: Iterable[dict[object, object]]) -> list[int]:
+    """Returns a number for each dict, which is another one after any change to it."""
+    return list(map(torch._C._dynamo.guards.dict_version, dicts))
 
 
 def uncompiled(model: Callable[..., object]) -> Callable[..., object]:

@@ -62,6 +62,10 @@ def collecting() -> Iterator[list[FusionReport]]:
         _call.reports = outer
 
 
+def is_collecting() -> bool:
+    return _call.reports is not None
+
+
 def note(found: FusionReport) -> None:
     if _call.reports is not None:
         _call.reports.append(found)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
+from ... import _compat
 from . import graphs
 from .audit import plain_parts
 
@@ -36,11 +37,7 @@ class Capture:
     def __init__(self, arguments: Sequence[object], copied: Collection[int], blanks: Sequence[object]) -> None:
         tensors = {at: each for at, each in enumerate(arguments) if isinstance(each, Tensor)}
         self._device = next(iter(tensors.values())).device
-        self._stream, self._pool, self._lock = (
-            graphs.stream_of(self._device),
-            graphs.Pool.of(self._device),
-            threading.Lock(),
-        )
+        self._pool, self._lock = graphs.Pool.of(self._device), threading.Lock()
         self._places = [at for at in tensors if at not in copied]
         self._pinned = [weakref.ref(tensors[at]) for at in self._places]
         parts = [part for at in self._places for part in plain_parts(tensors[at])]
@@ -67,7 +64,8 @@ class Capture:
     def is_in_place(self) -> bool:
         """Whether every pinned tensor is still at its address."""
         try:
-            return list(map(Tensor.data_ptr, [part() for part in self._parts])) == self._addresses  # type: ignore[arg-type]
+            with _compat.without_subclasses():
+                return list(map(Tensor.data_ptr, [part() for part in self._parts])) == self._addresses  # type: ignore[arg-type]
         except TypeError:  # one of them is gone
             return False
 
@@ -79,23 +77,22 @@ class Capture:
         given, pinned = map(arguments.__getitem__, self._places), [each() for each in self._pinned]
         return all(map(operator.is_, given, pinned)) and self.is_in_place()
 
-    def launch_early(self) -> bool:
-        """Launches the graph before its call is made, if it needs nothing from that call. Returns whether it did."""
-        if (
-            self._launch is None
-            or self._inputs
-            or graphs.stream_of(self._device) != self._stream
-            or not self.is_in_place()
-        ):
-            return False
-        self._launch()
-        return True
+    def memory(self, apart_from: Sequence[Tensor]) -> list[object]:
+        """Returns the storages of the pinned tensors. For as long as those are held, a launch reads valid memory."""
+        others, parts = set(map(id, apart_from)), (each() for each in self._parts)
+        with _compat.without_subclasses():
+            return [each.untyped_storage() for each in parts if each is not None and id(each) not in others]
 
-    def replay(self, arguments: Sequence[object], is_launched: bool) -> Sequence[object]:
+    def launch(self) -> None:
         assert self._launch is not None
+        self._launch()
+
+    def results(self) -> Sequence[object]:
+        return tuple(each.clone() if isinstance(each, Tensor) else each for each in self._outputs)
+
+    def replay(self, arguments: Sequence[object]) -> Sequence[object]:
         with self._lock:
-            if not is_launched:
-                for at, buffer in self._inputs.items():
-                    buffer.copy_(arguments[at])  # type: ignore[arg-type]
-                self._launch()
-            return tuple(each.clone() if isinstance(each, Tensor) else each for each in self._outputs)
+            for at, buffer in self._inputs.items():
+                buffer.copy_(arguments[at])  # type: ignore[arg-type]
+            self.launch()
+            return self.results()

@@ -4,7 +4,6 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -22,40 +21,27 @@ _WARMING_UP = "a call is captured only once it has repeated"
 Outcome = tuple[Sequence[object], str | None]  # a call's results, and why it was not replayed
 
 
-@dataclass
-class Loop:
-    """Lets a caller who repeats one call start the device before the host has checked that it is the same call.
-
-    Checking takes Dynamo most of a millisecond for a large model. If the call turns out to differ, it simply runs after
-    the wasted replay. So that does no harm, the graph may write only to `scratch`, and only what the call overwrites.
-    """
-
-    scratch: Sequence[Tensor]
-    _last: "weakref.ref[Capture] | None" = None
-    _launched: Capture | None = None
-
-    @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
-        last, self._last = self._last and self._last(), None
-        self._launched = last if last and last.launch_early() else None
-        _thread.loop = self
-        try:
-            yield
-        finally:
-            _thread.loop = self._launched = None
-
-    def replay(self, capture: Capture, arguments: Sequence[object], written: frozenset[int]) -> Sequence[object]:
-        is_launched = capture is self._launched
-        if is_launched or {id(arguments[at]) for at in written} <= set(map(id, self.scratch)):
-            self._last = weakref.ref(capture)
-        return capture.replay(arguments, is_launched)
+class Replayed(NamedTuple):
+    capture: Capture
+    written: list[object]  # the arguments that it wrote to
+    results: Sequence[object]
 
 
 class _Thread(threading.local):
-    loop: Loop | None = None
+    replays: list[Replayed] | None = None
 
 
 _thread = _Thread()
+
+
+@contextlib.contextmanager
+def with_lasting_inputs() -> Iterator[list[Replayed]]:
+    """For a caller who passes the same tensors each time, so that none is ever copied. Yields the replays meanwhile."""
+    _thread.replays = []
+    try:
+        yield _thread.replays
+    finally:
+        _thread.replays = None
 
 
 class _Seen(NamedTuple):
@@ -115,12 +101,14 @@ class Replayer:
             known = self._captured(known, arguments, self._written, backend) or known
         if isinstance(known, Capture) and known.serves(arguments):
             self._remember(key, known)
-            loop = _thread.loop
-            return loop.replay(known, arguments, self._written) if loop else known.replay(arguments, False), None
+            results = known.replay(arguments)
+            if _thread.replays is not None:
+                _thread.replays.append(Replayed(known, [arguments[at] for at in self._written], results))
+            return results, None
         results = self._run(*arguments)
         tensors = {at: weakref.ref(each) for at, each in enumerate(arguments) if isinstance(each, Tensor)}
         blanks = list(map(blank_like, results))
-        changing = set() if _thread.loop else _changing(known, arguments)  # in a loop, only weights are replaced
+        changing = _changing(known, arguments) if _thread.replays is None else set()
         self._remember(key, _Seen(threading.get_ident(), tensors, blanks, changing))
         return results, self._refusal or _WARMING_UP
 

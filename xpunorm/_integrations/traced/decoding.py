@@ -17,12 +17,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from ... import _compat
+from ..._runtime import selection
 from ..graph import dynamo_compat, report
 from ..patch import swap
-from ..replay import graphs, trial
+from ..replay import graphs, replayer, trial
 from . import kv_buffers
 from .kv_buffers import Cache
 from .session import Session, Step, as_step
+from .steady import Steady
 from .traces import MISSED, Traces
 
 ROLE = "decoder"
@@ -30,6 +32,13 @@ _MOST_TRACES_IN_A_SESSION = 4  # a model that needs more changes in every step
 # Buffers with room for this many tokens in all are kept for the next reply, which then needs no new capture.
 _LARGEST_SPARE = 1024
 Model = Any  # one of transformers'
+
+
+class _Generate(threading.local):
+    steadies: weakref.WeakKeyDictionary[Session, Steady] | None = None  # None outside a call of `generate`
+
+
+_generate = _Generate()
 
 
 class _Form(NamedTuple):
@@ -81,6 +90,12 @@ def _agree(model: Model, ours: Tensor, own: Tensor) -> bool:
     return ours.shape == own.shape and bool((ours - own).norm() <= tolerance * own.norm())
 
 
+def _is_all_of_the_step(replay: replayer.Replayed, results: Sequence[Tensor], buffers: Sequence[Tensor]) -> bool:
+    """Whether the graph gives just the step's results, needs nothing copied in, and writes only to the KV buffers."""
+    gives_them = list(map(id, replay.results)) == list(map(id, results))
+    return gives_them and not replay.capture.copied and set(map(id, replay.written)) <= set(map(id, buffers))
+
+
 def _obstacle(model: Model) -> str | None:
     config = model.config.get_text_config(decoder=True)
     if not getattr(model, "_can_compile_fullgraph", False):
@@ -109,7 +124,8 @@ class DecoderState:
         if torch.compiler.is_compiling() or _compat.is_intercepted():
             return NotImplemented
         if isinstance(step := as_step(model, args, kwargs), str):
-            trial.of_backend_in_use(model.device, self.settings.get("backend"))  # the model may have been moved
+            # The model may have been moved to a GPU since it was optimised.
+            trial.of_backend_in_use(model.device, selection.requested(self.settings.get("backend")))
             for cache in filter(kv_buffers.is_dynamic_cache, kwargs.values()):
                 self._sessions.pop(cache, None)  # so that each buffer is freed as the call replaces it
             report.note(report.FusionReport({}, {}, replay=step))
@@ -140,13 +156,28 @@ class DecoderState:
             return reason
         if session is self._spare and len(step.tokens["input_ids"]) * session.buffers.end > _LARGEST_SPARE:
             self._spare = None
-        with session.loop.step():
-            results = self.traces.run(*self._arguments(model, step, session), reorder=True) if self._form else MISSED
+        results = self._by_a_trace(model, step, session) if self._form else MISSED
         if results is MISSED and (results := self._trace(model, step, session)) is MISSED:
             return self.traces.refusal
         assert self._form is not None
         session.buffers.advance(step.cache)
         return self._form.kind(**dict(zip(self._form.names, results, strict=True)), **{self._form.cache: step.cache})
+
+    def _by_a_trace(self, model: Model, step: Step, session: Session) -> Any:  # noqa: ANN401
+        """Returns the step's tensors, or `MISSED` if it has no trace yet."""
+        steadies, position = None if report.is_collecting() else _generate.steadies, session.position
+        stream = graphs.stream_of(position.device) if steadies else None
+        facts = [session.buffers.renewals, step.options, selection.requested(None), _compat.autocast_dtype(position)]
+        if steadies and session in steadies and (results := steadies[session].step([*facts, stream])):
+            return results
+        with replayer.with_lasting_inputs() as replays:
+            results = self.traces.run(*self._arguments(model, step, session), reorder=True)
+        if steadies is not None:
+            steadies.pop(session, None)
+            if len(replays) == 1 and _is_all_of_the_step(replays[0], results, session.buffers.tensors):
+                facts.append(graphs.stream_of(position.device))
+                steadies[session] = Steady(model, replays[0].capture, session.buffers.tensors, facts)
+        return results
 
     def _arguments(self, model: Model, step: Step, session: Session) -> tuple[object, ...]:
         assert self._form is not None
@@ -199,8 +230,12 @@ def _cache_class() -> type:
 def _generate_of(base: Any) -> dict[str, object]:  # noqa: ANN401
     @functools.wraps(base.generate)
     def generate(self: Model, *args: object, **kwargs: object) -> object:
-        with graphs.generating():
-            return base.generate(self, *args, **kwargs)
+        outer, _generate.steadies = _generate.steadies, weakref.WeakKeyDictionary()
+        try:
+            with graphs.generating():
+                return base.generate(self, *args, **kwargs)
+        finally:
+            _generate.steadies = outer
 
     return {"generate": generate}
 

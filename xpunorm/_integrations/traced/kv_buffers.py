@@ -62,6 +62,7 @@ class KvBuffers:
         self.tensors: list[Tensor] = []  # each layer's keys, and then its values
         self.windows: list[int | None] = []
         self.length = self.end = 0  # how many tokens there are, and how many there is room for
+        self.renewals = 0  # grows whenever a tensor that a step reads is replaced
         self._views: list[Tensor] = []  # that the cache was given
 
     def hold(self, cache: Cache) -> bool:
@@ -95,7 +96,7 @@ class KvBuffers:
                 past.device,
             )
             if buffer is None or not fits or _compat.has_views(buffer):  # what the caller has kept stays as it is
-                buffer = past.new_zeros(shape)
+                buffer, self.renewals = past.new_zeros(shape), self.renewals + 1
             elif not is_clean:
                 buffer.zero_()  # attention multiplies what its mask hides by 0, so that must be finite
             setattr(layer, name, view := self._filled(buffer, window).copy_(past))

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..graph import dynamo_compat
-from ..replay.replayer import Loop
 from . import hooks, kv_buffers
 from .kv_buffers import Cache, KvBuffers
 
@@ -57,7 +56,6 @@ class Session:
         self.inputs: dict[str, Tensor] = {}
         self.position: Tensor
         self.hooks: hooks.ForwardHooks
-        self.loop = Loop([])
         self._cache: weakref.ref[Cache] | None = None
         self._is_mask_written = self._is_new = False
 
@@ -82,10 +80,9 @@ class Session:
             self.buffers.load(step.cache, is_same_cache=not self._is_new)
         if not self._fits(step):
             self._make_inputs(step)
-        elif is_held:
-            return self._fill(step, length)
-        self.loop, self._is_new = Loop(self.buffers.tensors), False
-        return self._fill(step, length)
+        self._is_new = False
+        self._fill(step, length)
+        return None
 
     def _fits(self, step: Step) -> bool:
         own = self.inputs
@@ -98,6 +95,7 @@ class Session:
         self.inputs = {name: each.new_empty(each.shape) for name, each in step.tokens.items()}
         self.inputs["attention_mask"] = torch.ones(rows, self.buffers.end, dtype=torch.long, device=device)
         self.position = torch.zeros(1, dtype=torch.long, device=device)
+        self.buffers.renewals += 1
 
     def _fill(self, step: Step, length: int) -> None:
         for name, each in step.tokens.items():
