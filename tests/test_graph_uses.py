@@ -12,7 +12,6 @@ from torch._dynamo.utils import counters
 
 import xpunorm
 from xpunorm._integrations.graph import backends
-from xpunorm._integrations.graph.backends import xpunorm as backend
 from xpunorm._runtime import observe
 
 transformers = pytest.importorskip("transformers")
@@ -118,7 +117,9 @@ def test_layers_share_one_tokens_mask_and_its_views_are_joined(kernels, device, 
 
     mask = torch.arange(32, device=device) >= torch.tensor([9, 0], device=device).view(2, 1, 1, 1)  # a row sees none
     inputs, graphs = (*(torch.randn(s, device=device).to(dtype) for s in ((2, 128), (3, 2, 2, 32, 64))), mask), []
-    fast = torch.compile(layers, backend=lambda graph, example: graphs.append(graph) or backend(graph, example))
+    fast = torch.compile(
+        layers, backend=lambda graph, example: graphs.append(graph) or backends.xpunorm(graph, example)
+    )
     with xpunorm.use_backend(kernels):
         torch.testing.assert_close(fast(*inputs), layers(*inputs), atol=0.1 if dtype.itemsize == 2 else 1e-4, rtol=0)
     called = Counter(getattr(node.target, "__name__", node.target) for node in graphs[0].graph.nodes)

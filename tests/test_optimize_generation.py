@@ -21,6 +21,7 @@ from optimized import (
     reported_reply,
     stock_model,
 )
+from torch.utils.flop_counter import FlopCounterMode
 
 import xpunorm
 from xpunorm._integrations.traced import kv_buffers, traces
@@ -182,6 +183,21 @@ def test_a_new_hook_runs_in_every_step_and_the_report_says_what_that_costs(chat)
     hidden = [reply(each, prompt(), output_hidden_states=True).hidden_states for each in chat]
     torch.testing.assert_close(*hidden, atol=1e-4, rtol=1e-4)
     assert_decodes_as_stock(stock, model, prompt())
+
+
+def test_an_unusual_call_does_not_cost_the_later_ones_their_trace(chat):
+    stock, model = chat
+    with torch.no_grad():
+        out = model(prompt(), use_cache=True)
+        assert isinstance(model(prompt(length=1), return_dict=False, **{cache_keyword(out): cache_of(out)}), tuple)
+    with FlopCounterMode(display=False):
+        assert_same_reply(reply(model, prompt(), 3), reply(stock, prompt(), 3))
+    assert_decodes_as_stock(stock, model, prompt())
+
+
+def test_under_a_default_device():
+    with torch.device("cpu"):
+        assert_decodes_as_stock(*pair(num_hidden_layers=1), prompt())
 
 
 def test_a_model_that_would_be_wrong_with_a_static_cache_keeps_its_own():

@@ -53,6 +53,11 @@ def is_transformed() -> bool:
     return _has_func_transform() or forward_ad._current_level >= 0
 
 
+def is_each_op_watched() -> bool:
+    """Whether a transform or a dispatch mode, such as a counter of FLOPs, is active. Dynamo cannot trace then."""
+    return is_transformed() or _dispatch_modes() > 0
+
+
 def is_exporting() -> bool:
     """Whether `torch.export` or `torch.jit.trace` is running, or an ONNX export, which uses one of those.
 
@@ -166,7 +171,7 @@ def version_of(value: object) -> int:
 
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def has_views(tensor: torch.Tensor) -> bool:

@@ -30,6 +30,7 @@ class _Frames:
     def __init__(self, modules: list[Module], function: object, is_optimised: bool) -> None:
         self._names = {id(each): name for module in modules for name, each in module.named_modules()}
         self._function, self._is_optimised = getattr(function, "__code__", None), is_optimised
+        self._stock_norms: dict[str, Module] = {}
         self.found = FusionReport(Counter(), {}, {}, {})
 
     @contextlib.contextmanager
@@ -40,6 +41,7 @@ class _Frames:
             yield
         finally:
             sys.settrace(previous)
+        self.found.skipped.update({place: self._why_stock(norm) for place, norm in self._stock_norms.items()})
 
     def _started(self, frame: FrameType, event: str, argument: object) -> None:
         code = frame.f_code
@@ -61,7 +63,7 @@ class _Frames:
         source = f"{PurePath(code.co_filename).name}:{code.co_firstlineno}"
         place = f"{name} ({source})" if (name := self._names.get(id(module))) else source
         if module is not None and norms.is_named_like_a_norm(module) and next(module.children(), None) is None:
-            self.found.skipped[place] = self._why_stock(module)
+            self._stock_norms[place] = module
         if not self._is_optimised:
             is_full = dynamo_compat.has_met_recompile_limit(code)
             self.found.breaks[place] = "it ran uncompiled, past Dynamo's recompile limit" if is_full else _UNCOMPILED

@@ -1,7 +1,6 @@
 """`optimize` and `unoptimize`."""
 
 import itertools
-import sys
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +8,7 @@ from torch.nn import Module
 
 from .._ops import checks
 from .._runtime import selection
+from .foreign import is_instance
 from .patch import patching, swap
 from .quantised import layers
 from .replay import trial
@@ -23,9 +23,9 @@ def modules_of(model: Any) -> list[Module] | None:  # noqa: ANN401
     """Returns the module, or those of a pipeline of transformers' or diffusers'. For anything else, None."""
     if isinstance(model, Module):
         return [model]
-    if isinstance(model, getattr(sys.modules.get("transformers.pipelines.base"), "Pipeline", ())):
+    if is_instance(model, "transformers.pipelines.base", "Pipeline"):
         return [each for each in (model.model, getattr(model, "assistant_model", None)) if isinstance(each, Module)]
-    if isinstance(model, getattr(sys.modules.get("diffusers.pipelines.pipeline_utils"), "DiffusionPipeline", ())):
+    if is_instance(model, "diffusers.pipelines.pipeline_utils", "DiffusionPipeline"):
         return [each for each in model.components.values() if isinstance(each, Module)]
     return None
 
@@ -48,11 +48,12 @@ def _devices(modules: list[Module]) -> set[torch.device]:
 
 
 def _check_devices(modules: list[Module], replay: bool | None, backend: str | None) -> None:
-    name = selection.requested(backend)
+    if name := selection.requested(backend):
+        selection.check_name(name, "optimize: backend (or XPUNORM_BACKEND)")
     for device in sorted(_devices(modules), key=str):
-        if name and device.type != "meta" and (reason := selection.BACKENDS[name].unavailable(device)):
-            if device.type != "cpu":  # a model on the CPU may yet be moved
-                raise RuntimeError(f"optimize: the {name} backend cannot run on {device}: {reason}")
+        is_gpu = device.type not in ("cpu", "meta")  # a model that is elsewhere may yet be moved
+        if name and is_gpu and (reason := selection.BACKENDS[name].unavailable(device)):
+            raise RuntimeError(f"optimize: the {name} backend cannot run on {device}: {reason}")
         verdict = trial.of_backend_in_use(device, name)
         if name and verdict.kernels:
             raise RuntimeError(f"optimize: the {name} backend failed its trial on {device}: {verdict.kernels}")

@@ -27,9 +27,10 @@ class Rewritten:
         self._module, self._replayer = module, Replayer(module) if replay else None
 
     def __call__(self, *arguments: object) -> object:
+        why: str | None = "replay was not asked for"
         with report.inside_a_graph():
             if self._replayer is None:
-                results, why = self._module.forward(*arguments), "replay was not asked for"
+                results = self._module.forward(*arguments)
             else:
                 results, why = self._replayer(arguments)
         report.note(self._found._replace(replay=why))

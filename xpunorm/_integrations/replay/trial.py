@@ -25,6 +25,7 @@ from . import graphs
 
 _SECONDS = 300  # enough to import torch from a slow disk, and to compile; a driver that hangs counts as one that fails
 _CHILD = "import sys; sys.path[:] = sys.argv[4:]; from {} import trial_decoder; trial_decoder.main(*sys.argv[1:4])"
+_NOT_THE_GPUS_FAULT = ("OutOfMemoryError", FileError.__name__)  # the latter is that of a broken tuning file
 STARTED, KERNELS_WORK, REPLAY_WORKS = "xpunorm: started", "xpunorm: the kernels work", "xpunorm: replay works"
 folder: Path | None = None  # where the answers are kept, if not in the user's cache
 
@@ -68,7 +69,7 @@ def _in_a_child(device: torch.device, backend: str, attention: str) -> Verdict:
         raise _Inconclusive(str(error)) from None
     if REPLAY_WORKS.encode() in printed:
         return Verdict()
-    if STARTED.encode() not in printed or "OutOfMemoryError" in why:
+    if STARTED.encode() not in printed or any(each in why for each in _NOT_THE_GPUS_FAULT):
         raise _Inconclusive(why)
     return Verdict(replay=why) if KERNELS_WORK.encode() in printed else Verdict(kernels=why, replay=why)
 
@@ -83,6 +84,8 @@ def _tried(device: torch.device, backend: str) -> Verdict:
 @functools.cache
 def verdict(device: torch.device, backend: str) -> Verdict:
     """Returns what works on that GPU with that backend. The first time on a machine, this takes some seconds."""
+    if reason := selection.BACKENDS[backend].unavailable(device):
+        return Verdict(replay=reason)
     path = file_of(device, backend)
     with contextlib.suppress(FileError):
         if isinstance(stored := read_json(path), dict) and stored.keys() == set(Verdict._fields):

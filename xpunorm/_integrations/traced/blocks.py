@@ -3,7 +3,6 @@
 One trace serves all the blocks of a class. It lies inside any checkpoint, and inside the hooks of the block itself.
 """
 
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -13,8 +12,11 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
 from ... import _compat
+from ..._runtime import selection
+from ..foreign import is_instance
 from ..graph import report
 from ..patch import layers, swap
+from ..replay import trial
 from . import hooks
 from .traces import MISSED, Traces
 
@@ -27,9 +29,7 @@ def _block(forward: Callable[..., object], module: Module, args: tuple[object], 
 
 
 def _is_transformers_layer(module: Module) -> bool:
-    return isinstance(
-        module, getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ())
-    )
+    return is_instance(module, "transformers.modeling_layers", "GradientCheckpointingLayer")
 
 
 class BlockState:
@@ -53,11 +53,14 @@ class BlockState:
 
     def _traced(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         """The traces keep their order, so that a checkpoint recomputes a call by the one that first made it."""
-        if _compat.is_transformed():
+        if _compat.is_each_op_watched():
             return MISSED
+        given = tree_leaves((args, kwargs))
+        if given and isinstance(given[0], Tensor):  # the model may have been moved to a GPU since it was optimised
+            trial.of_backend_in_use(given[0].device, selection.requested(self.settings["backend"]))
         if hooks.any_inside(module):
             refusal: str | None = hooks.HOOKED
-        elif not all(isinstance(each, _PLAIN) for each in tree_leaves((args, kwargs))):
+        elif not all(isinstance(each, _PLAIN) for each in given):
             refusal = "it is given a cache, or another object that would need a trace for each block"
         else:
             if (result := self.traces.run(self.forward, module, args, kwargs)) is MISSED and not self.traces.refusal:

@@ -6,7 +6,6 @@ This takes the place of the model's forward, and not of `generate`, so it serves
 import copy
 import functools
 import importlib
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from torch.nn import Module
 
 from ... import _compat
 from ..._runtime import selection
+from ..foreign import is_instance
 from ..graph import dynamo_compat, report
 from ..patch import swap
 from ..replay import graphs, replayer, trial
@@ -121,7 +121,7 @@ class DecoderState:
         self._sessions.clear()
 
     def run(self, model: Model, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-        if torch.compiler.is_compiling() or _compat.is_intercepted():
+        if torch.compiler.is_compiling() or _compat.is_each_op_watched():
             return NotImplemented
         if isinstance(step := as_step(model, args, kwargs), str):
             # The model may have been moved to a GPU since it was optimised.
@@ -242,9 +242,9 @@ def _generate_of(base: Any) -> dict[str, object]:  # noqa: ANN401
 
 def take_over(model: Module, backend: str | None, replay: bool) -> None:
     """Swaps each of transformers' models that can generate: this one, or those inside it, as in a `PeftModel`."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     for module in model.modules():
-        if isinstance(module, base) and hasattr(type(module), "generate") and not swap.obstacle(module):
+        is_theirs = is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+        if is_theirs and hasattr(type(module), "generate") and not swap.obstacle(module):
             settings = {"backend": backend, "replay": "auto" if replay else "never"}
             swap.swap(module, ROLE, DecoderState(module, settings))
 

@@ -104,6 +104,8 @@ class KvBuffers:
             self._views.append(view)
 
     def _filled(self, buffer: Tensor, window: int | None) -> Tensor:
+        if window is None:
+            return buffer.narrow(2, 0, self.length)
         kept = _kept(self.length, window)
         return buffer.narrow(2, self.length - kept - (self.end - buffer.size(2)), kept)
 

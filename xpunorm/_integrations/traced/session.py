@@ -12,7 +12,9 @@ from . import hooks, kv_buffers
 from .kv_buffers import Cache, KvBuffers
 
 _PER_TOKEN = ("input_ids", "position_ids", "cache_position", "token_type_ids", "mm_token_type_ids")
-_MORE_RESULTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+# The options that decide what a step returns, and the values with which that is its logits and its cache.
+_RESULTS = {"return_dict": True, "use_cache": True}
+_RESULTS |= dict.fromkeys(("output_attentions", "output_hidden_states", "output_router_logits"), False)
 _LONG_WINDOW = 2048  # tokens. Few replies get that far, so those that do may wait for another trace
 _NOT_A_STEP = "it is no decoding step, which has one new token for each row, a DynamicCache, and no gradients"
 
@@ -46,8 +48,10 @@ def as_step(model: Module, args: tuple[object, ...], kwargs: dict[str, object]) 
             step.options[name] = value
         elif value is not None and value is not cache:
             return f"it is given {name}, which a traced step does not take"
-    asked = (step.options.get(name, getattr(model.config, name, False)) for name in _MORE_RESULTS)
-    return "it is to return more than its logits" if any(asked) else step
+    for name, usual in _RESULTS.items():
+        if bool(step.options.get(name, getattr(model.config, name, usual))) != usual:
+            return f"its {name} is {not usual}"
+    return step
 
 
 class Session:

@@ -17,7 +17,8 @@ from ..patch import swap
 from ..replay.capture import Capture
 
 _DEPTH = 3  # how far the objects that a module holds are followed, as to a dict in its config
-_HOOKS = frozenset(name for name in vars(Module()) if "hook" in name)  # hooks.py looks at those
+_TORCHS = frozenset(vars(Module()))  # where one of these is empty, the forward reads nothing from it
+_SKIPPED = {swap.STATE, *(name for name in _TORCHS if "hook" in name)}  # hooks.py looks at the hooks
 _ATOMS = (str, int, float, type(None))
 
 
@@ -30,8 +31,9 @@ class _Attributes:
         for module in model.modules():
             own = vars(module)
             self._dicts[id(own)] = own
-            for name in own.keys() - _HOOKS - {swap.STATE}:
-                self._follow(own[name], _DEPTH)
+            for name, value in own.items():
+                if name not in _SKIPPED and (name not in _TORCHS or value):
+                    self._follow(value, _DEPTH)
         self._state = self._now()
 
     def _follow(self, value: object, depth: int) -> None:

@@ -51,7 +51,7 @@ def respell_quantised_linears(graph: Graph) -> None:
     """Turns each call of the public op for one quantised weight into the function, before it is taken for a barrier."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.xpunorm.linear.quantized):
         options, result = keywords(node), item(node, 0)
-        if len(node.args) != 3 or len(node.args[1]) != 1 or options.keys() != _OF_THE_PUBLIC_OP:  # type: ignore[arg-type]
+        if len(node.args) != 3 or len(node.args[1]) != 1 or options.keys() != _OF_THE_PUBLIC_OP:
             continue
         if result is not None and only_user(node) is result:
             (data,), (bias,) = argument(node, 1, "weight"), argument(node, 2, "bias")
