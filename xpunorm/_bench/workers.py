@@ -45,6 +45,7 @@ def _work(
         with turn:
             for at, item in items:
                 results.put((at, _measured(measure, item)))
+        barrier.wait()  # a process that ends keeps the driver busy, which would slow the one that measures next
     except Exception:
         results.put((None, traceback.format_exc()))
 
