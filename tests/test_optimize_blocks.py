@@ -96,6 +96,15 @@ def test_diffusers_hooks_leave_no_norm_stock(hook, is_hooked_first):
     assert report.fused and not report.skipped
 
 
+@pytest.mark.parametrize("name", ["sd3", "wan", "qwen_image", "ltx"])
+def test_each_family_of_diffusers_has_its_blocks_fused(name):
+    stock, inputs = whole_models.build(name)
+    model = xpunorm.optimize(copy.deepcopy(stock))
+    with torch.no_grad(), observe.recording() as calls:
+        assert_agree(model(**inputs)[:1], stock(**inputs)[:1], 1e-4)
+    assert any("modulation_scale" in call.tensors and call.explanation.backend == "sycl" for call in calls)
+
+
 def test_a_pipeline_of_diffusers_has_its_blocks_fused():
     diffusers, (transformer, inputs) = pytest.importorskip("diffusers"), whole_models.build("flux")
     parts = dict.fromkeys(("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))

@@ -4,11 +4,11 @@ One trace serves all the blocks of a class. It lies inside any checkpoint, and i
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, ModuleList
 from torch.utils._pytree import tree_leaves
 
 from ... import _compat
@@ -73,8 +73,19 @@ class BlockState:
         return MISSED
 
 
+def _block_classes(module: Module) -> Iterable[str]:
+    """Returns the names of the classes that a model of diffusers' repeats."""
+    if declared := getattr(type(module), "_repeated_blocks", None):
+        return declared
+    if not any(each.__module__.startswith("diffusers.models.transformers.") for each in type(module).__mro__):
+        return ()
+    # Many transformers, such as SD3's, do not declare theirs.
+    stacks = (child for name, child in module.named_children() if name.endswith(("blocks", "layers")))
+    return [type(block).__name__ for stack in stacks if isinstance(stack, ModuleList) for block in stack]
+
+
 def _blocks(model: Module) -> Iterator[Module]:
-    names = {name for module in model.modules() for name in getattr(type(module), "_repeated_blocks", None) or ()}
+    names = {name for module in model.modules() for name in _block_classes(module)}
 
     def outermost(module: Module) -> Iterator[Module]:
         if _is_transformers_layer(module) or type(module).__name__ in names:
