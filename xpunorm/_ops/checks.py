@@ -51,9 +51,13 @@ def shape(op: str, name: str, tensor: Tensor | None, *allowed: Sequence[int]) ->
         raise RuntimeError(f"{op}: {name} must have shape {needed}, got {list(tensor.shape)}")
 
 
-def broadcasts(op: str, name: str, own: Sequence[int], target: Sequence[int], target_name: str) -> None:
+def can_broadcast(own: Sequence[int], target: Sequence[int]) -> bool:
     missing = len(target) - len(own)
-    if missing < 0 or not all(size == 1 or size == target[missing + dim] for dim, size in enumerate(own)):
+    return missing >= 0 and all(size == 1 or size == target[missing + dim] for dim, size in enumerate(own))
+
+
+def broadcasts(op: str, name: str, own: Sequence[int], target: Sequence[int], target_name: str) -> None:
+    if not can_broadcast(own, target):
         raise RuntimeError(f"{op}: {name} must broadcast to {target_name}, {list(target)}, got {list(own)}")
 
 

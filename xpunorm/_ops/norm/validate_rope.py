@@ -7,6 +7,8 @@ from ..._schema.operands import OF_K, name_on
 from ..._schema.ops import ROTARY_LABELS
 from .. import checks
 
+_FOR_THE_HEADS = "A table that all heads share has a 1 before its width, which `unsqueeze(-2)` gives it"
+
 
 def heads(op: str, tensors: Tensors, lead: str) -> None:
     """Checks the shapes of q and k, or of their gradients. `lead` names q's tensor."""
@@ -43,6 +45,12 @@ def _width(op: str, tensors: Tensors) -> int:
     return cos.shape[-1] if "sin" in tensors else 2 * cos.shape[-3]
 
 
+def _refuse_trailing_one(op: str, tensors: Tensors, error: type[Exception]) -> None:
+    """Raises for tables of a wrong width if that width is 1, since the dimension for the heads is then misplaced."""
+    if "sin" in tensors and tensors["cos"].shape[-1] == 1:
+        raise error(f"{op}: cos must end in its width, got shape {list(tensors['cos'].shape)}. {_FOR_THE_HEADS}")
+
+
 def _checked_rotary_dim(op: str, size: int, head_dim: int) -> int:
     if size % 2 or not 0 < size <= head_dim:
         raise ValueError(f"{op}: rotary_dim must be even, and from 2 to head_dim, {head_dim}, got {size}")
@@ -61,6 +69,7 @@ def geometry(op: str, norm: str | None, rotary_dim: int | None, tensors: Tensors
     if norm == "head":
         checks.shape(op, label, weight, (head_dim,), (count, head_dim))
     if rotary_dim is None and (width := _width(op, tensors)) != head_dim:
+        _refuse_trailing_one(op, tensors, ValueError)
         raise ValueError(f"{op}: rotary_dim is required, since the tables' width, {width}, is not head_dim, {head_dim}")
     rotary_dim = _checked_rotary_dim(op, head_dim if rotary_dim is None else rotary_dim, head_dim)
     if norm == "head" and weight is not None and weight.ndim == 2:
@@ -73,6 +82,7 @@ def tables(op: str, rotary_dim: int, tensors: Tensors, label: str, shape: Sequen
     width, cos, own_dims = _width(op, tensors), tensors["cos"], 1 if "sin" in tensors else 3
     pairs = _checked_rotary_dim(op, rotary_dim, shape[-1]) // 2
     if width != rotary_dim and (own_dims == 3 or width != pairs):
+        _refuse_trailing_one(op, tensors, RuntimeError)
         needed = f"hold {pairs} matrices" if own_dims == 3 else f"have a width of {rotary_dim} or {pairs}"
         raise RuntimeError(f"{op}: cos must {needed} for rotary_dim {rotary_dim}, got {list(cos.shape)}")
     checks.shape(op, "positions", tensors.get("positions"), shape[:-2])
@@ -81,7 +91,10 @@ def tables(op: str, rotary_dim: int, tensors: Tensors, label: str, shape: Sequen
         if own[-1:] != cos.shape[-1:] or ("positions" in tensors and own != cos.shape):
             raise RuntimeError(f"{op}: sin must match cos, whose shape is {list(cos.shape)}, got {list(own)}")
         if "positions" not in tensors:
-            checks.broadcasts(op, f"{name}'s leading dimensions", own[:-own_dims], shape[:-1], f"those of {label}")
+            if not checks.can_broadcast(leading := own[:-own_dims], shape[:-1]):
+                hint = f". {_FOR_THE_HEADS}" if own_dims == 1 and checks.can_broadcast(leading, shape[:-2]) else ""
+                needed = f"broadcast to those of {label}, {list(shape[:-1])}"
+                raise RuntimeError(f"{op}: {name}'s leading dimensions must {needed}, got {list(leading)}{hint}")
         elif len(own) != own_dims + 1:
             row = "width" if own_dims == 1 else "pairs, 2, 2"
             raise RuntimeError(f"{op}: with positions, {name} must be (max_position, {row}), got {list(own)}")
