@@ -81,8 +81,8 @@ def test_the_split_route_the_formula_and_the_backward_walk_the_steps(steps):
     assert not calls[0].program.fused and ops[0] == "xpunorm.traced_gemm.v3"
 
 
-@pytest.mark.parametrize("steps", [set(), {"input_norm", "residual"}, {"add", "output_norm"}, {"glu", "output_norm"}])
+@pytest.mark.parametrize("steps", [{"add"}, {"input_norm", "residual"}, {"add", "output_norm"}, {"glu", "output_norm"}])
 def test_a_combination_that_no_kernel_has_is_never_fused(sycl_cpu, steps):
     spec, tensors = problem(steps)
-    with pytest.raises(Unsupported, match="a norm either before the product or after it"):
+    with pytest.raises(Unsupported, match="at most one norm, before the product or after it"):
         dispatch.run(GEMM, spec._replace(fuse=True), tensors, "sycl")

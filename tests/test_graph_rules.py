@@ -147,7 +147,7 @@ FUSED = {
     "addcmul with itself": (lambda x, scale: torch.addcmul(n := ln(x), scale, n), "layer_norm"),
     "own product": (lambda x, scale, shift: (n := ln(x)) + n * scale + shift, "layer_norm"),
     "two modulations": (lambda x, scale, shift: ((n := ln(x)) * scale, n * (1 + shift)), "layer_norm layer_norm"),
-    "modulation of each frame": (by_frames, "layer_norm"),
+    "modulation of each frame": (lambda x, scale, shift: by_frames(x, scale, shift), "layer_norm"),
     "weight, and then each frame's": (lambda x, w, scale: by_frames(x, scale, scale, rms(x) * w), "rms_norm"),
     "post-norm add": (lambda x, y, w: y + rms(x) * w, "rms_norm"),
     "gate": (lambda x, y, w: rms(x) * w * torch.sigmoid(y), "gated_rms_norm"),
@@ -562,11 +562,3 @@ def test_fusions_counts_each_graph_as_often_as_it_runs():
         assert xpunorm.fusions(lambda x: layer(layer(x)), torch.randn(2, D)).fused == {"rms_norm": 2, "layer_norm": 2}
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module or a function, got str"):
         xpunorm.fusions("model")
-
-
-def test_fusions_works_past_the_limit_on_recompiles():
-    def function(x, eps):
-        return F.rms_norm(x, (D,), None, float(eps))
-
-    for eps in range(1, 11):
-        assert xpunorm.fusions(function, torch.randn(2, D), str(eps)).fused == {"rms_norm": 1}

@@ -13,6 +13,7 @@ from xpunorm.testing._routes import tracing
 
 pytestmark = pytest.mark.usefixtures("each_executor")
 
+KERNELS = ("sycl", "triton")  # without `fuse=True`, a plain linear on a CPU would launch neither
 CALLS = {
     "rms_norm": lambda x, r, w, b, m, **o: X.rms_norm(x, x.shape[-1:], w, bias=b, **o),
     "layer_norm": lambda x, r, w, b, m, **o: X.layer_norm(x, x.shape[-1:], w, b, **o),
@@ -24,6 +25,7 @@ CALLS = {
     "qk_norm_rope": lambda x, r, w, b, m, **o: X.qk_norm_rope(x, None, r, b, w, **o)[0],
     "glu": lambda x, r, w, b, m, **o: X.glu(r, x, **o),
     "scaled_add": lambda x, r, w, b, m, **o: X.scaled_add(x, r, w, input_bias=b, **o),
+    "linear": lambda x, r, w, b, m, **o: X.linear(x, m, b, **{"fuse": o.get("backend") in KERNELS} | o),
     "rms_norm_linear": lambda x, r, w, b, m, **o: X.rms_norm_linear(x, w, m, b, **o),
     "add_rms_norm_linear": lambda x, r, w, b, m, **o: X.add_rms_norm_linear(x, r, w, m, b, **o),
     "linear_rms_norm": lambda x, r, w, b, m, **o: X.linear_rms_norm(x, m, w, b, residual=r, **o),
@@ -36,7 +38,7 @@ UNUSED = {
     "layer_norm_quant": "rm",
 }
 UNUSED |= {"add_rms_norm": "m", "add_layer_norm": "m", "rms_norm_linear": "r", "linear_rms_norm": ""}
-UNUSED |= {"qk_norm_rope": "m", "glu": "wbm", "add_rms_norm_linear": "", "scaled_add": "m"}
+UNUSED |= {"qk_norm_rope": "m", "glu": "wbm", "add_rms_norm_linear": "", "scaled_add": "m", "linear": "rw"}
 TRAINED = [name for name in CALLS if "quant" not in name]
 WEIGHTED = [name for name in CALLS if "w" not in UNUSED[name]]
 

@@ -93,6 +93,12 @@ SAMPLES = {
     "scaled_add.scalar": lambda x, r, w, b, m: ((x, r, 0.5), {}),
     "qk_norm_rope.default": lambda x, r, w, b, m: ((x, m, w, b), {"interleaved": True}),
     "qk_norm_rope.single": lambda x, r, w, b, m: ((x, None, r, r, w), {}),
+    "linear.default": lambda x, r, w, b, m: ((x, m, b), {}),
+    "linear.list": lambda x, r, w, b, m: ((x, [m, m.detach().clone()]), {"glu": "silu"}),
+    "linear.quantized": lambda x, r, w, b, m: (
+        (x, as_lists(x)[0]),
+        as_lists(x)[1] | {"codebook": [b.detach().clone()], "high_first": [True]},
+    ),
     "rms_norm_linear.default": lambda x, r, w, b, m: ((x, w, m, b), {}),
     "rms_norm_linear.list": lambda x, r, w, b, m: ((x, w, [m, m.detach().clone()]), {}),
     "rms_norm_linear.quantized": lambda x, r, w, b, m: ((x, w, as_lists(x)[0]), as_lists(x)[1]),
@@ -134,6 +140,7 @@ def test_every_public_op_has_a_sample():
 def test_opcheck(backend, device, name):
     args, options = (SAMPLES | INFERENCE_SAMPLES)[name](*tensors(device, grad=name in SAMPLES))
     packet, overload = name.split(".")
+    options |= {"fuse": backend != "torch"} if name == "linear.default" else {}  # or a CPU would launch no kernel
     outcomes = torch.library.opcheck(getattr(getattr(ops, packet), overload), args, options | {"backend": backend})
     assert set(outcomes.values()) == {"SUCCESS"}
 

@@ -33,21 +33,23 @@ def _define(
     without: Collection[str] = _IN_THE_NAME,
     types: Mapping[str, str] | None = None,
     run: Callable[..., object] | None = None,
-    more: Sequence[str] = (),
+    first: Sequence[str] = (),
+    last: Sequence[str] = (),
 ) -> None:
     """Defines an op from a function's signature.
 
-    `types` replace the signature's own. `run` takes the function's place, and may have `more` keywords.
+    `types` replace the signature's own. `run` takes the function's place, and may have more keywords, which come
+    `first` or `last`.
     """
     words: list[str] = []
     for each in inspect.signature(function).parameters.values():
         if each.kind is each.KEYWORD_ONLY and "*" not in words:
-            words += ["*", *more]
+            words += ["*", *first]
         if each.name not in without:
             kind = (types or {}).get(each.name) or _TYPES[each.annotation]
             required = each.default is each.empty or "!" in kind or (each.default is None and "?" not in kind)
             words.append(f"{kind} {each.name}" if required else f"{kind} {each.name}={schema_default(each.default)}")
-    define_composite(f"{name}({', '.join(words)}) -> {returns}", run or function)
+    define_composite(f"{name}({', '.join([*words, *last])}) -> {returns}", run or function)
 
 
 def _with_out(name: str, function: Callable[..., Tensor]) -> None:
@@ -138,7 +140,8 @@ def _linears(name: str, function: Callable[..., object]) -> None:
     returns = "(Tensor[], Tensor)" if adds else "Tensor[]"
     _define(f"{name}.list", function, returns, types=several, run=with_list)
     parts = [f"{kind} {part}{'=None' * kind.endswith('?')}" for part, kind in _WEIGHT_PARTS.items()]
-    _define(f"{name}.quantized", function, returns, types=several, run=with_parts, more=parts)
+    # A released schema may only grow at its end, and it had the first two.
+    _define(f"{name}.quantized", function, returns, types=several, run=with_parts, first=parts[:2], last=parts[2:])
 
 
 def _gemms() -> None:

@@ -54,14 +54,12 @@ def _decode(
     model: Model,
     cache_class: Callable[..., Cache],
     keyword: str,
-    buffers: Sequence[Tensor],
-    windows: Sequence[int | None],
-    position: Tensor,
+    past: tuple[Sequence[Tensor], Sequence[int | None], Tensor],  # the KV buffers, their windows, and the position
     inputs: dict[str, Tensor],
     options: dict[str, object],
     names: Sequence[str],
 ) -> list[Tensor]:
-    cache = cache_class(buffers, windows, position, inputs["attention_mask"].shape[1])
+    cache = cache_class(*past, inputs["attention_mask"].shape[1])
     result = forward(model, **inputs, **options, **{keyword: cache})
     return [getattr(result, name) for name in names]
 
@@ -181,8 +179,8 @@ class DecoderState:
 
     def _arguments(self, model: Model, step: Step, session: Session) -> tuple[object, ...]:
         assert self._form is not None
-        cache = (_cache_class(), step.keyword, session.buffers.tensors, session.buffers.windows, session.position)
-        return self.forward, model, *cache, session.inputs, step.options, self._form.names
+        past = (session.buffers.tensors, session.buffers.windows, session.position)
+        return self.forward, model, _cache_class(), step.keyword, past, session.inputs, step.options, self._form.names
 
     def _own_step(self, model: Model, step: Step) -> Any:  # noqa: ANN401
         """Runs the model's own step on trial, and notes the form of its result."""

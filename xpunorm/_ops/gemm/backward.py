@@ -36,7 +36,7 @@ class _Backward:
 
     def __init__(self, spec: GemmSpec, tensors: Tensors, saved: Tensors, backend: str | None) -> None:
         self.spec, self.steps, self.backend = spec, steps_of(spec, tensors), backend
-        self.saved_dtypes = {name: tensor.dtype for name, tensor in saved.items()}
+        self.saved_kinds = {name: (tensor.dtype, tensor.device) for name, tensor in saved.items()}
         self.wanted = {name: tensor.dtype for name, tensor in tensors.items() if tensor.requires_grad}
         self.wanted["product0"] = spec.operand_dtype  # which only a step after the product names
         self.has_bias_per_batch = "bias0" in tensors and tensors["bias0"].ndim == 2
@@ -111,10 +111,11 @@ class _Backward:
 
 def _gradients(backward: _Backward, values: Tensors) -> Tensors:
     # The vendor's GEMMs read these too, and trust their memory as a kernel does.
-    for name, dtype in backward.saved_dtypes.items():
-        if values[name].dtype != dtype:
+    for name, (dtype, device) in backward.saved_kinds.items():
+        if (saved := values[name]).dtype != dtype or saved.device != device:
             op = f"the backward of {backward.spec.op}, whose saved tensors must stay as the forward left them"
-            raise RuntimeError(f"{op}: {name} must have dtype {dtype}, got {values[name].dtype}")
+            got = f"{saved.dtype} on {saved.device}"
+            raise RuntimeError(f"{op}: {name} must have dtype {dtype} on device {device}, got {got}")
     if route.plain(values) is not None and route.has_memory(values):
         memory.make_readable(values)
     with without_autocast(values["weight0"].device):
