@@ -114,7 +114,9 @@ def test_each_shipped_fused_configuration_on_ragged_and_overflowing_rows(
     )
     lookup = tuning.lookup
     for entry in entries:
-        monkeypatch.setattr(tuning, "lookup", lambda key, e=entry: e if key.op == e.key.op else lookup(key))
+        monkeypatch.setattr(
+            tuning, "lookup", lambda key, *more, e=entry: e if key.op == e.key.op else lookup(key, *more)
+        )
         cache.forget()
         options = {"fuse": True} | ({"return_residual": True} if entry.key.op == "linear_rms_norm" else {})
         shape, outputs = (min(entry.most_rows, 150), 1040), (min(entry.key.out_features, 1024) - 16,)

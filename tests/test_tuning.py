@@ -95,7 +95,8 @@ def gemm_kernels(rows):
 
 
 @pytest.mark.parametrize(("steps", "fused"), [({}, 0), ({"steps": ["glu"]}, 1), ({"steps": ["int8"]}, 2)])
-def test_a_gemms_entry_applies_only_to_calls_with_its_steps(tuned, steps, fused):
+def test_a_gemms_entry_applies_only_to_calls_with_its_steps(tuned, monkeypatch, steps, fused):
+    monkeypatch.setattr(plan_gemm, "fuses_by_rule", lambda *_: False)
     tuned(GEMM | steps | {"fuse": True})
     assert [kernel.startswith("gemm") for kernel in gemm_kernels(2)] == [at == fused for at in range(3)]
 
@@ -117,7 +118,7 @@ def test_an_entry_for_a_released_tile_still_fuses(tuned, config):
 
 
 @pytest.mark.parametrize(
-    ("limits", "most"), [(GPUS["bmg"], 4), (GPUS["mtl-h"], 4), (H100, 16)], ids=["bmg", "mtl", "h100"]
+    ("limits", "most"), [(GPUS["bmg"], 16), (GPUS["mtl-h"], 4), (H100, 16)], ids=["bmg", "mtl", "h100"]
 )
 def test_with_no_entry_a_gpu_fuses_few_rows(limits, most):
     for rows in (1, most, most + 1):
@@ -126,7 +127,7 @@ def test_with_no_entry_a_gpu_fuses_few_rows(limits, most):
         )
         task = arrange(problems.problems_of([case])[0])
         assert plan_gemm.fuses_by_rule(task, limits) == (rows <= most)
-        assert limits is H100 or rows > most or not plan_gemm.default_config(task, limits).matrix
+        assert rows > most or plan_gemm.default_config(task, limits).matrix == (rows > 4)
 
 
 def test_tune_covers_gates_and_quantised_weights_and_overrides_the_rule(sycl_cpu, fresh_plans, tmp_path, monkeypatch):
@@ -192,7 +193,7 @@ def test_an_entry_that_does_not_build_is_named_or_if_shipped_passed_over(tuned, 
     with pytest.raises(ValueError, match=r"entry 1.*out of shared memory"):
         norm_kernel(1)
     lookup = tuning.lookup
-    monkeypatch.setattr(tuning, "lookup", lambda key: replace(lookup(key), shipped=True))
+    monkeypatch.setattr(tuning, "lookup", lambda *given: replace(lookup(*given), shipped=True))
     assert norm_kernel(1) == "forward_f32_1xn"
 
 

@@ -23,7 +23,7 @@ from .._core.weights import WeightTask
 from .._schema.formats import CODEBOOK_SIZE, NF4, PACKED, QUANTISED_WEIGHTS
 from .._schema.operands import PRODUCTS, Extent
 from .._schema.ops import ADD_NORM_LINEAR, GEMM_OPS, LINEAR, LINEAR_NORM, NORM_OPS
-from .._tables import tuning
+from .._tables import forms, tuning
 from .._tables.files import FileError
 from .base import Backend
 from .plan import Settings
@@ -103,7 +103,7 @@ class TunedBackend(Backend):
 
     def fuses(self, task: GemmTask, device: torch.device, file: Path | None = None) -> bool:
         """Whether `fuse=None` fuses: as a table says, or else by the rule. `file` stands in for the user's table."""
-        entry = tuning.lookup(self.key(task, device), file)
+        entry = self.entry(task, device, file)
         return self.fuses_by_rule(task, device) if entry is None else bool(entry.fuse)
 
     @abstractmethod
@@ -122,11 +122,15 @@ class TunedBackend(Backend):
             *common, task.spec.op, "forward", dtype, task.k, sum(task.ns), task.m * task.batch, task.steps
         )
 
-    def entry(self, task: Task, device: torch.device) -> tuning.Entry | None:
-        if isinstance(task, WeightTask):
+    def takes_entries(self, task: NormTask | GemmTask) -> bool:
+        """Whether a table has a say in the task. Of the norms' kernels, only those with 16-byte accesses are tuned."""
+        return isinstance(task, GemmTask) or task.vector > 1
+
+    def entry(self, task: Task, device: torch.device, file: Path | None = None) -> tuning.Entry | None:
+        """Returns the task's entry, if it has one. `file` stands in for the user's table."""
+        if isinstance(task, WeightTask) or not self.takes_entries(task):
             return None
-        # Only the 16-byte kernels are tuned; an entry does not describe the general ones.
-        return tuning.lookup(self.key(task, device)) if isinstance(task, GemmTask) or task.vector > 1 else None
+        return tuning.lookup(self.key(task, device), forms.form_of(task), file)
 
     def program(self, problem: Problem) -> Program:
         entry = self.entry(arrange(problem), problem.device)
@@ -148,4 +152,6 @@ class TunedBackend(Backend):
         except OverKernelLimit as error:  # which is this driver's doing, and may have been otherwise when it was tuned
             warnings.warn(f"xpunorm is passing over {entry.origin}: {error}", stacklevel=1)
         except (BadConfig, Unsupported) as error:
-            raise FileError(f"{entry.origin}: {error}") from None
+            # A tensor of another dtype changes how many elements make a vector, so the plainest call proves nothing.
+            if entry.key.op in GEMM_OPS or not any(":" in word for word in entry.form or ()):
+                raise FileError(f"{entry.origin}: {error}") from None

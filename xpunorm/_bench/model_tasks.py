@@ -20,6 +20,17 @@ _VIDEO = (5, 30, 52)  # frames, and tokens down and across: a second at 480 x 83
 Inputs = dict[str, object]
 
 
+class Run(NamedTuple):
+    """A model, and what it is to do."""
+
+    source: Source
+    task: str
+    dtype: str
+    weights: str  # one of `QUANTISED_WEIGHTS`, if the model is to be quantised first
+    random_weights: bool
+    tokens: int | None
+
+
 class Step(NamedTuple):
     """One call of the model, which gives its first output. Decoding must start afresh before its cache is full."""
 

@@ -66,6 +66,9 @@ class Generation:
         _optimise(self._model, self._way)
         return self._reply()[1]
 
+    def repeat(self) -> None:
+        self._reply()
+
     def measure(self) -> Figures:
         return {("a token", "ms"): statistics.median(self._reply()[0] for _ in range(_ROUNDS))}
 
@@ -112,6 +115,9 @@ class FineTuning:
     def start(self) -> Tensor:
         _optimise(self._model, self._way)
         return torch.tensor([self._train(_WARM_STEPS, lambda: None)])
+
+    def repeat(self) -> None:
+        self._train(1, lambda: None)
 
     def measure(self) -> Figures:
         gpu, ends = getattr(torch, self._device.type), list[float]()

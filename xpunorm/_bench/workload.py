@@ -70,6 +70,11 @@ class Workload(NamedTuple):
         return f"{self.op} {self.stage} {self.dtype} {shape}{f' ({note})' if note else ''}"
 
 
+def cold_copies(size: int, device: torch.device) -> int:
+    """Returns how many copies of a GEMM's `size` bytes to take in turn, so that no GPU's cache holds them."""
+    return 1 if device.type == "cpu" else min(32, math.ceil(_COLD_BYTES / size))
+
+
 def make_data(work: Workload, device: torch.device) -> list[Data]:
     """Makes the workload's tensors. There are several copies where a GEMM's weight would otherwise stay in cache."""
 
@@ -93,7 +98,7 @@ def make_data(work: Workload, device: torch.device) -> list[Data]:
         data["gate"] = normal(work.rows, width)
     if not work.is_gemm:
         return [{name: tensor.detach().requires_grad_(work.stage == "backward") for name, tensor in data.items()}]
-    copies = 1 if device.type in ("cpu", "meta") else min(32, math.ceil(_COLD_BYTES / work.bytes_moved))
+    copies = 1 if device.type == "meta" else cold_copies(work.bytes_moved, device)
     return [
         {name: t.clone() for name, t in data.items()} | gemms.weights(work.gemm, data["input"], work.out_features)
         for _ in range(copies)
@@ -171,8 +176,13 @@ def relative_error(got: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> float
     )
 
 
+def allowed_error(dtype: torch.dtype, is_quantised: bool) -> float:
+    """Returns the relative error past which a kernel is plainly wrong. The harness is far stricter."""
+    return 4e-2 if is_quantised else max(2 * torch.finfo(dtype).eps, 1e-4)
+
+
 def expected(work: Workload, data: Data, incoming: list[Tensor]) -> tuple[tuple[Tensor, ...], float]:
-    """Returns the float32 result, and the relative error that shows a wrong kernel. The harness is far stricter."""
+    """Returns the float32 result, and the relative error that is allowed."""
     wide = {name: tensor.detach().float().requires_grad_(tensor.requires_grad) for name, tensor in data.items()}
     results = timed_part(work, in_torch_ops(work), wide, [grad.float() for grad in incoming])()
-    return results, 4e-2 if work.norm.quantised else max(2 * torch.finfo(work.torch_dtype).eps, 1e-4)
+    return results, allowed_error(work.torch_dtype, work.norm.quantised)

@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from tqdm import tqdm
 
-from .._bench import hub, measure, model_tasks, models, overheads, plot, results, suites, workers
+from .._bench import measure, model_tasks, models, overheads, plot, results, suites, workers
 from .._runtime import selection
-from .._schema.ops import GEMM_OPS, LINEAR_NORM
 from .._tables.files import write_json
 from . import shared
 
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
-_TAKE_WEIGHTS = set(GEMM_OPS) - {LINEAR_NORM}
 _FLOORS = {
     False: "The floor is the time that a plain copy or add takes to move as many bytes as the op must.",
     True: "The floor is the time of a bare F.linear for each weight, unquantised, with no norm.",
@@ -36,10 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = (*suites.SUITES, *overheads.SUITES)
     parser.add_argument("--suite", nargs="+", choices=(*names, "all"), default=[], help="default: quick")
     parser.add_argument("--no-compile", action="store_true", help="leave out Inductor, which takes a while")
-    parser.add_argument("--model", nargs="+", default=[], help="time whole models: names on the Hub, or folders")
-    parser.add_argument("--random-weights", action="store_true", help="read only a model's config.json")
-    parser.add_argument("--task", nargs="+", choices=model_tasks.TASKS, help="default: generate, or else forward")
-    parser.add_argument("--tokens", type=shared.positive, help="in a prompt, a sequence or an image")
+    shared.add_models(parser, model_tasks.TASKS, "time whole models")
     parser.add_argument("--output", type=Path, help="write the results to this JSON file")
     parser.add_argument("--commit", help="the commit to record, where the code is not in a git checkout")
     parser.add_argument("--read", type=Path, help="show this results file instead of measuring")
@@ -50,35 +45,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_flags(options: argparse.Namespace) -> None:
     """Refuses a flag that would change nothing."""
-    add_arguments(parser := argparse.ArgumentParser())
-    given = {name for name, default in vars(parser.parse_args([])).items() if getattr(options, name) != default}
-    has_gemms = any(len(shape) == 3 for shape in options.shape) and {*(options.op or GEMM_OPS)} & _TAKE_WEIGHTS
+    has_gemms = shared.has_shape_with_weights(options)
     has_kernels = bool(options.shape or options.read or not options.model or set(options.suite) - {*overheads.SUITES})
     needs = {
-        **dict.fromkeys(("random_weights", "task"), (options.model, "a --model")),
-        "tokens": (options.model and options.task != ["decode"], "a --model, and a --task other than decode"),
-        "weights": (options.model or has_gemms, "a --model, or a --shape of a GEMM that takes them"),
-        "glu": (has_gemms, "a --shape of a GEMM that takes it"),
-        "dtype": (options.model or options.shape, "a --model or a --shape"),
-        **dict.fromkeys(("op", "plot"), (has_kernels, "a --shape or a --suite of kernels")),
+        **dict.fromkeys(("--random-weights", "--task"), (options.model, "a --model")),
+        "--tokens": (options.model and options.task != ["decode"], "a --model, and a --task other than decode"),
+        "--weights": (options.model or has_gemms, "a --model, or a --shape of a GEMM that takes them"),
+        "--glu": (has_gemms, "a --shape of a GEMM that takes it"),
+        "--dtype": (options.model or options.shape, "a --model or a --shape"),
+        **dict.fromkeys(("--op", "--plot"), (has_kernels, "a --shape or a --suite of kernels")),
     }
-    for name in sorted(given):
-        flag = f"--{name.replace('_', '-')}"
-        if options.read and name not in ("read", "plot", "output"):
+    for flag in shared.given_flags(options, add_arguments):
+        if options.read and flag not in ("--read", "--plot", "--output"):
             raise ValueError(f"{flag} does not go with --read, which measures nothing")
-        if name in needs and not needs[name][0]:
-            raise ValueError(f"{flag} needs {needs[name][1]}")
+        if flag in needs and not needs[flag][0]:
+            raise ValueError(f"{flag} needs {needs[flag][1]}")
 
 
 def _model_jobs(options: argparse.Namespace, device: torch.device, backends: tuple[str, ...]) -> list[models.Job]:
     ours = sorted(backends, key=selection.available_backends(device).index)
     return [
-        models.Job(source.name, task, dtype, side, device, options.random_weights, options.tokens, weights)
-        for source in map(hub.find, dict.fromkeys(options.model))
-        for task in dict.fromkeys(model_tasks.tasks_of(source, options.task))
-        for dtype in dict.fromkeys(options.dtype)
-        for weights in dict.fromkeys(each.replace("plain", "") for each in options.weights)
-        for side in models.sides(source, task, device, ours, not options.no_compile)
+        models.Job(run.source.name, run.task, run.dtype, side, device, run.random_weights, run.tokens, run.weights)
+        for run in shared.model_runs(options)
+        for side in models.sides(run.source, run.task, device, ours, not options.no_compile)
     ]
 
 

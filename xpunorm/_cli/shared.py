@@ -3,12 +3,12 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
-from .._bench import environment, gemms
+from .._bench import environment, gemms, hub, model_tasks
 from .._bench.workload import Workload
 from .._integrations.replay import trial
 from .._runtime import selection
@@ -49,6 +49,37 @@ def add_workloads(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--glu", action="store_true", help="a shape's N is shared by the two weights of a gate")
     parser.add_argument("--jobs", type=positive, default=1, help="processes that compile; one at a time measures")
+
+
+def add_models(parser: argparse.ArgumentParser, tasks: Sequence[str], purpose: str) -> None:
+    parser.add_argument("--model", nargs="+", default=[], help=f"{purpose}: names on the Hub, or folders")
+    parser.add_argument("--random-weights", action="store_true", help="read only a model's config.json")
+    parser.add_argument("--task", nargs="+", choices=tasks, help="default: generate, or else forward")
+    parser.add_argument("--tokens", type=positive, help="in a prompt, a sequence or an image")
+
+
+def given_flags(options: argparse.Namespace, add_arguments: Callable[[argparse.ArgumentParser], None]) -> list[str]:
+    """Returns the flags that do not have their default values, as they are typed."""
+    add_arguments(parser := argparse.ArgumentParser())
+    names = (name for name, default in vars(parser.parse_args([])).items() if getattr(options, name) != default)
+    return sorted(f"--{name.replace('_', '-')}" for name in names)
+
+
+def has_shape_with_weights(options: argparse.Namespace) -> bool:
+    """Whether `--shape` and `--op` name a GEMM that can have quantised weights and a gate."""
+    has_op = any(op in GEMM_OPS and op != LINEAR_NORM for op in options.op or GEMM_OPS)
+    return has_op and any(len(shape) == 3 for shape in options.shape)
+
+
+def model_runs(options: argparse.Namespace) -> list[model_tasks.Run]:
+    """Returns each `--model` with each `--task`, `--dtype` and `--weights`."""
+    return [
+        model_tasks.Run(source, task, dtype, weights, options.random_weights, options.tokens)
+        for source in map(hub.find, dict.fromkeys(options.model))
+        for task in dict.fromkeys(model_tasks.tasks_of(source, options.task))
+        for dtype in dict.fromkeys(options.dtype)
+        for weights in dict.fromkeys(each.replace("plain", "") for each in options.weights)
+    ]
 
 
 def device(options: argparse.Namespace) -> torch.device:

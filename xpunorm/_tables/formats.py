@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, TypeVar, get_type_hints
 
+import torch
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from typing_extensions import NotRequired, TypedDict
 
@@ -15,6 +16,7 @@ from .._schema.formats import FLOATS
 from .._schema.operands import STAGES
 from .._schema.ops import GEMM_OPS, GEMM_STEPS, NORM_OPS, STEPS
 from .files import VERSION, FileError, as_json, read_json
+from .forms import WORDS
 
 _SHOWN = 80  # how many characters of a wrong value a message shows
 _Format = TypeVar("_Format")
@@ -30,6 +32,17 @@ def _one_of(words: Collection[str]) -> AfterValidator:
         return word
 
     return AfterValidator(check)
+
+
+def _word_of_form(text: str) -> str:
+    name, colon, value = (part.strip() for part in text.lower().partition(":"))
+    if name not in WORDS:
+        raise ValueError('the name of an operand or of an option, such as "weight" or "zero_point"')
+    if name == "group_size" and not value.isdecimal():
+        raise ValueError('followed by a number, as in "group_size:128"')
+    if name != "group_size" and colon and not isinstance(getattr(torch, value, None), torch.dtype):
+        raise ValueError('followed by a dtype or by nothing, as in "weight:float32"')
+    return name + colon + value
 
 
 def _readable_version(version: int) -> int:
@@ -80,6 +93,7 @@ class _Common(TypedDict):
     backend: _Backend
     op: _Op
     dtype: _Dtype
+    form: NotRequired[list[Annotated[str, AfterValidator(_word_of_form)]]]
     note: NotRequired[object]
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import platformdirs
 
 from .._schema.ops import GEMM_OPS
+from . import forms
 from .files import VERSION, FileError, read_json, write_json
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Key(NamedTuple):
 @dataclass(frozen=True)
 class Entry:
     key: Key
+    form: forms.Form | None  # None if it names none
     most_rows: int
     config: dict[str, int] | None
     fuse: bool | None
@@ -46,6 +48,11 @@ class Entry:
     def settings(self) -> dict[str, int]:
         """The entry's `config`, in the terms of this release."""
         return current(self.key.backend, self.key.op, self.config or {})
+
+    def serves(self, rows: int, form: forms.Form) -> bool:
+        """Whether it is for a call that has its key, and that row count and form."""
+        has_form = forms.is_usual(self.key.op, self.key.steps, form) if self.form is None else self.form == form
+        return has_form and self.key.rows <= rows <= self.most_rows
 
 
 # Each takes a backend, an op and settings that an earlier release may have written. `_released.py` supplies them.
@@ -73,15 +80,16 @@ def user_path() -> Path:
 
 def _entry(clean: "NormEntry | GemmEntry", origin: str, shipped: bool = False) -> Entry:
     common = (clean["device"], clean["backend"], clean["op"])
+    form = frozenset(clean["form"]) if "form" in clean else None
     if clean["op"] not in GEMM_OPS:
         norm = cast("NormEntry", clean)
         key = Key(*common, norm["stage"], norm["dtype"], norm["width"], steps=frozenset(norm.get("steps", ())))
-        return Entry(key, 0, norm["config"], None, origin, shipped)
+        return Entry(key, form, 0, norm["config"], None, origin, shipped)
     gemm = cast("GemmEntry", clean)
     least, most = gemm["rows"]
     sizes = (gemm["in_features"], gemm["out_features"], least)
     key = Key(*common, "forward", gemm["dtype"], *sizes, frozenset(gemm.get("steps", ())))
-    return Entry(key, most, gemm.get("config"), gemm["fuse"], origin, shipped)
+    return Entry(key, form, most, gemm.get("config"), gemm["fuse"], origin, shipped)
 
 
 def parse(raw: object, origin: str) -> Entry:
@@ -148,14 +156,14 @@ def users_index(path: Path | None = None) -> _Index:
     return _file_index(chosen, (status.st_mtime_ns, status.st_size))
 
 
-def lookup(key: Key, path: Path | None = None) -> Entry | None:
-    """Finds the entry for a key.
+def lookup(key: Key, form: forms.Form, path: Path | None = None) -> Entry | None:
+    """Finds the entry for a call.
 
     The user's file wins over the shipped tables, and a later entry over an earlier one.
     """
     for index in (users_index(path), _shipped_index()):
         for entry in reversed(index.get(key.without_rows(), [])):
-            if entry.key.rows <= key.rows <= entry.most_rows:
+            if entry.serves(key.rows, form):
                 return entry
     return None
 
@@ -166,8 +174,8 @@ def merge(path: Path, new: Sequence[object]) -> None:
 
     from . import formats
 
-    def problem(entry: Entry) -> tuple[Key, int, int]:
-        return entry.key.without_rows(), entry.key.rows, entry.most_rows
+    def problem(entry: Entry) -> tuple[object, ...]:
+        return entry.key.without_rows(), entry.form, entry.key.rows, entry.most_rows
 
     replaced = {problem(parse(raw, "a new entry")) for raw in new}
     target = path.resolve()

@@ -1,6 +1,6 @@
 """Measures launch configurations, and fused against split, and makes table entries of the winners."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,14 +14,17 @@ from .._bench.workload import Workload
 from .._core.errors import BadConfig, Unsupported
 from .._core.layout import Tensors
 from .._core.matrices import GemmTask
+from .._core.program import Program
+from .._core.spec import GemmSpec
 from .._core.weights import WeightTask
-from .._runtime import executor, observe, selection
-from .._schema.operands import gradient_name
-from .._tables import tuning
+from .._ops.gemm import split
+from .._runtime import executor, selection
+from .._tables import forms, tuning
 from .._tables.files import FileError
+from . import samples
+from .samples import ModelCall, Sample
 
-# The order in which a workload returns its results.
-_ORDER = ("out", "out0", "out1", "out2", "out_k", "row_scale", "amax", "residual_out", "input_sum", "output_sum")
+_SPLIT = "split"
 # Rounds of a call this long take minutes over all configurations, and two calls of each already rank them.
 _LONG_SECONDS, _FINALISTS = 0.002, 3
 
@@ -35,7 +38,7 @@ class Candidate(NamedTuple):
 
 
 class Job(NamedTuple):
-    work: Workload
+    work: Workload | ModelCall
     device: torch.device
     backend: str
     candidates: tuple[Candidate, ...]  # the user's, tried beside the built-in ones
@@ -44,6 +47,7 @@ class Job(NamedTuple):
 
 class Outcome(NamedTuple):
     key: tuning.Key
+    form: forms.Form
     config: dict[str, int]
     fuse: bool | None  # None for a norm
     times: dict[str, float]  # of every variant, the default first
@@ -52,7 +56,7 @@ class Outcome(NamedTuple):
     def entry(self) -> dict[str, object]:
         key = self.key
         common = {"device": key.device, "backend": key.backend, "op": key.op, "dtype": key.dtype}
-        steps = {"steps": sorted(key.steps)} if key.steps else {}
+        steps = ({"steps": sorted(key.steps)} if key.steps else {}) | {"form": sorted(self.form)}
         if self.fuse is None:
             return {**common, "stage": key.stage, "width": key.width, **steps, "config": self.config}
         most = next_power_of_two(key.rows)
@@ -71,75 +75,72 @@ def read_candidates(path: Path) -> tuple[Candidate, ...]:
     return tuple(found)
 
 
-def _in_order(results: Tensors, call: observe.Call, data: Tensors) -> tuple[torch.Tensor, ...]:
-    if "grad_out" not in call.tensors:
-        return tuple(results[name] for name in _ORDER if name in results)
-    # A gradient that no kernel writes is equal to another one.
-    passed_on = {"grad_residual": results["grad_input"]} if "grad_residual_out" in call.tensors else {}
-    trained = [gradient_name(name) for name, tensor in data.items() if tensor.requires_grad]
-    return tuple((passed_on | results).get(name, call.tensors["grad_out"]) for name in trained)
-
-
 def _name(config: Mapping[str, int]) -> str:
     return " ".join(f"{setting}={value}" for setting, value in config.items())
 
 
+def _runs(program: Program, copies: Iterable[Sample]) -> list[Callable[[], Tensors]]:
+    return [partial(executor.functions(program).execute, sample.tensors, ()) for sample in copies]
+
+
+def _checker(sample: Sample, job: Job) -> Callable[[Program, str], None]:
+    """Returns a function that raises if a program's results are not the torch backend's."""
+    problem, is_gemm = sample.problem, isinstance(sample.spec, GemmSpec)
+    wanted = _runs((split.program if is_gemm else selection.program)(problem, "torch"), [sample])[0]()
+    names = [name for name, each in wanted.items() if not name.startswith("stats") and each.float().any()]
+    names.sort(key=lambda name: name not in ("out", "row_scale"))  # where `relative_error` looks for those two
+    dtypes = {each.dtype for each in (*sample.tensors.values(), *wanted.values()) if each.itemsize > 1}
+    is_quantised = "amax" in wanted
+    allowed = max(workload.allowed_error(each, is_quantised) for each in dtypes if each.is_floating_point)
+
+    def check(program: Program, name: str) -> None:
+        got = _runs(program, [sample])[0]()
+        error = workload.relative_error(*(tuple(each[n] for n in names) for each in (got, wanted))) if names else 0
+        if not error <= allowed:
+            raise RuntimeError(f"{name} is wrong on {job.work}: its relative error is {error:.2g}")
+
+    return check
+
+
 class _Contest(NamedTuple):
     key: tuning.Key
-    variants: dict[str, list[timing.Function]]  # to time, all checked; the first is the default
+    form: forms.Form
+    variants: Mapping[str, Sequence[timing.Function]]  # to time, all checked; the first is the default
     settings: dict[str, dict[str, int]]  # the settings of each variant
-    standing: str  # what the call gets today
+    standing: str  # the configuration that the call gets without a new entry
     fused: bool
 
 
 def _contest(job: Job) -> _Contest:
-    work, backend = job.work, selection.KERNEL_BACKENDS[job.backend]
-    copies = workload.make_data(work, job.device)
-    incoming = workload.incoming_gradients(work, copies[0]) if work.stage == "backward" else []
-    wanted, allowed = workload.expected(work, copies[0], incoming)
-    op = workload.ours(work, backend=job.backend, **({"fuse": True} if work.is_gemm else {}))
-
-    # The public call is run once, to learn the problem and the tensors that it hands to the backend.
-    calls = []
-    for data in copies:
-        with observe.recording() as recorded:
-            workload.timed_part(work, op, data, incoming)()
-        calls.append(recorded[-1])
-    task = arrange(problem := calls[0].problem)
+    backend, copies = selection.KERNEL_BACKENDS[job.backend], samples.copies_of(job.work, job.backend, job.device)
+    task = arrange(problem := copies[0].problem)
     assert not isinstance(task, WeightTask)
     key, built_in = backend.key(task, job.device), backend.candidates(task, job.device)
-    entry = tuning.lookup(key, job.output)
+    entry = backend.entry(task, job.device, job.output)
     try:
         standing = backend.completed(task, job.device, entry.settings if entry else {})
     except BadConfig:  # the entry has a setting that does not exist, and is to be replaced
         standing = built_in[0] | (entry.settings if entry else {})
     built_in.append(standing)
     fused = isinstance(task, GemmTask) and backend.fuses(task, job.device, job.output)
-    own = [
-        (c.config, c.origin) for c in job.candidates if (c.backend, c.op, c.stage) == (job.backend, work.op, work.stage)
-    ]
+    own = [(c.config, c.origin) for c in job.candidates if c[:3] == (job.backend, key.op, key.stage)]
 
-    variants: dict[str, list[timing.Function]] = {}
-    settings = {}
+    check, variants, settings = _checker(copies[0], job), {}, {}
     for config, origin in [*((config, "") for config in built_in), *own]:
         try:
-            execute = executor.functions(backend.program_with(problem, config)).execute
+            program = backend.program_with(problem, config)
         except (BadConfig, Unsupported) as refusal:
             if origin:
-                raise FileError(f"{origin}, for {work}: {refusal}") from None
+                raise FileError(f"{origin}, for {job.work}: {refusal}") from None
             continue
-        error = workload.relative_error(_in_order(execute(calls[0].tensors, ()), calls[0], copies[0]), wanted)
-        if not error <= allowed:
-            raise RuntimeError(f"{config} is wrong on {work}: its relative error is {error:.2g}")
         config = backend.completed(task, job.device, config)
-        settings[_name(config)] = config
-        variants[_name(config)] = [partial(execute, call.tensors, ()) for call in calls]
+        check(program, name := _name(config))
+        settings[name], variants[name] = config, _runs(program, copies)
     if not settings:
-        raise RuntimeError(f"no configuration of {job.backend} builds for {work}")
-    if work.is_gemm:
-        split = workload.ours(work, backend=job.backend, fuse=False)
-        variants["split"] = [workload.timed_part(work, split, data, incoming) for data in copies]
-    return _Contest(key, variants, settings, _name(standing), fused)
+        raise RuntimeError(f"no configuration of {job.backend} builds for {job.work}")
+    if isinstance(task, GemmTask):
+        variants[_SPLIT] = _runs(split.program(problem, job.backend), copies)
+    return _Contest(key, forms.form_of(task), variants, settings, _name(standing), fused)
 
 
 def warm(job: Job) -> None:
@@ -155,6 +156,16 @@ def _outclassed(contest: _Contest, device: torch.device) -> dict[str, float]:
     return {name: round(time * 1e6, 2) for name, time in seconds.items() if time > _LONG_SECONDS and name not in kept}
 
 
+def _loses_at_another_size(job: Job, winner: Mapping[str, int], standing: Mapping[str, int]) -> bool:
+    backend, configs = selection.KERNEL_BACKENDS[job.backend], {"winner": winner, "standing": standing}
+    for sample in samples.other_sizes(job.work):
+        variants = {name: _runs(backend.program_with(sample.problem, each), [sample]) for name, each in configs.items()}
+        rounds = timing.device_rounds(variants, job.device)
+        if timing.beats(rounds["standing"], rounds["winner"]):
+            return True
+    return False
+
+
 def tune(job: Job) -> Outcome:
     def winner(standing: str, names: Iterable[str]) -> str:
         best = min(names, key=times.__getitem__)
@@ -165,11 +176,13 @@ def tune(job: Job) -> Outcome:
         return best if timing.beats(again[best], again[standing]) else standing
 
     with timing.side_stream(job.device):
-        key, variants, settings, standing, fused = contest = _contest(job)
+        key, form, variants, settings, standing, fused = contest = _contest(job)
         outclassed = _outclassed(contest, job.device)
         rounds = timing.device_rounds({name: variants[name] for name in variants if name not in outclassed}, job.device)
         times = timing.medians(rounds) | outclassed
         contenders = [name for name in settings if name in rounds]
-        best = winner(standing if standing in settings else contenders[0], contenders)
-        fuse = winner(best if fused else "split", (best, "split")) == best if job.work.is_gemm else None
-    return Outcome(key, settings[best], fuse, times, changes=(best, bool(fuse)) != (standing, fused))
+        best = winner(to_beat := standing if standing in settings else contenders[0], contenders)
+        if best != to_beat and _loses_at_another_size(job, settings[best], settings[to_beat]):
+            best = to_beat
+        fuse = winner(best if fused else _SPLIT, (best, _SPLIT)) == best if _SPLIT in variants else None
+    return Outcome(key, form, settings[best], fuse, times, changes=(best, bool(fuse)) != (standing, fused))
