@@ -226,3 +226,18 @@ def through_onnx(tmp_path):
         return torch.from_numpy(ReferenceEvaluator(path).run(None, {"x": input.numpy()})[0])
 
     return run
+
+
+@pytest.fixture(scope="session")
+def smollm2(pytestconfig):
+    """Downloads the demo's model, and gives its name. Only a hub that cannot be reached is a reason to skip."""
+    pytest.importorskip("transformers")
+    from huggingface_hub import errors, snapshot_download
+
+    from xpunorm._cli import demo
+
+    try:
+        snapshot_download(demo.MODEL, allow_patterns=["config.json", "model.safetensors"])
+    except errors.LocalEntryNotFoundError as reason:
+        (pytest.fail if pytestconfig.getoption("--require-all") else pytest.skip)(str(reason))
+    return demo.MODEL

@@ -15,17 +15,7 @@ from xpunorm.testing._case import arguments
 from xpunorm.testing._check import Run, compare, name_results, references
 
 transformers = pytest.importorskip("transformers")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _download(pytestconfig):
-    """Only a hub that cannot be reached is a reason to skip. Any other error, such as a damaged file, fails."""
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        snapshot_download(demo.MODEL, allow_patterns=["config.json", "model.safetensors"])
-    except errors.LocalEntryNotFoundError as reason:
-        (pytest.fail if pytestconfig.getoption("--require-all") else pytest.skip)(str(reason))
+pytestmark = pytest.mark.usefixtures("smollm2")
 
 
 @pytest.fixture(scope="module")
@@ -114,4 +104,5 @@ def test_each_packages_layers_give_their_own_outputs_on_the_decoding_kernel(kern
 
 def test_the_demos_tokens_equal_the_stock_models(sycl_cpu, layer, capsys):
     assert main(["demo", "--device", "cpu"]) == 0
-    assert "32 of 32 greedy tokens" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("xpunorm.optimize", "on the sycl backend", "32 of 32 greedy tokens"))

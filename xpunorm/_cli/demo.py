@@ -1,15 +1,16 @@
-"""Generate text with a language model under torch.compile(backend="xpunorm"), and time it beside the stock model."""
+"""Generate text with a language model that `optimize` has set up, and time it beside the stock model."""
 
 import argparse
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._bench import environment, timing
 from .._core.errors import first_line
 from .._integrations.graph import backends
+from .._integrations.optimize import optimize
 from .._runtime import observe, selection
 from . import shared
 
@@ -37,38 +38,39 @@ def _load(name: str) -> tuple[_Foreign, _Foreign] | None:
     return None
 
 
-def _compare(
-    stock: _Call, ours: _Call, device: torch.device, backend: str, what: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Prints the kernels that ran and the speeds of the second calls, and gives the two results."""
-    print('Compiling with torch.compile(model, backend="xpunorm"), in float32.', flush=True)
-    with selection.use_backend(backend):
-        with observe.recording() as calls:
-            _, first = timing.timed(ours, device)
-        stock()
-        (expected, before), (result, after) = timing.timed(stock, device), timing.timed(ours, device)
+class _Timed(NamedTuple):
+    result: torch.Tensor
+    seconds: float
+
+
+def _compare(stock: _Call, ours: _Call, device: torch.device) -> tuple[_Timed, _Timed]:
+    """Prints the kernels of our first call, and its time. Returns a later call of the stock model's, and of ours."""
+    with observe.recording() as calls:
+        _, first = timing.timed(ours, device)
     _print_kernels(calls)
-    print(f"The first call took {first:.1f} s. After it, {what} takes {after * 1e3:.1f} ms,", end=" ")
-    print(f"and {before * 1e3:.1f} ms on the stock model: ours is {before / after:.2f}x as fast.")
-    return expected, result
+    print(f"The first call took {first:.1f} s, with its tracing.", flush=True)
+    stock()
+    return _Timed(*timing.timed(stock, device)), _Timed(*timing.timed(ours, device))
 
 
 def _language_model(tokenizer: _Foreign, stock: _Foreign, prompt: str, device: torch.device, backend: str) -> bool:
-    model = copy.deepcopy(stock.to(device))
-    model.compile(backend=backends.xpunorm)
+    print("Calling xpunorm.optimize(model), and then its own generate, in float32.", flush=True)
+    model = optimize(copy.deepcopy(stock.to(device)), backend=backend)
     messages = [{"role": "user", "content": prompt}]
     inputs = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
     ).to(device)
-    # A static cache has one graph for all the tokens. On a GPU, transformers would then compile the stock model too.
-    options = {"cache_implementation": "static", "disable_compile": True, "do_sample": False}
 
     def generating(each: _Foreign) -> _Call:
-        return lambda: each.generate(**inputs, max_new_tokens=_TOKENS, min_new_tokens=_TOKENS, **options)[0, -_TOKENS:]
+        options = {"max_new_tokens": _TOKENS, "min_new_tokens": _TOKENS, "do_sample": False}
+        return lambda: each.generate(**inputs, **options)[0, -_TOKENS:]
 
-    expected, ours = _compare(generating(stock), generating(model), device, backend, f"generating {_TOKENS} tokens")
-    agreed = int((ours == expected).sum())
-    print(f"\n> {prompt}\n{tokenizer.decode(ours)}\n\n{agreed} of {_TOKENS} greedy tokens equal the stock model's.")
+    before, after = _compare(generating(stock), generating(model), device)
+    print(f"After it, ours makes {_TOKENS / after.seconds:.1f} tokens a second,", end=" ")
+    print(f"and the stock model {_TOKENS / before.seconds:.1f}: ours is {before.seconds / after.seconds:.2f}x as fast.")
+    agreed = int((after.result == before.result).sum())
+    print(f"\n> {prompt}\n{tokenizer.decode(after.result)}\n")
+    print(f"{agreed} of {_TOKENS} greedy tokens equal the stock model's.")
     return agreed == _TOKENS
 
 
@@ -86,9 +88,15 @@ class _Block(torch.nn.Module):
 def _built_in_block(device: torch.device, backend: str) -> bool:
     torch.manual_seed(0)
     stock, x = torch.nn.Sequential(_Block(576), _Block(576)).to(device), torch.randn(1, 576, device=device)
+    print('Compiling with torch.compile(model, backend="xpunorm"), in float32.', flush=True)
     model = torch.compile(stock, backend=backends.xpunorm)
-    expected, ours = _compare(lambda: stock(x), lambda: model(x), device, backend, "a call")
-    difference = float((ours - expected).abs().max())
+    with selection.use_backend(backend):
+        before, after = _compare(lambda: stock(x), lambda: model(x), device)
+    print(f"After it, a call takes {after.seconds * 1e3:.1f} ms,", end=" ")
+    print(
+        f"and the stock block's {before.seconds * 1e3:.1f} ms: ours is {before.seconds / after.seconds:.2f}x as fast."
+    )
+    difference = float((after.result - before.result).abs().max())
     print(f"The largest difference from the stock block is {difference:.1e}.")
     return difference < 1e-4
 
