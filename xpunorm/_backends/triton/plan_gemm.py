@@ -100,7 +100,8 @@ def _intel_tiles(task: GemmTask, core: IntelCore) -> list[GemmConfig]:
         few, many = ((16, 32, 16, 16), (16, 64, 16, 16)), ((64, 64, 16, 32), (32, 64, 16, 32))
     else:
         few = many = ((16, 32, 16 if last else 32, 32), (16, 32, 16, 16), (32, 32, 16, 32))
-    if task.steps or task.adds:  # a second product, or converting the weight, takes registers
+    # A second product, converting the weight, or choosing among several weights takes registers.
+    if task.steps or task.adds or (len(task.ns) > 3 and not task.spec.input_norm):
         depth = 32 if core.multiplies and task.dtype.itemsize == 2 else 16
         few = many = ((16, 32, depth, 16) if core.lane_words >= 128 else (16, 16, 16, 16), *few[:1])
     found = [GemmConfig(*tile, stages=1) for tile in (few if task.m <= 16 else many)]
