@@ -9,6 +9,7 @@ import torch
 import whole_models
 from compiled import assert_agree, compiled, error, fresh_dynamo, output_and_gradients  # noqa: F401
 from torch._dynamo.utils import counters
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import xpunorm
 from xpunorm._integrations.graph import backends
@@ -120,8 +121,10 @@ def test_layers_share_one_tokens_mask_and_its_views_are_joined(kernels, device, 
     fast = torch.compile(
         layers, backend=lambda graph, example: graphs.append(graph) or backends.xpunorm(graph, example)
     )
+    with sdpa_kernel(SDPBackend.MATH):  # torch 2.11's cuDNN attention wrongly ignores the mask of a row that sees none
+        wanted = layers(*inputs)
     with xpunorm.use_backend(kernels):
-        torch.testing.assert_close(fast(*inputs), layers(*inputs), atol=0.1 if dtype.itemsize == 2 else 1e-4, rtol=0)
+        torch.testing.assert_close(fast(*inputs), wanted, atol=0.1 if dtype.itemsize == 2 else 1e-4, rtol=0)
     called = Counter(getattr(node.target, "__name__", node.target) for node in graphs[0].graph.nodes)
     assert (called["additive"], called["reshape"], called["transpose"]) == (1, 6, 0)
 
