@@ -61,7 +61,7 @@ _ROPE = replace(_norm("qk_norm_rope", "k", "q_weight", "k_weight", "cos", "sin")
 _TO_FP8 = _norm("layer_norm_quant", "weight", "bias", options=Options(dtype=torch.float8_e4m3fn))
 _FOUR_BITS = replace(_gemm("rms_norm_linear", 1, "4 bits"), options=Options(fuse=False))
 ROWS = (
-    Row("`rms_norm`", _norm("rms_norm", "weight"), "forward", 0.35, 1.6, 0.34),
+    Row("`rms_norm`", _norm("rms_norm", "weight"), "forward", 0.29, 1.6, 0.28),
     Row("its backward", _TRAINED, "backward", 0.26, 1.5, 0.25),
     Row("the sum of its weight's gradient", _TRAINED, "sum_partials", 0.5, 1.3, 0.49),
     Row("`add_rms_norm`", _norm("add_rms_norm", "weight", "residual"), "forward", 0.32, 1.3, 0.31),

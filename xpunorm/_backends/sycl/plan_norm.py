@@ -89,6 +89,10 @@ def _elementwise_config(task: NormTask, limits: Limits, vectors: int, most_lanes
     return _config(task, limits, vectors, policy_for(limits).team_for(divide_up(count, tiles)))
 
 
+def _reads_partial_lines(task: NormTask, config: NormConfig) -> bool:
+    return config.lanes * ACCESS_BYTES < _CACHE_LINE_BYTES and config.vectors > 1 and not task.rope
+
+
 def default_config(task: NormTask, limits: Limits) -> NormConfig:
     """Chooses a configuration. That never depends on the row count, so neither do the bits of a row's result."""
     policy, elements, forward = policy_for(limits), _elements(task, limits), task.stage == "forward"
@@ -98,15 +102,15 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
     if forward and policy.streams_forward:
         return _config(task, limits, STREAMED, limits.sub_group)
     if whole := _whole_row_configs(task, limits):
+        most = policy.most_vectors(task)
+        if lean := [each for each in whole if each.vectors <= most and not _reads_partial_lines(task, each)]:
+            return min(lean, key=lambda config: (config.lanes, config.vectors))
         wanted = policy.wanted_vectors(task, elements, whole)
 
         def cost(config: NormConfig) -> tuple[bool, bool, bool, int]:
-            reads_partial_lines = (
-                config.lanes * ACCESS_BYTES < _CACHE_LINE_BYTES and config.vectors > 1 and not task.rope
-            )
             leaves_lanes_idle = config.vectors * config.lanes * elements > 1.15 * task.widest
             is_crowded = policy.is_crowded(task, config.lanes)
-            return reads_partial_lines, leaves_lanes_idle, is_crowded, abs(config.vectors - wanted)
+            return _reads_partial_lines(task, config), leaves_lanes_idle, is_crowded, abs(config.vectors - wanted)
 
         return min(whole, key=cost)
     if forward:

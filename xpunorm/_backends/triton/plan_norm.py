@@ -15,6 +15,7 @@ from .form import Form
 from .kernel_call import INTEL_LANES, IntelCore, KernelCall, Limits, TileConfig, check_config
 
 _MAX_TILES = 2**31 - 1
+_BYTES_IN_FLIGHT = 56 * 1024  # that a backward needs on each multiprocessor of an H200, to keep its memory busy
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,31 @@ def _modulated_config(task: NormTask, limits: Limits, columns: int) -> NormConfi
     return NormConfig(rows, columns, _warps(rows * columns, 16, limits), stages, resident)
 
 
+def _is_common(task: NormTask, limits: Limits) -> bool:
+    """Whether it is a norm of 16-bit rows as wide as a model's, on NVIDIA, with no step beside a residual add."""
+    has_more = task.quantised or task.spec.from_output or "gate" in task.layouts or len(task.summed_grads) > 2
+    is_16_bit = all(each.dtype.itemsize == 2 for name, each in task.layouts.items() if name in task.strides)
+    fits = is_16_bit and task.vector > 1 and task.real == torch.float32 and 128 < task.width <= 8192
+    return limits.kind == "cuda" and fits and not has_more
+
+
+def _common_config(task: NormTask, limits: Limits, columns: int) -> NormConfig:
+    """Returns the configuration that was nearly the best at each width on an H200.
+
+    A tile is padded to a power of two, and its padding takes threads but brings no bytes. So it has few warps.
+    """
+    if task.stage == "backward":
+        if columns <= 2048:
+            return NormConfig(2048 // columns, columns, 2, _stages(task, limits, 2048, 4, 0, 3), 4)
+        resident = 8192 // columns
+        wanted = 3 if 2 * resident * task.width * task.bytes_read >= _BYTES_IN_FLIGHT else 4
+        return NormConfig(1, columns, 8, _stages(task, limits, columns, resident, 0, wanted), resident)
+    rows = _rows(1024, columns)
+    if task.spec.center:  # each further warp has a share in two reductions
+        return NormConfig(rows, columns, 2 if 1536 <= task.width <= 2048 else max(1, columns // 2048))
+    return NormConfig(2 if columns == 1024 else rows, columns, max(2, columns // 1024))
+
+
 def default_config(task: NormTask, limits: Limits) -> NormConfig:
     """Chooses a configuration. That never depends on the row count, so neither do the bits of a row's result."""
     if limits.intel:
@@ -152,6 +178,8 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
         return _rotary_config(task, limits, padded if padded <= widest else 4096)
     if task.steps & {"input_scale", "modulation"} and not task.quantised:
         return _modulated_config(task, limits, padded if padded <= widest else 4096)
+    if _is_common(task, limits) and (task.stage == "backward" or task.bytes_read == 2):
+        return _common_config(task, limits, padded)
     if task.stage == "forward":
         columns = padded if padded <= (32768 if slim and task.vector > 1 else 8192) else 16384 if slim else 4096
         if task.quantised or task.vector == 1:  # more arithmetic for each byte, so fewer threads to share a reduction

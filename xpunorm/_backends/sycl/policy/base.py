@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from ...._build.catalog import GemmImage
 from ...._core.matrices import GemmTask
 from ...._core.rows import NormTask
@@ -19,6 +21,12 @@ from ..configs import GemmConfig, NormConfig
 from ..limits import Limits
 
 _NARROW_GROUP = 128  # work-items in a work-group that narrow rows share
+
+
+def is_plain_norm(task: NormTask) -> bool:
+    """Whether it is a norm over rows that allow 16-byte accesses, with no step beside a residual add."""
+    has_more = task.rope or task.steps or task.quantised or task.spec.from_output or "gate" in task.layouts
+    return task.spec.normalise and task.vector > 1 and task.real == torch.float32 and not has_more
 
 
 class FewRows(NamedTuple):
@@ -76,6 +84,14 @@ class Policy(ABC):
     @abstractmethod
     def resident(self, task: NormTask, held: int, group_size: int) -> int:
         """Returns how many work-groups should run at once on one core, if each work-item holds `held` elements."""
+
+    def most_vectors(self, task: NormTask) -> int:
+        """Returns a limit on a work-item's vectors, under which the planner takes the smallest team for the row.
+
+        A small team keeps more bytes in flight for each work-item, and has less to do for a reduction. With 0, the
+        planner goes by `wanted_vectors` instead, and avoids idle lanes.
+        """
+        return 0
 
     def wanted_vectors(self, task: NormTask, elements: int, choices: Sequence[NormConfig]) -> int:
         """Returns how many vectors a work-item should hold. The planner takes the nearest that suits the row."""

@@ -22,6 +22,9 @@ class Cpu(Intel):
     def fits_registers(self, task: NormTask, elements: int, vectors: int, lanes: int) -> bool:
         return True
 
+    def most_vectors(self, task: NormTask) -> int:
+        return 0
+
     def rows_per_group(self, task: NormTask, lanes: int) -> int:
         # More rows would hide from the compiler that neighbouring lanes are adjacent, which took 34 ms against 5.
         return max(1, self.limits.sub_group // lanes)

@@ -15,7 +15,7 @@ from ...._schema.abi import FEWEST_REREAD, Reread
 from ...._schema.formats import NF4
 from ...grids import Sum
 from ..configs import GemmConfig, NormConfig
-from .base import FewRows, Policy, with_resident
+from .base import FewRows, Policy, is_plain_norm, with_resident
 
 _REGISTERS = 65536  # of a multiprocessor
 _MOST_REGISTERS = 192  # that one work-item should use
@@ -23,11 +23,20 @@ _SPARE_REGISTERS = 32  # that a work-item needs beside the arrays that it holds
 _MOST_REREADING = 512  # work-items in a backward that reads twice; more would have too few registers each
 _WIDE_BYTES = 16384  # a row of this size keeps its work-group long enough for prefetching to pay
 _MANY_COLUMNS = 8192  # of partial sums, which fill the GPU with fewer work-items on each
+_WIDEST_MEASURED = 8192  # the plain 16-bit norms were timed at the widths of real models, from 256 to this
+# A backward prefetches if a multiprocessor would otherwise have no more bytes than this in flight. On an H200 that
+# takes LayerNorm from 1.35 times the floor to 1.19. With more in flight, it costs about 4%.
+_FEW_BYTES = 40960
 _WANTED_SUB_GROUPS = 32  # on a multiprocessor, for one row times a quantised weight
 
 
 def _is_norm(task: NormTask) -> bool:
     return not (task.rope or task.elementwise)
+
+
+def _is_common(task: NormTask) -> bool:
+    """Whether it is a plain norm of 16-bit rows, as wide as a model's."""
+    return is_plain_norm(task) and task.dtype.itemsize == 2 and task.width <= _WIDEST_MEASURED
 
 
 def _is_unaligned_backward(task: NormTask) -> bool:
@@ -63,7 +72,20 @@ class Nvidia(Policy):
     def resident(self, task: NormTask, held: int, group_size: int) -> int:
         registers = held * self.live_words(task) + _SPARE_REGISTERS
         registers += _SPARE_REGISTERS // 2 if _is_unaligned_backward(task) else 0
-        return max(1, min(_REGISTERS // (registers * group_size), 1024 // group_size))
+        items = _REGISTERS // registers
+        if task.stage == "backward" and task.spec.center and _is_common(task):  # which has no registers to spare
+            items -= items % (4 * self.limits.sub_group)  # each quarter of a multiprocessor holds whole sub-groups
+        return max(1, min(items, 1024) // group_size)
+
+    def most_vectors(self, task: NormTask) -> int:
+        if not _is_common(task):
+            return 0
+        if task.stage == "backward":  # one sub-group needs no barrier: 1.09 times the floor at width 768, against 1.24
+            return 3 if task.width <= 3 * task.vector * self.limits.sub_group else 0
+        if task.bytes_read > task.dtype.itemsize:  # two inputs keep enough bytes in flight in any team
+            return 0
+        # One vector takes up to 1.15 times a copy's time on an H200, and 1.4 with LayerNorm's two reductions.
+        return 4 if task.spec.center or task.width > 3 * task.vector * 256 else 3
 
     def wanted_vectors(self, task: NormTask, elements: int, choices: Sequence[NormConfig]) -> int:
         if _is_unaligned_backward(task):
@@ -83,7 +105,9 @@ class Nvidia(Policy):
         if task.stage == "backward":
             # With several groups in flight, a third tensor or a wide row, prefetching cost more than it hid.
             is_alone = config.resident == 1 and "grad_residual_out" not in task.layouts and task.width <= 8192
-            return replace(config, prefetch=int(is_alone or _is_unaligned_backward(task)))
+            in_flight = config.resident * config.rows * task.width * task.bytes_read
+            is_starved = _is_common(task) and in_flight <= _FEW_BYTES
+            return replace(config, prefetch=int(is_alone or is_starved or _is_unaligned_backward(task)))
         if task.rope:
             # Reading the tables early takes 1.0 times a copy's time against 1.15. With no norm, a cap on registers
             # makes the compiler issue all the loads first.
@@ -92,11 +116,11 @@ class Nvidia(Policy):
         if task.elementwise:
             return config
         config = replace(config, resident=resident if lanes > 256 else 0)  # a cap pays if it lets a second group in
-        if not vectors or task.vector == 1 or task.bytes_read > task.dtype.itemsize or task.steps:
-            return config
-        if task.spec.center:  # which has two reductions to wait through, and a third if it is quantised
-            return replace(config, ahead=int(task.width * task.dtype.itemsize >= _WIDE_BYTES // (1 + task.quantised)))
-        return replace(config, prefetch=int(vectors <= 2 and lanes >= 256 and not task.quantised))  # for few rows
+        is_light = vectors and task.vector > 1 and task.bytes_read == task.dtype.itemsize and not task.steps
+        # LayerNorm has two reductions to wait through, so the next row's bytes are fetched meanwhile.
+        least = 7168 if _is_common(task) else _WIDE_BYTES // (1 + task.quantised)
+        is_wide = task.width * task.dtype.itemsize >= least
+        return replace(config, ahead=int(bool(is_light and task.spec.center and is_wide)))
 
     def reads_early(self, task: NormTask) -> bool:
         return _early_tensors(task) > 0 or "grad_modulation_scale" in task.layouts
@@ -120,7 +144,9 @@ class Nvidia(Policy):
             found += [replace(config, resident=0), replace(config, resident=cap)]
             if config.lanes == self.limits.sub_group:
                 found += [replace(config, rows=rows, resident=0) for rows in (1, 2)]
-        return found + [replace(config, ahead=1 - config.ahead) for config in held[:1] if _is_norm(task)]
+        if held and _is_norm(task):  # reading the weight early shortens a call of few rows, and can slow one of many
+            found += [replace(held[0], ahead=1 - held[0].ahead), replace(held[0], prefetch=1)]
+        return found
 
     def sum_geometry(self, total: Sum) -> tuple[int, int]:
         columns, slices = super().sum_geometry(total)
