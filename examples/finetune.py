@@ -1,4 +1,4 @@
-"""Fine-tunes SmolLM2-135M for 30 steps, stock and patched, and compares the two loss curves."""
+"""Fine-tunes SmolLM2-135M for 30 steps, stock and optimised, and compares the two loss curves."""
 
 import argparse
 
@@ -11,19 +11,18 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGEST_GAP = 1e-3
 
 
-def losses(patched: bool, steps: int, device: torch.device) -> list[float]:
+def losses(optimised: bool, steps: int, device: torch.device) -> list[float]:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device).train()
-    if patched:
-        report = xpunorm.patch(model)
-        backend = xpunorm.available_backends(device)[0]
-        print(f"Patched {len(report.replaced)} norms, {len(report.fused)} fused, on the {backend} backend")
+    if optimised:
+        xpunorm.optimize(model)
+        print(f"Optimised, on the {xpunorm.available_backends(device)[0]} backend")
     optimiser = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     curve = []
     for step in range(steps):
         text = f"A row of {3 + 7 * step} values is scaled by its root mean square, and then by {step + 2} weights."
         tokens = tokenizer(text, return_tensors="pt").input_ids.to(device)
-        loss = model(input_ids=tokens, labels=tokens).loss
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -37,10 +36,10 @@ def main() -> int:
     steps = parser.parse_args().steps
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     curves = list(zip(losses(False, steps, device), losses(True, steps, device), strict=True))
-    print("step   stock  patched")
-    for step, (stock, patched) in enumerate(curves, 1):
-        print(f"{step:4} {stock:7.4f}  {patched:7.4f}")
-    gap = max(abs(stock - patched) for stock, patched in curves)
+    print("step   stock     ours")
+    for step, (stock, ours) in enumerate(curves, 1):
+        print(f"{step:4} {stock:7.4f}  {ours:7.4f}")
+    gap = max(abs(stock - ours) for stock, ours in curves)
     print(f"The curves differ by at most {gap:.1e}")
     return int(not gap < LARGEST_GAP)
 

@@ -1,4 +1,4 @@
-"""The whole models' speed-ups on stock, as a table and as a plot."""
+"""The whole models' speed-ups on stock, as a table and as a plot, and their first calls."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,6 +41,15 @@ def table(records: Sequence[OverheadResult]) -> str:
         for work, (stock, gains) in _speed_ups(records).items()
     )
     return results.markdown(["work", "stock, ms", *_COLOURS], rows)
+
+
+def first_calls(records: Sequence[OverheadResult]) -> str:
+    rows = (
+        [task, *(f"{record['values'][side]:.0f}" if side in record["values"] else "-" for side in _COLOURS)]
+        for record in records
+        if (task := record["name"].removesuffix(" bfloat16: first call")) != record["name"]
+    )
+    return results.markdown(["model and task", *_COLOURS], rows)
 
 
 def draw(records: Sequence[OverheadResult], device: str, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Writes docs/performance.md and the plots from the files in benchmarks/results."""
+"""Writes docs/performance.md, its plots and the README's table from the files in benchmarks/results."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,32 +7,45 @@ import matplotlib
 
 from xpunorm._bench import plot, results
 from xpunorm._bench.suites import SUITES
-from xpunorm._tables.formats import KernelResult, ResultsFile
+from xpunorm._tables.formats import KernelResult, OverheadResult, ResultsFile
 
 from . import model_summary
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGE = ROOT / "docs" / "performance.md"
+PAGE, README = ROOT / "docs" / "performance.md", ROOT / "README.md"
+_BEGIN, _END = "<!-- make performance -->", "<!-- end -->"
+_MODELS, _IMAGES, _GEMMS, _NORMS = "h100-model", "h100-image", "h100-gemm", "h100"
+_CONTENTS = {
+    _MODELS: "a few layers of Llama and Qwen3, with first calls and memory",
+    _IMAGES: "a few blocks of Flux and Wan",
+    _GEMMS: "the fused GEMMs, beside the split route, from 1 row to 65,536",
+    _NORMS: "each norm at each width, and odd, very wide and few rows",
+    "h100-steps": "modulation, RoPE, gates and block scales",
+    "h100-comfy": "comfy-kitchen's functions, beside its own backends",
+    "h100-host": "what a call costs the host, and the activations that are kept",
+    "cpu": "the SYCL CPU device",
+}
 
 
 def _read(name: str) -> ResultsFile:
     return results.read(ROOT / "benchmarks" / "results" / f"{name}.json")
 
 
-def _source(name: str) -> str:
-    document = _read(name)
-    shown = ("torch", "triton", "liger-kernel", "comfy-kitchen") if name != "cpu" else ("torch", "intel-sycl-rt")
-    versions = ", ".join(
-        f"{package} {document['versions'][package]}" for package in shown if package in document["versions"]
+def _blocks() -> list[OverheadResult]:
+    return _read(_MODELS)["overheads"] + _read(_IMAGES)["overheads"]
+
+
+def _speed_ups() -> str:
+    return (
+        f"Speed-ups on the stock model under `torch.compile`, on an {_read(_MODELS)['device']}. Each model has a real\n"
+        f"one's widths, but only three or four of its blocks.\n\n{model_summary.table(_blocks())}"
     )
-    link = f"[{name}.json](../benchmarks/results/{name}.json)"
-    return f"{document['device']}; {versions}; commit {document['commit']}; {document['date']}; {link}."
 
 
-def _suite(*names: str, file: str = "h100") -> list[KernelResult]:
-    """Fails if the file lacks one of their workloads."""
-    found = {results.workload_of(record): record for record in _read(file)["kernels"]}
-    return [found[work] for name in names for work in SUITES[name]]
+def _widths() -> list[KernelResult]:
+    """Fails if the file lacks one of the suite's workloads."""
+    found = {results.workload_of(record): record for record in _read(_NORMS)["kernels"]}
+    return [found[work] for work in SUITES["widths"]]
 
 
 def _span(ratios: Iterable[float]) -> str:
@@ -40,79 +53,84 @@ def _span(ratios: Iterable[float]) -> str:
     return f"{least:.2f} to {most:.2f}x"
 
 
-def _decoding_summary() -> str:
-    groups: dict[str, list[dict[str, float]]] = {}
-    for record in _suite("decoding", "quantised", file="h100-gemm"):
-        weights = results.workload_of(record).gemm.weights or "bfloat16"
-        groups.setdefault(f"{weights}, M = {record['rows']}", []).append(record["microseconds"])
+def _decoding() -> str:
+    groups: dict[tuple[str, int], list[dict[str, float]]] = {}
+    for record in _read(_GEMMS)["kernels"]:
+        if (work := results.workload_of(record)) in SUITES["decoding"] + SUITES["quantised"]:
+            groups.setdefault((work.gemm.weights or work.dtype, work.rows), []).append(record["microseconds"])
     rows = (
-        [backend, *(_span(times[backend] / times["floor"] for times in group) for group in groups.values())]
-        for backend in results.OURS
+        [*kind, *(_span(times[backend] / times["floor"] for times in group) for backend in results.OURS)]
+        for kind, group in groups.items()
     )
-    return results.markdown(["backend", *groups], rows)
+    return results.markdown(["weights", "tokens", *results.OURS], rows)
 
 
-def _summary() -> str:
-    models = model_summary.table(_read("h100-model")["overheads"])
-    return (
-        f"**Whole models** under `torch.compile`, as speed-ups on the stock model.\n\n{models}\n\n"
-        "**Decoding M tokens.** Our time for a layer's add, norm, GEMMs and gate, over that of its bare bfloat16\n"
-        f"GEMMs alone, by the type of the weights.\n\n{_decoding_summary()}\n\n"
-        "**The norms alone**, as geometric means over widths from 64 to 16384, in bfloat16 and float32.\n\n"
-        + results.summary_table(_suite("widths"))
-    )
+def _files() -> str:
+    def row(name: str) -> list[object]:
+        document, link = _read(name), f"[{name}.json](../benchmarks/results/{name}.json)"
+        origin = (document["device"], document["versions"]["torch"], document["commit"], document["date"])
+        return [link, _CONTENTS[name], *origin]
 
-
-def _overheads(name: str) -> str:
-    return f"{_source(name)}\n\n{results.overhead_table(_read(name)['overheads'])}"
+    return results.markdown(["file", "holds", "device", "torch", "commit", "date"], map(row, _CONTENTS))
 
 
 def render() -> str:
-    sections = {
-        "Summary": _summary(),
-        "Whole models": "[Benchmarking](benchmarking.md#whole-models) explains each figure. Recording starts\n"
-        "several processes at once, which lengthens every first call.\n\n" + _overheads("h100-model"),
-        "RMSNorm": "From here on, a kernel's time is in microseconds. Ours are followed by their ratio to the floor,\n"
-        f"and by * where a peer is more than 3% faster. Shapes are rows x width.\n\n{_source('h100')}\n\n"
-        + results.kernel_table(_suite("rms")),
-        "The other norms": results.kernel_table([record for record in _suite("family") if record["op"] != "rms_norm"]),
-        "Odd and very wide rows, views, few rows, and many": results.kernel_table(
-            _suite("awkward", "few-rows", "scaling")
-        ),
-        "Modulation, RoPE, gates and block scales": f"{_source('h100-steps')}\n\n"
-        + results.kernel_table(_read("h100-steps")["kernels"]),
-        "Decoding": f"{_source('h100-gemm')}\n\n"
-        "Shapes are M x K x N: tokens, inputs and outputs, where N counts all of a layer's weights. The floor is one\n"
-        "bare `F.linear` for each weight, as a model calls them, and ours also does the add, the norm and any gate. A\n"
-        "backend's own column is `fuse=None`, `fused` is `fuse=True`, and `split` is `fuse=False`.\n\n"
-        + results.kernel_table(_suite("decoding", file="h100-gemm")),
-        "Decoding with quantised weights": "The floor is still that of bfloat16 weights, so 0.40x is 2.5 times as\n"
-        "fast. 8-bit weights have a scale for each row, and 4-bit ones a scale and a zero point for each 128\n"
-        "elements. torch's int4 kernel does only the products.\n\n"
-        + results.kernel_table(_suite("quantised", file="h100-gemm")),
-        "Fused GEMMs with one weight": "`linear_rms_norm` takes and returns a residual.\n\n"
-        + results.kernel_table(_suite("gemm", file="h100-gemm")),
-        "comfy-kitchen": "Its public functions, served by our two backends and by its own, at the shapes of Flux: two\n"
-        "images of 4,608 tokens, with 24 heads of 128, in bfloat16.\n\n" + _overheads("h100-comfy"),
-        "Host time and memory": _overheads("h100-host"),
-        "The CPU device": f"{_overheads('cpu')}\n\n{results.kernel_table(_read('cpu')['kernels'])}",
-        "Every width": "Each has 128 MiB of input, and is from the same run as [RMSNorm](#rmsnorm).\n\n"
-        f"![Bandwidth against width](bandwidth.svg)\n\n{results.kernel_table(_suite('widths'))}",
-    }
-    introduction = (
-        "# Performance\n\n"
-        "**No figure here comes from an Intel GPU.** They are from an NVIDIA H100, where `sycl` is the same source\n"
-        "compiled to PTX. A norm's *floor* is the time of a plain copy or add of as many bytes, and our *peers* are\n"
-        "torch, `torch.compile` and Liger. [Benchmarking](benchmarking.md) gives the method and the commands, and\n"
-        "`make performance` writes this page.\n\n"
-        "Each table names the commit at which it was measured.\n"
-    )
-    return introduction + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
+    return f"""# Performance
+
+**No figure here comes from an Intel GPU.** They are from NVIDIA's, where `sycl` is the same source compiled to PTX.
+An Arc card has far less bandwidth, so expect other ratios, and [measure your own model](benchmarking.md#whole-models).
+That also times `generate` and `Trainer` under `optimize`, for which no figures are recorded here.
+
+## Whole models
+
+{_speed_ups()}
+
+Seconds for the first call, with every cache empty. Several processes started together, which lengthens each.
+
+{model_summary.first_calls(_blocks())}
+
+![Speed-ups on the stock model](models.svg)
+
+## A layer's matrix products
+
+Our time for a decoder layer's add, norm, GEMMs and gate, over that of its bare bfloat16 GEMMs alone, on an
+{_read(_GEMMS)["device"]}. Lower is better, and each range is over layers of widths 2048 to 4096.
+
+{_decoding()}
+
+## The norms alone
+
+Geometric means over widths from 64 to 16384, in bfloat16 and float32, on an {_read(_NORMS)["device"]} with its
+tuning table. The *floor* is the time of a plain copy or add of as many bytes. The *peers* are torch, `torch.compile`
+and Liger.
+
+{results.summary_table(_widths())}
+
+![Bandwidth against width](bandwidth.svg)
+
+## Every figure
+
+In a checkout, this shows all of a file, with the cases in which we lose:
+
+```sh
+xpunorm bench --read benchmarks/results/{_GEMMS}.json
+```
+
+{_files()}
+
+[Benchmarking](benchmarking.md) gives the method, and `make performance` writes this page.
+"""
+
+
+def with_headline(readme: str) -> str:
+    """Returns the README with the figures between its two markers made anew."""
+    before, after = readme[: readme.index(_BEGIN)], readme[readme.index(_END) :]
+    return f"{before}{_BEGIN}\n{_speed_ups()}\n\n{after}"
 
 
 if __name__ == "__main__":
     matplotlib.rcParams["svg.hashsalt"] = "xpunorm"  # or each drawing of the same figures would have new ids
     PAGE.write_text(render())
-    plot.draw(_suite("widths"), _read("h100")["device"], PAGE.with_name("bandwidth.svg"))
-    models = _read("h100-model")
-    model_summary.draw(models["overheads"], models["device"], PAGE.with_name("models.svg"))
+    README.write_text(with_headline(README.read_text()))
+    plot.draw(_widths(), _read(_NORMS)["device"], PAGE.with_name("bandwidth.svg"))
+    model_summary.draw(_blocks(), _read(_MODELS)["device"], PAGE.with_name("models.svg"))
