@@ -67,7 +67,7 @@ class ModelCall(NamedTuple):
 
     def __str__(self) -> str:
         key, words = self.key, ", ".join([*sorted(self.key.steps), *sorted(self.form)])
-        shape = f"{key.width}x{key.out_features}, up to {key.rows} rows" if key.rows else f"width {key.width}"
+        shape = f"{key.rows}x{key.width}x{key.out_features}" if key.rows else f"width {key.width}"
         return f"{key.op} {key.stage} {key.dtype} {shape}{f' ({words})' if words else ''}"
 
 

@@ -159,8 +159,11 @@ def _outclassed(contest: _Contest, device: torch.device) -> dict[str, float]:
 def _loses_at_another_size(job: Job, winner: Mapping[str, int], standing: Mapping[str, int]) -> bool:
     backend, configs = selection.KERNEL_BACKENDS[job.backend], {"winner": winner, "standing": standing}
     for sample in samples.other_sizes(job.work):
-        variants = {name: _runs(backend.program_with(sample.problem, each), [sample]) for name, each in configs.items()}
-        rounds = timing.device_rounds(variants, job.device)
+        try:
+            programs = {name: backend.program_with(sample.problem, each) for name, each in configs.items()}
+        except (BadConfig, Unsupported):  # so the entry would be passed over for that call
+            continue
+        rounds = timing.device_rounds({name: _runs(each, [sample]) for name, each in programs.items()}, job.device)
         if timing.beats(rounds["standing"], rounds["winner"]):
             return True
     return False
