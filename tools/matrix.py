@@ -64,6 +64,8 @@ def _ipex() -> Outcome:
         "tests/test_odd_memory.py",
         "tests/test_graph_rules.py",
         "tests/test_graph_copies.py",
+        "tests/test_optimize_generation.py",
+        "tests/test_replay.py",
         *_EXECUTOR_TESTS,
         "tests/test_patch_models.py::test_a_patched_model_compiles_with_no_graph_break",
     )

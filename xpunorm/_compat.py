@@ -1,13 +1,13 @@
 """Every private or version-dependent name of torch, comfy-kitchen and Python that the library's calls rely on.
 
-Checked on torch 2.8, 2.11 and 2.13, and on Python 3.11 and 3.12. Triton's are in `_backends/triton/compat.py`.
+Checked on torch 2.8, 2.11, 2.13 and 2.14, and on Python 3.11 and 3.12. Triton's are in `_backends/triton/compat.py`.
 """
 
 import importlib
 import os
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -176,7 +176,8 @@ def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def has_views(tensor: torch.Tensor) -> bool:
     """Whether any other tensor has the same storage. This tensor and the storage's Python object count once each."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+    storage = tensor.untyped_storage()  # in torch 2.8 it counts only while it is held
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def without_subclasses() -> AbstractContextManager[object]:
@@ -250,9 +251,12 @@ def is_plain_fake(value: object) -> bool:
     return type(value) is FakeTensor
 
 
-def without_guards(fake: torch.Tensor) -> AbstractContextManager[object]:
+@contextmanager
+def without_guards(fake: torch.Tensor) -> Iterator[None]:
+    """Lets ops run on fakes meanwhile, and add no guard. torch 2.8 needs Python's dispatcher to view symbolic sizes."""
     shapes = fake.fake_mode.shape_env  # type: ignore[attr-defined]
-    return nullcontext() if shapes is None else shapes.suppress_guards()
+    with torch._C._EnablePythonDispatcher(), nullcontext() if shapes is None else shapes.suppress_guards():
+        yield
 
 
 def fake_storage(tensor: torch.Tensor) -> object:

@@ -32,6 +32,7 @@ class _Frames:
         self._function, self._is_optimised = getattr(function, "__code__", None), is_optimised
         self._stock_norms: dict[str, Module] = {}
         self.found = FusionReport(Counter(), {}, {}, {})
+        self._note_outside_dynamo = torch.compiler.disable(self._note)  # or Dynamo would compile what this calls
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -46,8 +47,11 @@ class _Frames:
     def _started(self, frame: FrameType, event: str, argument: object) -> None:
         code = frame.f_code
         is_resumed = code.co_name.startswith(dynamo_compat.RESUMED)
-        if not (code.co_name == "forward" or is_resumed or code is self._function or code.co_name in _PUBLIC.values()):
-            return
+        if code.co_name == "forward" or is_resumed or code is self._function or code.co_name in _PUBLIC.values():
+            self._note_outside_dynamo(frame, is_resumed)
+
+    def _note(self, frame: FrameType, is_resumed: bool) -> None:
+        code = frame.f_code
         if report.is_inside_a_graph() or dynamo_compat.is_tracing_now():
             return
         if code in _PUBLIC:

@@ -68,7 +68,8 @@ class Traces:
         except Exception as error:
             if has_run.is_set():
                 raise
-            self._failure = f"it cannot be traced: {first_line(error)}"
+            cause = getattr(error, "inner_exception", error)  # Dynamo wraps what its backend raises
+            self._failure = f"it cannot be traced: {first_line(cause)}"
             return MISSED
         finally:
             if has_run.is_set():
