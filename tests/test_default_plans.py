@@ -44,3 +44,19 @@ def test_padding_does_not_starve_triton(op):
     for task in tasks(op, "backward"):
         config = triton.default_config(task, limits)
         assert (config.stages - 1) * config.resident * config.rows * task.width * task.bytes_read > 32768, task.width
+
+
+@pytest.mark.parametrize(
+    ("limits", "width", "settings"),
+    [
+        (H100, 4096, {"vectors": 2}),
+        (H100, 576, {"lanes": 64}),
+        (GPUS["bmg"], 4096, {"vectors": 2}),
+        (GPUS["bmg"], 256, {"rows": 1}),
+    ],
+)
+def test_an_entry_with_few_settings_does_not_depend_on_the_defaults_geometry(limits, width, settings):
+    task = replace(tasks("rms_norm", "forward")[0], width=width)
+    config = sycl.PLANNER.completed(task, limits, settings)
+    assert settings.items() <= config.items() and 8 * config["vectors"] * config["lanes"] >= width
+    assert sycl.PLANNER.plan(task, limits, settings).calls[0].group_size == config["lanes"] * config["rows"]

@@ -1,18 +1,19 @@
 """Plans a norm: a pure function from a task and a device's limits to kernels and their geometry."""
 
+import contextlib
 import itertools
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import torch
 
 from ..._build import catalog
 from ..._build.catalog import ELEMENTWISE, NORM, ROTARY, STREAMED
-from ..._core.errors import require
+from ..._core.errors import BadConfig, require
 from ..._core.layout import ACCESS_BYTES
 from ..._core.rows import NormTask
 from ..._core.sizes import divide_up
 from ..._schema.abi import FEWEST_REREAD, MAX_GROUP, MAX_SHARED_GROUP, Reread
-from ..plan import Plan, Planner, is_power_of_two
+from ..plan import Plan, Planner, Settings, is_power_of_two
 from . import norm_calls
 from .configs import NormConfig
 from .kernel_call import KernelCall
@@ -227,4 +228,18 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
     return norm_calls.backward(task, template, tile, policy.cores * config.resident, limits)
 
 
-PLANNER = Planner(lambda task, limits, settings: default_config(task, limits), candidates, plan)
+def _config_under(task: NormTask, limits: Limits, settings: Settings) -> NormConfig:
+    """Returns the configuration that gives an entry the settings it leaves out: the default, if they suit each other.
+
+    An entry that sets only `vectors`, say, needs the `lanes` that then hold the row, whatever the default has.
+    """
+    default = default_config(task, limits)
+    if settings and settings.keys() < asdict(default).keys() and not task.elementwise:
+        for config in (default, *_whole_row_configs(task, limits)):
+            with contextlib.suppress(BadConfig):
+                _check(task, replace(config, **settings), limits, _elements(task, limits))
+                return config
+    return default
+
+
+PLANNER = Planner(_config_under, candidates, plan)
