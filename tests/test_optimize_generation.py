@@ -24,6 +24,7 @@ from optimized import (
 from torch.utils.flop_counter import FlopCounterMode
 
 import xpunorm
+from xpunorm._integrations.graph import passes
 from xpunorm._integrations.traced import kv_buffers, traces
 from xpunorm._runtime import observe
 
@@ -268,3 +269,20 @@ def test_replay_true_raises_where_it_cannot_be_had_and_changes_nothing():
     with pytest.raises(RuntimeError, match=r"replay=True.*no graphs on cpu"):
         xpunorm.optimize(model, replay=True)
     assert b"xpunorm" not in pickle.dumps(model)
+
+
+def test_no_other_thread_runs_a_model_while_one_is_traced(monkeypatch):
+    """torch tells every thread that it is compiling, and transformers' own code would then take other branches."""
+    (_, traced), (_, other), seen = pair(num_hidden_layers=1), pair(num_hidden_layers=1), []
+    other.model.layers[0].register_forward_hook(lambda *_: seen.append(torch.compiler.is_compiling()))
+    thread, rewrite = threading.Thread(target=reply, args=(other, prompt(), 2)), passes.rewrite
+
+    def rewrite_beside_the_thread(module):
+        thread.start()
+        thread.join(1)
+        return rewrite(module)
+
+    monkeypatch.setattr(passes, "rewrite", rewrite_beside_the_thread)
+    reply(traced, prompt(), 3)
+    thread.join()
+    assert seen == [False, False]

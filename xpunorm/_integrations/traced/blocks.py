@@ -17,7 +17,7 @@ from ..foreign import is_instance
 from ..graph import report
 from ..patch import layers, swap
 from ..replay import trial
-from . import hooks
+from . import hooks, turns
 from .traces import MISSED, Traces
 
 ROLE = "block"
@@ -64,7 +64,7 @@ class BlockState:
             refusal = "it is given a cache, or another object that would need a trace for each block"
         else:
             if (result := self.traces.run(self.forward, module, args, kwargs)) is MISSED and not self.traces.refusal:
-                with self.traces.adding:
+                with turns.tracing():
                     result = self.traces.add(self.forward, module, args, kwargs)
             if result is not MISSED:
                 return result

@@ -21,7 +21,7 @@ from ..foreign import is_instance
 from ..graph import dynamo_compat, report
 from ..patch import swap
 from ..replay import graphs, replayer, trial
-from . import kv_buffers
+from . import kv_buffers, turns
 from .kv_buffers import Cache
 from .session import Session, Step, as_step
 from .steady import Steady
@@ -119,8 +119,14 @@ class DecoderState:
         self._sessions.clear()
 
     def run(self, model: Model, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-        if torch.compiler.is_compiling() or _compat.is_each_op_watched():
+        if torch.compiler.is_dynamo_compiling() or _compat.is_each_op_watched():
             return NotImplemented
+        with turns.running():
+            result = NotImplemented if torch.compiler.is_compiling() else self._as_a_step(model, args, kwargs)
+            return self.forward(model, *args, **kwargs) if result is NotImplemented else result
+
+    def _as_a_step(self, model: Model, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """Returns the result of a traced step, or NotImplemented if the model's own forward is to run."""
         if isinstance(step := as_step(model, args, kwargs), str):
             # The model may have been moved to a GPU since it was optimised.
             trial.of_backend_in_use(model.device, selection.requested(self.settings.get("backend")))
@@ -198,7 +204,7 @@ class DecoderState:
 
     def _trace(self, model: Model, step: Step, session: Session) -> Any:  # noqa: ANN401
         """Makes a new trace, and holds its first result against the model's own."""
-        with self.traces.adding:
+        with turns.tracing():
             if self._form and (results := self.traces.run(*self._arguments(model, step, session))) is not MISSED:
                 return results  # another thread has made it meanwhile
             if session.traced == _MOST_TRACES_IN_A_SESSION:

@@ -35,7 +35,6 @@ class Traces:
         self._traces: list[Run] = []
         self._graphs: list[Rewritten] = []
         self._failure: str | None = None
-        self.adding = threading.RLock()
 
     @property
     def is_empty(self) -> bool:
@@ -57,7 +56,7 @@ class Traces:
         return MISSED
 
     def add(self, *arguments: object, replay: bool = False, dynamic: bool | None = None) -> Any:  # noqa: ANN401
-        """Traces the call, in one graph, and makes it. Hold `adding`. `dynamic` is as in `torch.compile`."""
+        """Traces the call, in one graph, and makes it, under `turns.tracing`. `dynamic` is as in `torch.compile`."""
         if self.refusal:
             return MISSED
         code = _entry.__code__.replace(co_name=self._name)
