@@ -23,7 +23,7 @@ def tasks(op, stage):
 
 
 @pytest.mark.parametrize(("op", "limits"), [("rms_norm", H100), ("layer_norm", H100), ("rms_norm", GPUS["bmg"])])
-def test_each_work_item_of_a_sycl_forward_has_two_reads_in_flight(op, limits):
+def test_each_work_item_of_a_sycl_forward_has_well_over_one_read_in_flight(op, limits):
     configs = {task.width: sycl.default_config(task, limits) for task in tasks(op, "forward")}
     assert [width for width, config in configs.items() if width / (8 * config.lanes) < 1.5 or config.prefetch] == []
 

@@ -85,6 +85,12 @@ class NormTask:
         return self.spec.out_dtype in QUANTISED_MAX
 
     @property
+    def is_plain_norm(self) -> bool:
+        """Whether it is a norm in float32 over rows that allow 16-byte accesses, with no step beside a residual add."""
+        has_more = self.rope or self.steps or self.quantised or self.spec.from_output or "gate" in self.layouts
+        return self.spec.normalise and self.vector > 1 and self.real == torch.float32 and not has_more
+
+    @property
     def summed_grads(self) -> list[str]:
         """The gradients that may be summed in registers. Whether they are depends on the row count, so is not asked."""
         names = {name for side in self.sides for name in side.layouts}

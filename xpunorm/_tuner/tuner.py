@@ -56,12 +56,12 @@ class Outcome(NamedTuple):
     def entry(self) -> dict[str, object]:
         key = self.key
         common = {"device": key.device, "backend": key.backend, "op": key.op, "dtype": key.dtype}
-        steps = ({"steps": sorted(key.steps)} if key.steps else {}) | {"form": sorted(self.form)}
+        kind = ({"steps": sorted(key.steps)} if key.steps else {}) | {"form": sorted(self.form)}
         if self.fuse is None:
-            return {**common, "stage": key.stage, "width": key.width, **steps, "config": self.config}
+            return {**common, "stage": key.stage, "width": key.width, **kind, "config": self.config}
         most = next_power_of_two(key.rows)
         sizes = {"in_features": key.width, "out_features": key.out_features, "rows": [most // 2 + 1, most]}
-        return {**common, **sizes, **steps, "fuse": self.fuse, "config": self.config}
+        return {**common, **sizes, **kind, "fuse": self.fuse, "config": self.config}
 
 
 def read_candidates(path: Path) -> tuple[Candidate, ...]:
@@ -80,7 +80,9 @@ def _name(config: Mapping[str, int]) -> str:
 
 
 def _runs(program: Program, copies: Iterable[Sample]) -> list[Callable[[], Tensors]]:
-    return [partial(executor.functions(program).execute, sample.tensors, ()) for sample in copies]
+    """Returns a function for each copy, which runs the program on its tensors."""
+    execute = executor.functions(program).execute
+    return [partial(execute, sample.tensors, ()) for sample in copies]
 
 
 def _checker(sample: Sample, job: Job) -> Callable[[Program, str], None]:
@@ -123,7 +125,8 @@ def _contest(job: Job) -> _Contest:
         standing = built_in[0] | (entry.settings if entry else {})
     built_in.append(standing)
     fused = isinstance(task, GemmTask) and backend.fuses(task, job.device, job.output)
-    own = [(c.config, c.origin) for c in job.candidates if c[:3] == (job.backend, key.op, key.stage)]
+    wanted = (job.backend, key.op, key.stage)
+    own = [(c.config, c.origin) for c in job.candidates if (c.backend, c.op, c.stage) == wanted]
 
     check, variants, settings = _checker(copies[0], job), {}, {}
     for config, origin in [*((config, "") for config in built_in), *own]:

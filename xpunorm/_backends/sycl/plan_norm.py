@@ -228,7 +228,7 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
     return norm_calls.backward(task, template, tile, policy.cores * config.resident, limits)
 
 
-def _config_under(task: NormTask, limits: Limits, settings: Settings) -> NormConfig:
+def _defaults_for(task: NormTask, limits: Limits, settings: Settings) -> NormConfig:
     """Returns the configuration that gives an entry the settings it leaves out: the default, if they suit each other.
 
     An entry that sets only `vectors`, say, needs the `lanes` that then hold the row, whatever the default has.
@@ -242,4 +242,4 @@ def _config_under(task: NormTask, limits: Limits, settings: Settings) -> NormCon
     return default
 
 
-PLANNER = Planner(_config_under, candidates, plan)
+PLANNER = Planner(_defaults_for, candidates, plan)

@@ -140,10 +140,9 @@ def _modulated_config(task: NormTask, limits: Limits, columns: int) -> NormConfi
 
 def _is_common(task: NormTask, limits: Limits) -> bool:
     """Whether it is a norm of 16-bit rows as wide as a model's, on NVIDIA, with no step beside a residual add."""
-    has_more = task.quantised or task.spec.from_output or "gate" in task.layouts or len(task.summed_grads) > 2
     is_16_bit = all(each.dtype.itemsize == 2 for name, each in task.layouts.items() if name in task.strides)
-    fits = is_16_bit and task.vector > 1 and task.real == torch.float32 and 128 < task.width <= 8192
-    return limits.kind == "cuda" and fits and not has_more
+    fits = is_16_bit and 128 < task.width <= 8192 and len(task.summed_grads) <= 2
+    return limits.kind == "cuda" and task.is_plain_norm and fits
 
 
 def _common_config(task: NormTask, limits: Limits, columns: int) -> NormConfig:

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from ...._build.catalog import GemmImage
 from ...._core.matrices import GemmTask
 from ...._core.rows import NormTask
@@ -21,12 +19,6 @@ from ..configs import GemmConfig, NormConfig
 from ..limits import Limits
 
 _NARROW_GROUP = 128  # work-items in a work-group that narrow rows share
-
-
-def is_plain_norm(task: NormTask) -> bool:
-    """Whether it is a norm over rows that allow 16-byte accesses, with no step beside a residual add."""
-    has_more = task.rope or task.steps or task.quantised or task.spec.from_output or "gate" in task.layouts
-    return task.spec.normalise and task.vector > 1 and task.real == torch.float32 and not has_more
 
 
 class FewRows(NamedTuple):

@@ -16,7 +16,7 @@ from ...._schema.abi import ENGINE_DEPTH
 from ...grids import Sum
 from ...plan import next_power_of_two
 from ..configs import GemmConfig
-from .base import FewRows, Policy, is_plain_norm
+from .base import FewRows, Policy
 
 _ENGINES_PER_CORE = 8  # vector engines, which are what SYCL calls compute units
 _THREADS_PER_ENGINE = 8  # each runs one sub-group
@@ -57,7 +57,7 @@ class Intel(Policy):
 
     def most_vectors(self, task: NormTask) -> int:
         # An engine runs as many threads whatever registers they use, so only those limit what a work-item should hold.
-        return _ROW_WORDS[task.stage] // task.vector if is_plain_norm(task) else 0
+        return _ROW_WORDS[task.stage] // task.vector if task.is_plain_norm else 0
 
     def resident(self, task: NormTask, held: int, group_size: int) -> int:
         return max(1, _ENGINES_PER_CORE * _THREADS_PER_ENGINE * self.limits.sub_group // group_size)

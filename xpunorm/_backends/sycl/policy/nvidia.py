@@ -15,13 +15,14 @@ from ...._schema.abi import FEWEST_REREAD, Reread
 from ...._schema.formats import NF4
 from ...grids import Sum
 from ..configs import GemmConfig, NormConfig
-from .base import FewRows, Policy, is_plain_norm, with_resident
+from .base import FewRows, Policy, with_resident
 
 _REGISTERS = 65536  # of a multiprocessor
 _MOST_REGISTERS = 192  # that one work-item should use
 _SPARE_REGISTERS = 32  # that a work-item needs beside the arrays that it holds
 _MOST_REREADING = 512  # work-items in a backward that reads twice; more would have too few registers each
 _WIDE_BYTES = 16384  # a row of this size keeps its work-group long enough for prefetching to pay
+_WIDE_COMMON_BYTES = 7168  # the same for a plain 16-bit LayerNorm, where it gains 2% on an H200
 _MANY_COLUMNS = 8192  # of partial sums, which fill the GPU with fewer work-items on each
 _WIDEST_MEASURED = 8192  # the plain 16-bit norms were timed at the widths of real models, from 256 to this
 # A backward prefetches if a multiprocessor would otherwise have no more bytes than this in flight. On an H200 that
@@ -36,7 +37,7 @@ def _is_norm(task: NormTask) -> bool:
 
 def _is_common(task: NormTask) -> bool:
     """Whether it is a plain norm of 16-bit rows, as wide as a model's."""
-    return is_plain_norm(task) and task.dtype.itemsize == 2 and task.width <= _WIDEST_MEASURED
+    return task.is_plain_norm and task.dtype.itemsize == 2 and task.width <= _WIDEST_MEASURED
 
 
 def _is_unaligned_backward(task: NormTask) -> bool:
@@ -103,7 +104,7 @@ class Nvidia(Policy):
     def with_prefetching(self, task: NormTask, config: NormConfig, resident: int) -> NormConfig:
         vectors, lanes = config.vectors, config.lanes
         if task.stage == "backward":
-            # With several groups in flight, a third tensor or a wide row, prefetching cost more than it hid.
+            # Where enough is in flight anyway, as with a third tensor or a wide row, prefetching does not pay.
             is_alone = config.resident == 1 and "grad_residual_out" not in task.layouts and task.width <= 8192
             in_flight = config.resident * config.rows * task.width * task.bytes_read
             is_starved = _is_common(task) and in_flight <= _FEW_BYTES
@@ -118,7 +119,7 @@ class Nvidia(Policy):
         config = replace(config, resident=resident if lanes > 256 else 0)  # a cap pays if it lets a second group in
         is_light = vectors and task.vector > 1 and task.bytes_read == task.dtype.itemsize and not task.steps
         # LayerNorm has two reductions to wait through, so the next row's bytes are fetched meanwhile.
-        least = 7168 if _is_common(task) else _WIDE_BYTES // (1 + task.quantised)
+        least = _WIDE_COMMON_BYTES if _is_common(task) else _WIDE_BYTES // (1 + task.quantised)
         is_wide = task.width * task.dtype.itemsize >= least
         return replace(config, ahead=int(bool(is_light and task.spec.center and is_wide)))
 
