@@ -21,8 +21,9 @@ from .._integrations.graph import backends
 from .._integrations.patch.patching import patch
 from .._integrations.quantised import layers
 from .._integrations.replay import trial
+from .._schema.formats import NF4
 from . import compat, hub, model_uses, model_weights, timing, workers
-from .model_tasks import Step, step_of
+from .model_tasks import Run, Step, step_of
 
 if TYPE_CHECKING:
     from .._tables.formats import OverheadResult
@@ -71,10 +72,12 @@ class Measured(NamedTuple):
     floor: float = 0.0  # the milliseconds of the stock model's matrix products and attention
 
 
-def sides(source: hub.Source, task: str, device: torch.device, ours: Sequence[str], with_inductor: bool) -> list[Side]:
+def sides(run: Run, device: torch.device, ours: Sequence[str], with_inductor: bool) -> list[Side]:
+    source, task = run.source, run.task
     is_gpu, optimised = device.type != "cpu", [Side(model_uses.OPTIMIZE, backend) for backend in ours]
     if task == model_uses.GENERATE:  # on a CPU, nothing is replayed, and transformers does not compile
-        theirs = [Side(model_uses.COMPILE), Side(model_uses.NO_GRAPHS)] if with_inductor else []
+        compiles = with_inductor and run.weights != NF4  # nor does it compile a model that bitsandbytes has loaded
+        theirs = [Side(model_uses.COMPILE), Side(model_uses.NO_GRAPHS)] if compiles else []
         more = [*(Side(model_uses.NO_REPLAY, backend) for backend in ours), *theirs]
         return [Side(STOCK), *optimised, *(more if is_gpu else [])]
     found = optimised

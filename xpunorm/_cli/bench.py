@@ -67,7 +67,7 @@ def _model_jobs(options: argparse.Namespace, device: torch.device, backends: tup
     return [
         models.Job(run.source.name, run.task, run.dtype, side, device, run.random_weights, run.tokens, run.weights)
         for run in shared.model_runs(options)
-        for side in models.sides(run.source, run.task, device, ours, not options.no_compile)
+        for side in models.sides(run, device, ours, not options.no_compile)
     ]
 
 
