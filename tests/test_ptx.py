@@ -55,3 +55,10 @@ def test_the_steps_of_real_models_spill_no_registers(assemble):
             workload.timed_part(work, workload.ours(work, backend="torch"), data, incoming)()
         call = sycl.BACKEND.plan(arrange(recorded[-1].problem), H100).calls[0]
         assert ", 0 bytes spill stores" in assemble(call), work
+
+
+@pytest.mark.parametrize("width", [576, 1152, 5120, 5376, 8192])
+def test_a_layer_norm_at_a_models_width_spills_no_registers(assemble, width):
+    case = testing.Case("layer_norm", (4, width), torch.bfloat16, dict.fromkeys(("weight", "bias")))
+    for problem in problems.problems_of([case]):
+        assert ", 0 bytes spill stores" in assemble(sycl.BACKEND.plan(arrange(problem), H100).calls[0])

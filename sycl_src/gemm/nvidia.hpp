@@ -1,6 +1,7 @@
-// The instructions of NVIDIA's matrix engine, and its copies to local memory that bypass the registers.
+// The instructions of NVIDIA's matrix engine.
 #pragma once
 
+#include "common/copies.hpp"
 #include "gemm/block.hpp"
 
 namespace xpunorm {
@@ -30,21 +31,6 @@ XPUNORM_INLINE Quad load_matrices(Local<Quad>* row) {
                : "r"(uint32_t(uintptr_t(row)))
                : "memory");
   return {a, b, c, d};
-}
-
-XPUNORM_INLINE void start_copy(Local<Quad>* target, Global<uint16_t>* source) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(uint32_t(uintptr_t(target))),
-               "l"(source)
-               : "memory");
-}
-
-// Makes a group of the copies that were started since the last call.
-XPUNORM_INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for all but the last `Pending` groups of this work-item.
-template <int Pending>
-XPUNORM_INLINE void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 }  // namespace xpunorm

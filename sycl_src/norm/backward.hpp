@@ -4,6 +4,7 @@
 // in its registers, and it writes them once.
 #pragma once
 
+#include "norm/next_row.hpp"
 #include "norm/steps.hpp"
 #include "norm/sums.hpp"
 
@@ -80,6 +81,26 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
   };
 
   const RowWalk walk(args, block);
+  // The local memory holds the next row, and at the end serves to add up the teams' sums.
+  constexpr bool kCanStage = kSubGroup == 32 && has::kNorm && E == 8 && V <= kMostStaged;
+  Local<Real>* const memory = local_array<Real, kCanStage ? kMaxStagedBytes / 4 : kMaxSharedGroup * E>();
+  const bool staged = kCanStage && option::staged();
+  const std::conditional_t<kCanStage, NextRow<V>, NoNextRow> next_row(memory, weight, columns);
+  const auto request_for = [&](int64_t first) XPUNORM_LAMBDA {
+    const Place place = walk.place(first + team.slot, group);
+    const Inputs in = inputs_at(place);
+    return Request<Tensor>{first < walk.count, in.source, in.grad_out, args.stats, place.index};
+  };
+  if constexpr (kCanStage) {
+    if (staged) next_row.ask(request_for(walk.first));
+  }
+  const auto weight_at = [&](int v) XPUNORM_LAMBDA {
+    if constexpr (kCanStage) {
+      if (staged) return next_row.weight(v);
+    }
+    return weight[columns[v]];
+  };
+
   XPUNORM_NO_UNROLL
   for (int64_t first = walk.first; first < walk.count; first += walk.stride) {
     const Place place = walk.place(first + team.slot, group);
@@ -88,28 +109,34 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
     const Tensor grad_residual{only_if(has::kNorm, type::grad_residual()), args.grad_residual,
                                place.index * width};
     const Tensor grad_gate{type::grad_gate(), args.grad_gate, place.index * width};
-    const auto moments = has::statistics() ? Moments<Real>::load(args.stats, place.index) : Moments<Real>{1};
+    auto moments =
+        has::statistics() && !staged ? Moments<Real>::load(args.stats, place.index) : Moments<Real>{1};
 
     // All loads come before any use, so that they are in flight together. With `early`, so do the loads whose
     // use is far off, and those that a store would hold back.
     const bool early = option::early(), early_scale = early && grad_scale.stores_each_row();
-    auto xhat = read_if(!reread && (has::statistics() || in.gate), in.source),
-         g = read_if(!reread, in.grad_out);
+    auto xhat = read_if(!reread && !staged && (has::statistics() || in.gate), in.source),
+         g = read_if(!reread && !staged, in.grad_out);
     const auto grad_sums = read_if(early, in.grad_residual_out), inputs = read_if(early, in.input);
     const auto scales = read_if(early_scale, in.scale);
     const auto fetch_next = [&]() XPUNORM_LAMBDA {
-      const Inputs next = inputs_at(walk.place(first + team.slot + walk.stride * option::prefetch(), group));
+      const Place later = walk.place(first + team.slot + walk.stride * (option::prefetch() + staged), group);
+      const Inputs next = inputs_at(later);
+      if (has::statistics()) Moments<Real>::prefetch_row(args.stats, later.index);
       // With single elements, one for each lane reaches every line of the tile.
       repeat<E == 1 ? 1 : V>([&](int v) {
         if (reread && v >= V / 2) return;  // all of it would push this row out of the cache
         const Column column = E == 1 ? smaller((tile * team.lanes + team.lane) * V, width - 1) : columns[v];
         next.source.prefetch_at(column);
-        next.grad_out.prefetch_at(column);
+        if (!staged) next.grad_out.prefetch_at(column);  // with it, too many bytes would be in flight
         next.gate.prefetch_at(column);
         next.input.prefetch_at(column);
         if (phase != Phase::measure) next.grad_residual_out.prefetch_at(column);
       });
     };
+    if constexpr (kCanStage) {
+      if (staged) next_row.take(xhat, g, moments, request_for(first + walk.stride));
+    }
     if (option::prefetch() && !reread) fetch_next();
 
     // Turns the source into xhat, the normalised value, and dy into g. The first time, it also adds to the
@@ -117,7 +144,7 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
     const auto prepare = [&](int v, Values& xhat, Values& g, bool first_time) XPUNORM_LAMBDA {
       const Column column = columns[v];
       const bool adds_gradients = first_time && place.live;
-      const Values w = weight ? with_offset(weight[column], args.weight_offset) : filled<E>(Real(1));
+      const Values w = weight ? with_offset(weight_at(v), args.weight_offset) : filled<E>(Real(1));
       if (has::kNorm && option::from_output()) {
         if (bias) xhat = xhat - bias[column];
         xhat = xhat * generate<E>([&](int e) { return reciprocal(w[e]); });
@@ -214,8 +241,8 @@ XPUNORM_INLINE void backward(const BackwardArgs& args, const RotationArgs& table
   }
 
   const int64_t row_width = int64_t(groups) * width;
-  typename Sum::Destinations destinations{args, local_array<Real, kMaxSharedGroup * E>(),
-                                          block * row_width + group * width, args.blocks * row_width};
+  typename Sum::Destinations destinations{args, memory, block * row_width + group * width,
+                                          args.blocks * row_width};
   const auto finish = [&](auto&... each) XPUNORM_LAMBDA { (each.finish(team, columns, destinations), ...); };
   finish(grad_weight, grad_bias, grad_input_bias, grad_input_scale, grad_scale, grad_shift);
 }

@@ -57,6 +57,12 @@ struct Moments {
     return {saved[index]};
   }
 
+  static XPUNORM_INLINE int count() { return option::center() ? 3 : 1; }
+
+  static XPUNORM_INLINE void prefetch_row(const void* stats, int64_t index) {
+    prefetch((Global<char>*)(global<Real>(stats) + count() * index));
+  }
+
   XPUNORM_INLINE void store(void* stats, int64_t index) const {
     Global<Real>* saved = global<Real>(stats) + (option::center() ? 3 * index : index);
     saved[0] = rstd;

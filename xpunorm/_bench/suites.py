@@ -7,6 +7,11 @@ from .workload import Workload
 
 _STAGES = ("forward", "backward")
 WIDTHS = (64, 128, 576, 768, 1024, 2048, 2880, 3584, 4096, 5120, 7168, 8192, 12288, 16384)
+_MODEL_WIDTHS = (
+    256, 320, 384, 512, 576, 640, 768, 896, 1024, 1152, 1280, 1536, 2048, 2304, 2560, 2880, 3072, 3584, 4096, 4608,
+    5120, 5376, 6144, 7168, 8192,
+)  # fmt: skip
+_PLAIN_NORMS = ("rms_norm", "layer_norm", "add_rms_norm")
 _HEADLINE = ((524288, 128), (65536, 1024), (16384, 4096), (16384, 5120), (8192, 8192), (4096, 16384), (2048, 32768))
 _NORM_LINEAR = (
     (1, 4096, 6144),
@@ -74,10 +79,13 @@ SUITES = {
     + [Workload("qk_norm_rope", "forward", "bfloat16", 16384, 4096, form="no norm, in place")],
     "widths": [
         large(op, stage, dtype, width)
-        for op in ("rms_norm", "layer_norm", "add_rms_norm")
+        for op in _PLAIN_NORMS
         for stage in _STAGES
         for dtype in ("bfloat16", "float32")
         for width in WIDTHS
+    ],
+    "model-widths": [
+        large(op, stage, "bfloat16", width) for op in _PLAIN_NORMS for stage in _STAGES for width in _MODEL_WIDTHS
     ],
     "awkward": [
         *(large("rms_norm", stage, "bfloat16", width) for stage in _STAGES for width in (2560, 4097, 32768, 131072)),

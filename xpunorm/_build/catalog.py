@@ -71,9 +71,10 @@ FLOAT64_VECTORS = {
 # Only NVIDIA's work-items have the registers for these: (family, stage, elements per vector) -> more counts.
 PTX_VECTORS = {
     (NORM, "forward", 1): (16,),
+    (NORM, "forward", 8): (5,),
     (NORM, "backward", 1): (10,),
     (NORM, "backward", 4): (6, 8),
-    (NORM, "backward", 8): (8,),
+    (NORM, "backward", 8): (5, 8),
     (ROTARY, "forward", 16): (2,),
 }
 

@@ -26,7 +26,7 @@ def specialise_ptx(
 ) -> bytes:
     """Fixes the constants, and caps the registers so that `resident_groups` work-groups fit on a multiprocessor.
 
-    With `local_bytes`, that is all the local memory that is kept. The rest serves as cache.
+    With `local_bytes`, that is all that is kept of the largest array in local memory. The rest serves as cache.
     """
     values = _values(constants)
     text = re.sub(r"XPUNORM_CONSTANT_(\d+)", lambda match: str(values[int(match[1])]), image.decode())
@@ -34,7 +34,8 @@ def specialise_ptx(
         text = text.replace(".version 8.0", ".version 8.1").replace(".target sm_80", ".target sm_89")
     text = text.replace("XPUNORM_SM89", "" if constants.get("native_fp8") else "//")
     if local_bytes:
-        text = re.sub(r"(\.shared \.align \d+ \.b8 \S+\[)\d+", rf"\g<1>{local_bytes}", text)
+        largest = max(re.finditer(r"\.shared \.align \d+ \.b8 \S+\[(\d+)", text), key=lambda match: int(match[1]))
+        text = f"{text[: largest.start(1)]}{local_bytes}{text[largest.end(1) :]}"
     bounds = f".maxntid {group_size}, 1, 1\n"
     if resident_groups:
         bounds += f".minnctapersm {resident_groups}\n"

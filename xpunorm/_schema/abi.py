@@ -16,11 +16,14 @@ TYPES = ("absent", *formats.FLOATS, *formats.QUANTISED_MAX, formats.POWER_OF_TWO
 MAX_GROUP = 1024  # work-items in a work-group
 MAX_SHARED_GROUP = 256  # work-items in a work-group of the backward that holds several teams
 FEWEST_REREAD = 4  # vectors in a backward that can read its row twice; smaller images leave that code out
+MOST_STAGED = 5  # vectors in a backward whose next row can wait in local memory, on NVIDIA
+MAX_STAGED_BYTES = 47 * 1024  # of that memory; a kernel can declare 48 KiB, and the reductions need some
 CHUNK = 8  # elements along K that a lane of a GEMM reads at once
 ENGINE_DEPTH = 32  # elements along K in one iteration of the loop on the matrix engine
 LINE_PIECES = 4  # reads of 16 bytes that a lane makes of each weight row, in one iteration of Intel's quantised loop
 SUM_PADDING = 4  # floats after each row of a GEMM's sums in local memory, so that rows start in different banks
 _LIMITS = {"kMaxGroup": MAX_GROUP, "kMaxSharedGroup": MAX_SHARED_GROUP, "kChunk": CHUNK, "kEngineDepth": ENGINE_DEPTH}
+_LIMITS |= {"kMostStaged": MOST_STAGED, "kMaxStagedBytes": MAX_STAGED_BYTES}
 _LIMITS |= {"kSumPadding": SUM_PADDING, "kMaxWeights": operands.MAX_WEIGHTS, "kCodebookSize": formats.CODEBOOK_SIZE}
 _LIMITS |= {"kLinePieces": LINE_PIECES}
 
@@ -239,6 +242,7 @@ OPTIONS = (
     "grouped",  # a row holds more than one group
     "full",  # this many of each lane's first vectors lie inside the row
     "reread",  # backward: see `Reread`
+    "staged",  # backward, PTX: the next row is copied to local memory meanwhile; see norm/next_row.hpp
     "lanes",  # work-items that share a row
     "slots",  # rows that share a work-group
     "phase",  # backward: see `Phase`

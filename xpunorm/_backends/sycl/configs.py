@@ -12,7 +12,7 @@ class NormConfig(Config):
     rows: int  # rows that share a work-group
     resident: int = 0  # work-groups that run at once on one core of the GPU; 0 leaves that open
     prefetch: int = 0  # backward: how many rows ahead to prefetch. Forward: 1 reads the weight or RoPE's tables early
-    ahead: int = 0  # forward: 1 has each work-group fetch a later one's row into the cache
+    ahead: int = 0  # 1 fetches a later row: the forward into the cache, and the backward into local memory
     reread: int = 0  # backward: a `Reread`, which saves registers
 
 

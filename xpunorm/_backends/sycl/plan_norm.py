@@ -14,7 +14,7 @@ from ..._core.rows import NormTask
 from ..._core.sizes import divide_up
 from ..._schema.abi import FEWEST_REREAD, MAX_GROUP, MAX_SHARED_GROUP, Reread
 from ..plan import Plan, Planner, Settings, is_power_of_two
-from . import norm_calls
+from . import norm_calls, staging
 from .configs import NormConfig
 from .kernel_call import KernelCall
 from .limits import Limits
@@ -103,9 +103,6 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
     if forward and policy.streams_forward:
         return _config(task, limits, STREAMED, limits.sub_group)
     if whole := _whole_row_configs(task, limits):
-        most = policy.most_vectors(task)
-        if lean := [each for each in whole if each.vectors <= most and not _reads_partial_lines(task, each)]:
-            return min(lean, key=lambda config: (config.lanes, config.vectors))
         wanted = policy.wanted_vectors(task, elements, whole)
 
         def cost(config: NormConfig) -> tuple[bool, bool, bool, int]:
@@ -113,7 +110,8 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
             is_crowded = policy.is_crowded(task, config.lanes)
             return _reads_partial_lines(task, config), leaves_lanes_idle, is_crowded, abs(config.vectors - wanted)
 
-        return min(whole, key=cost)
+        usual, in_whole_lines = min(whole, key=cost), [each for each in whole if not _reads_partial_lines(task, each)]
+        return policy.plain_config(task, in_whole_lines, usual) if task.is_plain_norm else usual
     if forward:
         lanes = min(policy.team_for(divide_up(task.widest, elements)), limits.max_group, MAX_GROUP)
         return _config(task, limits, STREAMED, lanes)
@@ -135,7 +133,8 @@ def candidates(task: NormTask, limits: Limits) -> list[NormConfig]:
         found = policy_for(limits).forward_variants(task, elements, found)
         return found + [replace(config, prefetch=1) for config in found if task.rope and config.vectors]
     changes = itertools.product(found, (0, -1, -2, 1) if task.steps else (0, -1, -2), (0, 1))
-    return found + [replace(c, resident=max(1, c.resident + more), prefetch=ahead) for c, more, ahead in changes]
+    found += [replace(c, resident=max(1, c.resident + more), prefetch=ahead) for c, more, ahead in changes]
+    return found + [replace(c, ahead=1) for c in found if not c.prefetch and staging.fits(task, c, limits.target)]
 
 
 def _check(task: NormTask, config: NormConfig, limits: Limits, elements: int) -> None:
@@ -203,6 +202,7 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
     # An entry that does not set `reread` gets the default's, which its own tile may not allow.
     can_reread = not forward and config.vectors >= FEWEST_REREAD and elements > 1 and tile >= task.width
     reread = config.reread if can_reread else 0
+    staged = config.ahead > 0 and not reread and staging.fits(task, config, limits.target)
     template = KernelCall(
         catalog.norm(_family(task), task.stage, task.real == torch.float64, elements, config.vectors),
         limits.target,
@@ -213,6 +213,7 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
             "slots": config.rows,
             "prefetch": config.ahead * _rows_ahead(task, limits) if forward else config.prefetch,
             "reread": reread,
+            "staged": staged,
             "full": min(_full_vectors(side.width, config, elements) for side in task.sides),
             "block_lanes": task.block_size // elements if config.vectors else 0,
             "in_blocks": task.block_size > 0 and not config.vectors,
@@ -222,6 +223,7 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
         group_size=config.lanes * config.rows,
         resident=config.resident,
         access_bytes=_access_bytes(task, elements // catalog.accesses(_family(task))),
+        local_bytes=staging.local_bytes(task, config, limits.target, staged),
     )
     if forward:
         return norm_calls.forward(task, template, tile)

@@ -10,12 +10,11 @@ from ..._core.rows import NormTask
 from ..._core.sizes import divide_up
 from ..._schema.operands import BROADCAST
 from ..plan import Plan, Planner, next_power_of_two
-from . import norm_calls
+from . import norm_calls, plain_norms
 from .form import Form
 from .kernel_call import INTEL_LANES, IntelCore, KernelCall, Limits, TileConfig, check_config
 
 _MAX_TILES = 2**31 - 1
-_BYTES_IN_FLIGHT = 56 * 1024  # that a backward needs on each multiprocessor of an H200, to keep its memory busy
 
 
 @dataclass(frozen=True)
@@ -138,28 +137,11 @@ def _modulated_config(task: NormTask, limits: Limits, columns: int) -> NormConfi
     return NormConfig(rows, columns, _warps(rows * columns, 16, limits), stages, resident)
 
 
-def _is_common(task: NormTask, limits: Limits) -> bool:
-    """Whether it is a norm of 16-bit rows as wide as a model's, on NVIDIA, with no step beside a residual add."""
-    is_16_bit = all(each.dtype.itemsize == 2 for name, each in task.layouts.items() if name in task.strides)
-    fits = is_16_bit and 128 < task.width <= 8192 and len(task.summed_grads) <= 2
-    return limits.kind == "cuda" and task.is_plain_norm and fits
-
-
-def _common_config(task: NormTask, limits: Limits, columns: int) -> NormConfig:
-    """Returns the configuration that was nearly the best at each width on an H200.
-
-    A tile is padded to a power of two, and its padding takes threads but brings no bytes. So it has few warps.
-    """
-    if task.stage == "backward":
-        if columns <= 2048:
-            return NormConfig(2048 // columns, columns, 2, _stages(task, limits, 2048, 4, 0, 3), 4)
-        resident = 8192 // columns
-        wanted = 3 if 2 * resident * task.width * task.bytes_read >= _BYTES_IN_FLIGHT else 4
-        return NormConfig(1, columns, 8, _stages(task, limits, columns, resident, 0, wanted), resident)
-    rows = _rows(1024, columns)
-    if task.spec.center:  # each further warp has a share in two reductions
-        return NormConfig(rows, columns, 2 if 1536 <= task.width <= 2048 else max(1, columns // 2048))
-    return NormConfig(2 if columns == 1024 else rows, columns, max(2, columns // 1024))
+def _plain_config(task: NormTask, limits: Limits, columns: int) -> NormConfig:
+    if task.stage == "forward":
+        return NormConfig(*plain_norms.forward_tile(task, columns))
+    rows, warps, stages, resident = plain_norms.backward_pipeline(task, columns)
+    return NormConfig(rows, columns, warps, _stages(task, limits, rows * columns, resident, 0, stages), resident)
 
 
 def default_config(task: NormTask, limits: Limits) -> NormConfig:
@@ -177,8 +159,8 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
         return _rotary_config(task, limits, padded if padded <= widest else 4096)
     if task.steps & {"input_scale", "modulation"} and not task.quantised:
         return _modulated_config(task, limits, padded if padded <= widest else 4096)
-    if _is_common(task, limits) and (task.stage == "backward" or task.bytes_read == 2):
-        return _common_config(task, limits, padded)
+    if plain_norms.covers(task, limits):
+        return _plain_config(task, limits, padded)
     if task.stage == "forward":
         columns = padded if padded <= (32768 if slim and task.vector > 1 else 8192) else 16384 if slim else 4096
         if task.quantised or task.vector == 1:  # more arithmetic for each byte, so fewer threads to share a reduction
@@ -240,13 +222,14 @@ def plan(task: NormTask, config: NormConfig, limits: Limits) -> Plan[KernelCall]
     require(
         divide_up(task.rows, config.rows) * task.groups <= _MAX_TILES, f"it takes at most {_MAX_TILES} tiles of rows"
     )
+    form = Form(config.rows, config.columns, RELOAD=bool(config.reload))
+    if plain_norms.covers(task, limits):
+        form = plain_norms.fitted(form, task, config.warps)
     if task.stage == "forward":
-        form = Form(config.rows, config.columns, RELOAD=bool(config.reload), NATIVE_FP8=limits.native_fp8)
         one_turn = _heads_share_angles(task) and not config.reload and _has_same_angles(task, config.rows)
         form = form._replace(SAME_ANGLES=one_turn, WHOLE_MATRICES=_reads_whole_matrices(task, limits))
-        return norm_calls.forward(task, form, config.warps)
-    direct = config.stages > 1 and _has_direct_tables(task)
-    form = Form(config.rows, config.columns, config.stages, bool(config.reload), DIRECT_TABLES=direct)
+        return norm_calls.forward(task, form._replace(NATIVE_FP8=limits.native_fp8), config.warps)
+    form = form._replace(STAGES=config.stages, DIRECT_TABLES=config.stages > 1 and _has_direct_tables(task))
     return norm_calls.backward(task, form, config.warps, limits.compute_units * config.resident, limits)
 
 

@@ -77,13 +77,9 @@ class Policy(ABC):
     def resident(self, task: NormTask, held: int, group_size: int) -> int:
         """Returns how many work-groups should run at once on one core, if each work-item holds `held` elements."""
 
-    def most_vectors(self, task: NormTask) -> int:
-        """Returns a limit on a work-item's vectors, under which the planner takes the smallest team for the row.
-
-        A small team keeps more bytes in flight for each work-item, and has less to do for a reduction. With 0, the
-        planner goes by `wanted_vectors` instead, and avoids idle lanes.
-        """
-        return 0
+    def plain_config(self, task: NormTask, choices: Sequence[NormConfig], usual: NormConfig) -> NormConfig:
+        """Returns this device's choice for a plain norm. `usual` is the planner's, which goes by `wanted_vectors`."""
+        return usual
 
     def wanted_vectors(self, task: NormTask, elements: int, choices: Sequence[NormConfig]) -> int:
         """Returns how many vectors a work-item should hold. The planner takes the nearest that suits the row."""
@@ -156,6 +152,11 @@ class Policy(ABC):
         self, task: GemmTask, image: GemmImage, most_sub_groups: int, across: int | None
     ) -> GemmConfig:
         """Returns a configuration of the loop for many rows. `across` is the tuner's wish, if it has one."""
+
+
+def smallest_team(choices: Sequence[NormConfig], most_vectors: int) -> NormConfig | None:
+    allowed = (config for config in choices if config.vectors <= most_vectors)
+    return min(allowed, key=lambda config: (config.lanes, config.vectors), default=None)
 
 
 def with_resident(config: GemmConfig, sub_groups: int) -> GemmConfig:

@@ -15,8 +15,8 @@ from ...._core.sizes import divide_up
 from ...._schema.abi import ENGINE_DEPTH
 from ...grids import Sum
 from ...plan import next_power_of_two
-from ..configs import GemmConfig
-from .base import FewRows, Policy
+from ..configs import GemmConfig, NormConfig
+from .base import FewRows, Policy, smallest_team
 
 _ENGINES_PER_CORE = 8  # vector engines, which are what SYCL calls compute units
 _THREADS_PER_ENGINE = 8  # each runs one sub-group
@@ -55,9 +55,10 @@ class Intel(Policy):
             words += (2 + 3 * len(task.steps)) * vectors
         return words <= _ROW_WORDS[task.stage] or vectors == 1
 
-    def most_vectors(self, task: NormTask) -> int:
+    def plain_config(self, task: NormTask, choices: Sequence[NormConfig], usual: NormConfig) -> NormConfig:
+        """Takes the smallest team, which keeps the most bytes in flight and has the least to do for a reduction."""
         # An engine runs as many threads whatever registers they use, so only those limit what a work-item should hold.
-        return _ROW_WORDS[task.stage] // task.vector if task.is_plain_norm else 0
+        return smallest_team(choices, _ROW_WORDS[task.stage] // task.vector) or usual
 
     def resident(self, task: NormTask, held: int, group_size: int) -> int:
         return max(1, _ENGINES_PER_CORE * _THREADS_PER_ENGINE * self.limits.sub_group // group_size)

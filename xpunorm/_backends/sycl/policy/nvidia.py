@@ -15,6 +15,7 @@ from ...._schema.abi import FEWEST_REREAD, Reread
 from ...._schema.formats import NF4
 from ...grids import Sum
 from ..configs import GemmConfig, NormConfig
+from . import nvidia_plain
 from .base import FewRows, Policy, with_resident
 
 _REGISTERS = 65536  # of a multiprocessor
@@ -22,22 +23,12 @@ _MOST_REGISTERS = 192  # that one work-item should use
 _SPARE_REGISTERS = 32  # that a work-item needs beside the arrays that it holds
 _MOST_REREADING = 512  # work-items in a backward that reads twice; more would have too few registers each
 _WIDE_BYTES = 16384  # a row of this size keeps its work-group long enough for prefetching to pay
-_WIDE_COMMON_BYTES = 7168  # the same for a plain 16-bit LayerNorm, where it gains 2% on an H200
-_MANY_COLUMNS = 8192  # of partial sums, which fill the GPU with fewer work-items on each
-_WIDEST_MEASURED = 8192  # the plain 16-bit norms were timed at the widths of real models, from 256 to this
-# A backward prefetches if a multiprocessor would otherwise have no more bytes than this in flight. On an H200 that
-# takes LayerNorm from 1.35 times the floor to 1.19. With more in flight, it costs about 4%.
-_FEW_BYTES = 40960
+_MANY_COLUMNS = 5120  # of partial sums, which fill the GPU with fewer work-items on each
 _WANTED_SUB_GROUPS = 32  # on a multiprocessor, for one row times a quantised weight
 
 
 def _is_norm(task: NormTask) -> bool:
     return not (task.rope or task.elementwise)
-
-
-def _is_common(task: NormTask) -> bool:
-    """Whether it is a plain norm of 16-bit rows, as wide as a model's."""
-    return task.is_plain_norm and task.dtype.itemsize == 2 and task.width <= _WIDEST_MEASURED
 
 
 def _is_unaligned_backward(task: NormTask) -> bool:
@@ -66,6 +57,8 @@ class Nvidia(Policy):
         return super().live_words(task) + (0 if task.rope else _early_tensors(task))
 
     def fits_registers(self, task: NormTask, elements: int, vectors: int, lanes: int) -> bool:
+        if vectors == nvidia_plain.MOST_VECTORS and not nvidia_plain.covers(task):  # it was timed in no other call
+            return False
         return elements * vectors * self.live_words(task) + _SPARE_REGISTERS <= min(
             _REGISTERS // lanes, _MOST_REGISTERS
         )
@@ -74,19 +67,16 @@ class Nvidia(Policy):
         registers = held * self.live_words(task) + _SPARE_REGISTERS
         registers += _SPARE_REGISTERS // 2 if _is_unaligned_backward(task) else 0
         items = _REGISTERS // registers
-        if task.stage == "backward" and task.spec.center and _is_common(task):  # which has no registers to spare
+        if (
+            task.stage == "backward" and task.spec.center and nvidia_plain.covers(task)
+        ):  # which has no registers to spare
             items -= items % (4 * self.limits.sub_group)  # each quarter of a multiprocessor holds whole sub-groups
         return max(1, min(items, 1024) // group_size)
 
-    def most_vectors(self, task: NormTask) -> int:
-        if not _is_common(task):
-            return 0
-        if task.stage == "backward":  # one sub-group needs no barrier: 1.09 times the floor at width 768, against 1.24
-            return 3 if task.width <= 3 * task.vector * self.limits.sub_group else 0
-        if task.bytes_read > task.dtype.itemsize:  # two inputs keep enough bytes in flight in any team
-            return 0
-        # One vector takes up to 1.15 times a copy's time on an H200, and 1.4 with LayerNorm's two reductions.
-        return 4 if task.spec.center or task.width > 3 * task.vector * 256 else 3
+    def plain_config(self, task: NormTask, choices: Sequence[NormConfig], usual: NormConfig) -> NormConfig:
+        if not nvidia_plain.covers(task):
+            return usual
+        return (nvidia_plain.forward if task.stage == "forward" else nvidia_plain.backward)(task, choices, usual)
 
     def wanted_vectors(self, task: NormTask, elements: int, choices: Sequence[NormConfig]) -> int:
         if _is_unaligned_backward(task):
@@ -106,9 +96,7 @@ class Nvidia(Policy):
         if task.stage == "backward":
             # Where enough is in flight anyway, as with a third tensor or a wide row, prefetching does not pay.
             is_alone = config.resident == 1 and "grad_residual_out" not in task.layouts and task.width <= 8192
-            in_flight = config.resident * config.rows * task.width * task.bytes_read
-            is_starved = _is_common(task) and in_flight <= _FEW_BYTES
-            return replace(config, prefetch=int(is_alone or is_starved or _is_unaligned_backward(task)))
+            return replace(config, prefetch=int(is_alone or _is_unaligned_backward(task)))
         if task.rope:
             # Reading the tables early takes 1.0 times a copy's time against 1.15. With no norm, a cap on registers
             # makes the compiler issue all the loads first.
@@ -119,8 +107,7 @@ class Nvidia(Policy):
         config = replace(config, resident=resident if lanes > 256 else 0)  # a cap pays if it lets a second group in
         is_light = vectors and task.vector > 1 and task.bytes_read == task.dtype.itemsize and not task.steps
         # LayerNorm has two reductions to wait through, so the next row's bytes are fetched meanwhile.
-        least = _WIDE_COMMON_BYTES if _is_common(task) else _WIDE_BYTES // (1 + task.quantised)
-        is_wide = task.width * task.dtype.itemsize >= least
+        is_wide = task.width * task.dtype.itemsize >= _WIDE_BYTES // (1 + task.quantised)
         return replace(config, ahead=int(bool(is_light and task.spec.center and is_wide)))
 
     def reads_early(self, task: NormTask) -> bool:
@@ -152,7 +139,8 @@ class Nvidia(Policy):
     def sum_geometry(self, total: Sum) -> tuple[int, int]:
         columns, slices = super().sum_geometry(total)
         if total.segments is None and total.columns >= _MANY_COLUMNS:
-            return 64, columns * slices // 64
+            more = 64 if total.columns > 8192 else 32
+            return more, columns * slices // more
         return columns, slices
 
     def most_fused_rows(self, task: GemmTask, engine_can_run: bool) -> int:

@@ -56,6 +56,15 @@ def _weight(weight, group, span, every_row, F):
 
 
 @triton.jit
+def _without_padding(terms, F):
+    """Makes the padding's zeros -0.0. Adding that changes nothing, so the compiler drops all the work on them."""
+    if F.PADDING > 0:
+        negative_zero = tl.full((), -(2**31), tl.int32).to(tl.float32, bitcast=True)  # as a literal it loses its sign
+        terms = tl.where(tl.arange(0, F.BLOCK)[None, :] < F.BLOCK - F.PADDING, terms, negative_zero)
+    return terms
+
+
+@triton.jit
 def _row_sums(g, xhat, row_sums, index, live, F):
     """Returns each row's sum of g * xhat, and for LayerNorm its sum of g."""
     if F.TILES > 1 and not F.MEASURE:
@@ -64,9 +73,9 @@ def _row_sums(g, xhat, row_sums, index, live, F):
         projection = tl.sum(tl.load(saved, present, other=0.0), 1)
         total = tl.sum(tl.load(saved + 1, present, other=0.0), 1) if F.CENTER else projection
     elif F.CENTER:
-        projection, total = sum_both(product(g, xhat), g)
+        projection, total = sum_both(_without_padding(product(g, xhat), F), _without_padding(g, F))
     else:
-        projection = tl.sum(product(g, xhat), 1)
+        projection = tl.sum(_without_padding(product(g, xhat), F), 1)
         total = projection
     return projection[:, None], total[:, None]
 

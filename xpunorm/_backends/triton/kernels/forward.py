@@ -11,7 +11,7 @@ import triton.language as tl
 
 from .quantise import largest_bits, quantise, raise_amax, scale_of, store_blocks
 from .rotation import Tables, q_or_k, rotate, table_rows, turn_of
-from .rows import Span, load, load_broadcast, locate, span_of, starts, store
+from .rows import Span, load, load_broadcast, load_parameter, locate, span_of, starts, store
 from .steps import activation, all_finite, inverse_root, is_finite, product, round_to, shrink_factor, sum_both
 
 # Pointers to the start of each row, or None: for the steps before the statistics, those after, and the store.
@@ -51,22 +51,32 @@ def _average(total, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def _term(x, scale, mean, span, CENTRED: tl.constexpr):
+    if CENTRED:
+        return tl.where(span.inside, x * scale - mean, 0.0)
+    else:
+        return x * scale
+
+
+@triton.jit
 def _measure(held, scale, before, live, F, BLOCK: tl.constexpr):
     """Returns the variance of row * scale, its mean, and the rest of the mean that one number cannot hold."""
     mean = tl.zeros(live.shape, F.REAL)
     rest = mean
     for second in tl.static_range(0 if F.CENTER else 1, 2):
-        # Adding to -0.0 vanishes. That suits a held row's values, and would leave a bare product (see `product`).
-        squares = tl.zeros((live.shape[0], BLOCK), F.REAL)
-        sums = squares if held is None else tl.full((live.shape[0], BLOCK), -0.0, F.REAL)
-        for start in range(0, F.WIDTH, BLOCK):
-            span = span_of(start, F, BLOCK)
-            x = held if held is not None else _source(before, span, live, F)
-            x *= scale
-            if F.CENTER and second:
-                x = tl.where(span.inside, x - mean, 0.0)
-            sums += x
-            squares = tl.fma(x, x, squares)
+        if held is not None:
+            sums = _term(held, scale, mean, span_of(0, F, BLOCK), F.CENTER and second)
+            squares = product(sums, sums)
+            if before.gate is not None:
+                sums += 0.0  # or it would be a bare product (see `product`)
+        else:
+            sums = tl.zeros((live.shape[0], BLOCK), F.REAL)
+            squares = sums
+            for start in tl.range(0, F.WIDTH, BLOCK, loop_unroll_factor=F.UNROLL if BLOCK == F.BLOCK else 1):
+                span = span_of(start, F, BLOCK)
+                x = _term(_source(before, span, live, F), scale, mean, span, F.CENTER and second)
+                sums += x
+                squares = tl.fma(x, x, squares)
         if not F.CENTER:
             variance = _average(tl.sum(squares, 1), F.WIDTH)
         elif second:
@@ -94,12 +104,12 @@ def _result(y, moments, early, after, span, live, F):
     if F.NORMALISE:
         y = round_to((y - moments.mean - moments.rest if F.CENTER else y) * moments.rstd, F.NORMALISED)
     if after.weight is not None:
-        w = early.weight if early.weight is not None else load(after.weight, span, live, F)
+        w = early.weight if early.weight is not None else load_parameter(after.weight, span, live, F)
         if F.WEIGHT_OFFSET != 0:
             w += tl.full((), F.WEIGHT_OFFSET, F.REAL)
         unweighted, y = y, round_to(y * w, F.PRODUCT)
     if after.bias is not None:
-        b = load(after.bias, span, live, F)
+        b = load_parameter(after.bias, span, live, F)
         y = tl.fma(unweighted, w, b) if after.weight is not None and F.PRODUCT is None else y + b
     if after.gate is not None:
         y *= activation(load(after.gate, span, live, F), F.ACTIVATION)
@@ -118,7 +128,7 @@ def _result(y, moments, early, after, span, live, F):
 def _store_tiles(held, early, moments, before, after, results, live, F, BLOCK: tl.constexpr):
     """Scales and stores the rows. Any scales are for blocks that a tile holds whole."""
     largest = tl.zeros((live.shape[0], BLOCK // F.BLOCK_SIZE if F.LIMIT > 0 else 1), tl.int32)
-    for start in range(0, F.WIDTH, BLOCK):
+    for start in tl.range(0, F.WIDTH, BLOCK, loop_unroll_factor=F.UNROLL if BLOCK == F.BLOCK else 1):
         span = span_of(start, F, BLOCK)
         source = held if held is not None else _source(before, span, live, F)
         y = _result(source, moments, early, after, span, live, F)
@@ -198,7 +208,8 @@ def _normalise(held, early, before, after, results, live, F):
     if all_finite(variance):
         _finish(held, early, Moments(rstd, mean, rest), before, after, results, live, F, BLOCK)
     else:  # rare: the squares overflowed, so measure again at a smaller scale
-        PIECE: tl.constexpr = BLOCK if BLOCK < 1024 else 1024
+        # Pieces of another size are not unrolled, which would double the time to compile.
+        PIECE: tl.constexpr = BLOCK // 2 if F.UNROLL > 1 else BLOCK if BLOCK < 1024 else 1024
         shrink = shrink_factor(F.REAL)
         small, small_mean, small_rest = _measure(None, shrink, before, live, F, PIECE)
         small_rstd = tl.where(small == 0, inverse_root(small + eps), inverse_root(small) * shrink)
@@ -221,7 +232,7 @@ def _run(before, after, results, tile, live, F):
         _normalise(
             _source(before, whole, live, F) if F.WIDTH <= F.BLOCK else None,
             Early(
-                load(after.weight, whole, live, F) if EARLY and after.weight is not None else None,
+                load_parameter(after.weight, whole, live, F) if EARLY and after.weight is not None else None,
                 _scale(after, whole, live, F) if ROOMY and after.modulation_scale is not None else None,
                 _shift(after, whole, live, F) if ROOMY and after.modulation_shift is not None else None,
                 turn_of(after.tables, after.rows, whole, F) if ROOMY and F.SAME_ANGLES else None,

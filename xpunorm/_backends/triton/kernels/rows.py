@@ -9,7 +9,7 @@ from collections import namedtuple
 import triton
 import triton.language as tl
 
-from .steps import read, write
+from .steps import read, widen, write
 
 # Some columns of a row: which of them it has, and where each lies; with F.HALVES, where each pair's members lie.
 Span = namedtuple("Span", "start inside present first second")
@@ -46,7 +46,10 @@ def pairs_of(start, F, BLOCK: tl.constexpr):
 
 @triton.jit
 def span_of(start, F, BLOCK: tl.constexpr):
-    columns = start + tl.arange(0, BLOCK)[None, :]
+    offsets = tl.arange(0, BLOCK)
+    if F.ACCESS > 0:
+        offsets = tl.max_contiguous(offsets, F.ACCESS)
+    columns = start + offsets[None, :]
     inside = tl.full((1, BLOCK), True, tl.int1) if F.WIDTH % BLOCK == 0 else columns < F.WIDTH
     if F.HALVES:
         head, pair = pairs_of(start, F, BLOCK)
@@ -73,16 +76,30 @@ def paired(a, b):
 
 
 @triton.jit
+def _read_tile(pointers, mask, F):
+    x = tl.load(pointers, mask, other=0.0)
+    if x.dtype == tl.bfloat16:  # on NVIDIA, a conversion takes two instructions for the high half of a word
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return widen(x, F.REAL)
+
+
+@triton.jit
 def load(row_starts, span, live, F):
     """Reads a tile, with zeros outside the rows. `row_starts` may be one pointer, to a parameter.
 
     That is read for each row, from cache: one copy for all rows would drag the tile into that copy's layout.
     """
     SHAPE: tl.constexpr = (live.shape[0], span.first.shape[1])
-    x = read(tl.broadcast_to(row_starts + span.first, SHAPE), live & span.present, F.REAL)
+    x = _read_tile(tl.broadcast_to(row_starts + span.first, SHAPE), live & span.present, F)
     if F.HALVES:
-        x = paired(x, read(tl.broadcast_to(row_starts + span.second, SHAPE), live & span.present, F.REAL))
+        x = paired(x, _read_tile(tl.broadcast_to(row_starts + span.second, SHAPE), live & span.present, F))
     return x
+
+
+@triton.jit
+def load_parameter(start, span, live, F):
+    """Reads it for the rows past the end too. A thread's rows then have equal loads, which the assembler merges."""
+    return load(start, span, tl.full(live.shape, True, tl.int1), F)
 
 
 @triton.jit
