@@ -1,18 +1,26 @@
 #!/usr/bin/env bash
 # Measures everything that docs/performance.md shows for one GPU. It needs the `dev` and `hf` extras, and comfy-kitchen.
+# Each of the jobs holds a model, so 16 of them need about 135 GiB of the GPU's memory.
 #
-#   benchmarks/record.sh benchmarks/results/h100 [--jobs 16]
-set -euo pipefail
+#   benchmarks/record.sh benchmarks/results/h200 [--jobs 16]
+set -uo pipefail
 stem=${1:?give the results file, without .json}
 shift
-"${PYTHON:-python3}" -m xpunorm bench --suite first-call host memory --output "$stem-host.json" "$@"
-"${PYTHON:-python3}" -m xpunorm bench --suite rms family widths awkward few-rows scaling --output "$stem.json" "$@"
-"${PYTHON:-python3}" -m xpunorm bench --suite steps --output "$stem-steps.json" "$@"
-"${PYTHON:-python3}" -m xpunorm bench --suite gemm decoding quantised linear --no-compile --output "$stem-gemm.json" "$@"
-"${PYTHON:-python3}" -m xpunorm bench --suite comfy --output "$stem-comfy.json" "$@"
-models=$(dirname "$0")/models
-time_models() { "${PYTHON:-python3}" -m xpunorm bench --random-weights "$@"; }
-time_models --model "$models"/{llama,qwen3} --task decode train --output "$stem-model.json" "$@"
-time_models --model "$models"/{flux,wan} --output "$stem-image.json" "$@"
-time_models --model "$models"/{qwen3-1.7b,mistral-7b} --weights plain int8 nf4 --output "$stem-generate.json" "$@"
-time_models --model "$models"/qwen3-1.7b --task finetune --weights nf4 --output "$stem-finetune.json" "$@"
+options=("$@") models=$(dirname "$0")/models failed=0
+
+# A part that fails does not cost the others.
+record() {
+    "${PYTHON:-python3}" -m xpunorm bench --output "$stem$1.json" "${@:2}" "${options[@]}" || failed=1
+}
+
+record -host --suite first-call host memory
+record -generate --random-weights --model "$models"/{qwen3-1.7b,mistral-7b}
+record -nf4 --random-weights --model "$models"/{qwen3-1.7b,mistral-7b} --weights nf4
+record "" --suite rms family widths model-widths awkward few-rows scaling
+record -finetune --random-weights --model "$models"/qwen3-1.7b --task finetune --weights nf4
+record -gemm --suite gemm decoding quantised linear --no-compile
+record -image --random-weights --model "$models"/{flux,wan}
+record -comfy --suite comfy
+record -steps --suite steps
+record -model --random-weights --model "$models"/qwen3 --task decode train
+exit $failed

@@ -21,7 +21,6 @@ class Form(NamedTuple):
     DIRECT_TABLES: bool = False
     NATIVE_FP8: bool = False
     ACCESS: int = 0  # the most neighbouring elements that a thread takes; 0 leaves that to their alignment
-    UNROLL: int = 1  # forward: how many of a row's pieces are unrolled
     PADDING: int = 0  # backward: columns at the tile's end that every thread is known to have nothing in
 
     WIDTH: int = 0

@@ -176,7 +176,10 @@ def default_config(task: NormTask, limits: Limits) -> NormConfig:
         per_thread = 16 if columns <= 8192 or task.bytes_read > 2 or columns < padded else 32
         return NormConfig(rows, columns, max(4, _warps(rows * columns, per_thread, limits)))
     light = len(task.summed_grads) <= 1 and "gate" not in task.layouts
-    columns = padded if padded <= ((16384 if light and task.vector > 1 else 8192) if slim else 4096) else 4096
+    # In pieces, a LayerNorm that is wider than 8192 takes 1.3 to 1.5 times as long.
+    is_bare = task.is_plain_norm and len(task.summed_grads) == 2 and "grad_residual_out" not in task.layouts
+    widest = 16384 if (light and task.vector > 1) or (is_bare and task.spec.center) else 8192
+    columns = padded if padded <= (widest if slim else 4096) else 4096
     rows, reload = _rows(4096, columns), int(columns > 8192)
     warps = _warps(rows * columns, 32 if slim and columns != 4096 else 16, limits)
     resident = 1 if limits.kind == "cuda" and columns >= padded and task.vector > 1 else 2

@@ -72,7 +72,7 @@ def _measure(held, scale, before, live, F, BLOCK: tl.constexpr):
         else:
             sums = tl.zeros((live.shape[0], BLOCK), F.REAL)
             squares = sums
-            for start in tl.range(0, F.WIDTH, BLOCK, loop_unroll_factor=F.UNROLL if BLOCK == F.BLOCK else 1):
+            for start in range(0, F.WIDTH, BLOCK):
                 span = span_of(start, F, BLOCK)
                 x = _term(_source(before, span, live, F), scale, mean, span, F.CENTER and second)
                 sums += x
@@ -128,7 +128,7 @@ def _result(y, moments, early, after, span, live, F):
 def _store_tiles(held, early, moments, before, after, results, live, F, BLOCK: tl.constexpr):
     """Scales and stores the rows. Any scales are for blocks that a tile holds whole."""
     largest = tl.zeros((live.shape[0], BLOCK // F.BLOCK_SIZE if F.LIMIT > 0 else 1), tl.int32)
-    for start in tl.range(0, F.WIDTH, BLOCK, loop_unroll_factor=F.UNROLL if BLOCK == F.BLOCK else 1):
+    for start in range(0, F.WIDTH, BLOCK):
         span = span_of(start, F, BLOCK)
         source = held if held is not None else _source(before, span, live, F)
         y = _result(source, moments, early, after, span, live, F)
@@ -208,8 +208,7 @@ def _normalise(held, early, before, after, results, live, F):
     if all_finite(variance):
         _finish(held, early, Moments(rstd, mean, rest), before, after, results, live, F, BLOCK)
     else:  # rare: the squares overflowed, so measure again at a smaller scale
-        # Pieces of another size are not unrolled, which would double the time to compile.
-        PIECE: tl.constexpr = BLOCK // 2 if F.UNROLL > 1 else BLOCK if BLOCK < 1024 else 1024
+        PIECE: tl.constexpr = BLOCK if BLOCK < 1024 else 1024
         shrink = shrink_factor(F.REAL)
         small, small_mean, small_rest = _measure(None, shrink, before, live, F, PIECE)
         small_rstd = tl.where(small == 0, inverse_root(small + eps), inverse_root(small) * shrink)
