@@ -21,6 +21,4 @@ record -finetune --random-weights --model "$models"/qwen3-1.7b --task finetune -
 record -gemm --suite gemm decoding quantised linear --no-compile
 record -image --random-weights --model "$models"/{flux,wan}
 record -comfy --suite comfy
-record -steps --suite steps
-record -model --random-weights --model "$models"/qwen3 --task decode train
 exit $failed

@@ -116,7 +116,7 @@ def test_doctor_checks_an_intel_gpus_driver(monkeypatch, version, verdict):
 
 
 @pytest.mark.parametrize(
-    ("name", "shown"), [("h100", "rms_norm forward"), ("h100-model", "GPU time"), ("cpu", "first call")]
+    ("name", "shown"), [("h200", "rms_norm forward"), ("h200-image", "GPU time"), ("cpu", "first call")]
 )
 def test_stored_results_still_open(capsys, name, shown):
     assert main(["bench", "--read", str(Path(__file__).parent.parent / "benchmarks" / "results" / f"{name}.json")]) == 0

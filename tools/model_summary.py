@@ -1,69 +1,67 @@
-"""The whole models' speed-ups on stock, as a table and as a plot, and their first calls."""
+"""Tables of whole models under `generate`, `Trainer` and `torch.compile`."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 from xpunorm._bench import results
-from xpunorm._bench.models import STOCK
+from xpunorm._bench.model_uses import COMPILE, LIGER, NO_GRAPHS, NO_REPLAY, OPTIMIZE, FineTuning, Generation
+from xpunorm._bench.models import STOCK, Side
 from xpunorm._tables.formats import OverheadResult
 
-_WORK = {
-    "Llama decoding, from Python": "llama decode bfloat16: called from Python",
-    "Qwen3 decoding, from Python": "qwen3 decode bfloat16: called from Python",
-    "Llama decoding, graph replay": "llama decode bfloat16: replayed as a graph",
-    "Qwen3 decoding, graph replay": "qwen3 decode bfloat16: replayed as a graph",
-    "Qwen3 training, GPU time": "qwen3 train bfloat16: GPU time",
-    "Flux step, GPU time": "flux forward bfloat16: GPU time",
-    "Wan step, GPU time": "wan forward bfloat16: GPU time",
+_MODELS = {
+    "Qwen3-1.7B, bfloat16": "qwen3-1.7b generate bfloat16",
+    "Qwen3-1.7B, 4-bit NF4": "qwen3-1.7b generate bfloat16 nf4",
+    "Mistral-7B, bfloat16": "mistral-7b generate bfloat16",
+    "Mistral-7B, 4-bit NF4": "mistral-7b generate bfloat16 nf4",
 }
-_COLOURS = {
-    "xpunorm on sycl": "#0068b5",
-    "xpunorm on triton": "#d55e00",
-    "xpunorm_inductor on triton": "#e69f00",
-    "inductor": "#009e73",
-    "liger": "#cc79a7",
-}
+_IMAGE_MODELS = {"Flux": "flux forward bfloat16", "Wan": "wan forward bfloat16"}
+_IMAGE_FIGURES = {"GPU time": "{:.1f}", "called from Python": "{:.1f}", "first call": "{:.0f}"}
+_FINETUNING = "qwen3-1.7b finetune bfloat16 nf4"
 
 
-def _speed_ups(records: Sequence[OverheadResult]) -> dict[str, tuple[float, dict[str, float]]]:
-    """Returns, for each piece of work, stock's milliseconds and the speed-up of each side that ran."""
-    found = {record["name"]: record["values"] for record in records}
-    return {
-        work: (times[STOCK], {side: times[STOCK] / times[side] for side in _COLOURS if side in times})
-        for work, name in _WORK.items()
-        for times in [found[name]]
-    }
+def _on_each_backend(way: str) -> list[str]:
+    return [str(Side(way, backend)) for backend in results.OURS]
 
 
-def table(records: Sequence[OverheadResult]) -> str:
+_WITH_GRAPHS = [STOCK, COMPILE, *_on_each_backend(OPTIMIZE)]
+_WITHOUT_GRAPHS = [STOCK, NO_GRAPHS, *_on_each_backend(NO_REPLAY)]
+
+
+def _cells(record: OverheadResult, sides: Sequence[str], shown: Callable[[float], str]) -> list[str]:
+    return [shown(record["values"][side]) if side in record["values"] else "-" for side in sides]
+
+
+def _by_model(records: Sequence[OverheadResult], figure: str, sides: list[str], shown: Callable[[float], str]) -> str:
+    found = {record["name"]: record for record in records}
+    rows = ([model, *_cells(found[f"{name}: {figure}"], sides, shown)] for model, name in _MODELS.items())
+    return results.markdown(["model", *sides], rows)
+
+
+def tokens_a_second(records: Sequence[OverheadResult], with_graphs: bool = True) -> str:
+    sides = _WITH_GRAPHS if with_graphs else _WITHOUT_GRAPHS
+    return _by_model(records, "a token", sides, lambda milliseconds: f"{1000 / milliseconds:.0f}")
+
+
+def first_replies(records: Sequence[OverheadResult]) -> str:
+    return _by_model(records, Generation.first, _WITH_GRAPHS, "{:.0f}".format)
+
+
+def finetuning(records: Sequence[OverheadResult]) -> str:
+    found, sides = {record["name"]: record for record in records}, [STOCK, LIGER, *_on_each_backend(OPTIMIZE)]
     rows = (
-        [work, f"{stock:.2f}", *(f"{gains[side]:.2f}x" if side in gains else "-" for side in _COLOURS)]
-        for work, (stock, gains) in _speed_ups(records).items()
+        [f"{figure}, {record['unit']}", *_cells(record, sides, "{:.0f}".format)]
+        for figure in ("a step", "peak memory", FineTuning.first)
+        for record in [found[f"{_FINETUNING}: {figure}"]]
     )
-    return results.markdown(["work", "stock, ms", *_COLOURS], rows)
+    return results.markdown(["figure", *sides], rows)
 
 
-def first_calls(records: Sequence[OverheadResult]) -> str:
+def image_steps(records: Sequence[OverheadResult]) -> str:
+    found = {record["name"]: record for record in records}
+    sides = [STOCK, "inductor", *_on_each_backend("xpunorm"), str(Side("xpunorm_inductor", "sycl"))]
     rows = (
-        [task, *(f"{record['values'][side]:.0f}" if side in record["values"] else "-" for side in _COLOURS)]
-        for record in records
-        if (task := record["name"].removesuffix(" bfloat16: first call")) != record["name"]
+        [f"{model}: {figure}, {record['unit']}", *_cells(record, sides, shown.format)]
+        for model, name in _IMAGE_MODELS.items()
+        for figure, shown in _IMAGE_FIGURES.items()
+        for record in [found[f"{name}: {figure}"]]
     )
-    return results.markdown(["model and task", *_COLOURS], rows)
-
-
-def draw(records: Sequence[OverheadResult], device: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    speed_ups, figure = _speed_ups(records), Figure(figsize=(10, 3.4), layout="constrained")
-    panel, width = figure.subplots(), 0.84 / len(_COLOURS)
-    for place, (side, colour) in enumerate(_COLOURS.items(), -(len(_COLOURS) // 2)):
-        bars = {at + place * width: gains[side] for at, (_, gains) in enumerate(speed_ups.values()) if side in gains}
-        panel.bar_label(panel.bar(list(bars), bars.values(), width, color=colour, label=side), fmt="%.1f", fontsize=7)
-    panel.axhline(1, color="black", linestyle="--", linewidth=1)
-    panel.set_xticks(range(len(speed_ups)), [work.replace(", ", ",\n") for work in speed_ups], fontsize=9)
-    panel.set_ylabel("speed-up on the stock model")
-    panel.set_title(f"{device}, bfloat16, three or four blocks of each model", fontsize=10)
-    panel.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(_COLOURS), frameon=False, fontsize=9)
-    figure.savefig(path, metadata={"Date": None})
+    return results.markdown(["figure", *sides], rows)

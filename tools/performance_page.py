@@ -1,4 +1,4 @@
-"""Writes docs/performance.md, its plots and the README's table from the files in benchmarks/results."""
+"""Writes docs/performance.md, its plot and the README's table from the files in benchmarks/results."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,15 +14,17 @@ from . import model_summary
 ROOT = Path(__file__).resolve().parent.parent
 PAGE, README = ROOT / "docs" / "performance.md", ROOT / "README.md"
 _BEGIN, _END = "<!-- make performance -->", "<!-- end -->"
-_MODELS, _IMAGES, _GEMMS, _NORMS = "h100-model", "h100-image", "h100-gemm", "h100"
+_NORMS, _GEMMS, _IMAGES = "h200", "h200-gemm", "h200-image"
+_GENERATE, _NF4, _FINETUNE = "h200-generate", "h200-nf4", "h200-finetune"
 _CONTENTS = {
-    _MODELS: "a few layers of Llama and Qwen3, with first calls and memory",
+    _GENERATE: "`generate` in bfloat16",
+    _NF4: "`generate` with NF4 weights",
+    _FINETUNE: "a step of `Trainer` with QLoRA",
     _IMAGES: "a few blocks of Flux and Wan",
     _GEMMS: "the fused GEMMs, beside the split route, from 1 row to 65,536",
     _NORMS: "each norm at each width, and odd, very wide and few rows",
-    "h100-steps": "modulation, RoPE, gates and block scales",
-    "h100-comfy": "comfy-kitchen's functions, beside its own backends",
-    "h100-host": "what a call costs the host, and the activations that are kept",
+    "h200-comfy": "comfy-kitchen's functions, beside its own backends",
+    "h200-host": "what a call costs the host, and the activations that are kept",
     "cpu": "the SYCL CPU device",
 }
 
@@ -31,21 +33,21 @@ def _read(name: str) -> ResultsFile:
     return results.read(ROOT / "benchmarks" / "results" / f"{name}.json")
 
 
-def _blocks() -> list[OverheadResult]:
-    return _read(_MODELS)["overheads"] + _read(_IMAGES)["overheads"]
+def _replies() -> list[OverheadResult]:
+    return _read(_GENERATE)["overheads"] + _read(_NF4)["overheads"]
 
 
-def _speed_ups() -> str:
+def _headline() -> str:
     return (
-        f"Speed-ups on the stock model under `torch.compile`, on an {_read(_MODELS)['device']}. Each model has a real\n"
-        f"one's widths, but only three or four of its blocks.\n\n{model_summary.table(_blocks())}"
+        f"Tokens a second from `generate`, on an {_read(_GENERATE)['device']}, for whole models with random weights.\n"
+        f"transformers does not compile NF4 models.\n\n{model_summary.tokens_a_second(_replies())}"
     )
 
 
-def _widths() -> list[KernelResult]:
+def _suite(name: str) -> list[KernelResult]:
     """Fails if the file lacks one of the suite's workloads."""
     found = {results.workload_of(record): record for record in _read(_NORMS)["kernels"]}
-    return [found[work] for work in SUITES["widths"]]
+    return [found[work] for work in SUITES[name]]
 
 
 def _span(ratios: Iterable[float]) -> str:
@@ -79,17 +81,37 @@ def render() -> str:
 
 **No figure here comes from an Intel GPU.** They are from NVIDIA's, where `sycl` is the same source compiled to PTX.
 An Arc card has far less bandwidth, so expect other ratios, and [measure your own model](benchmarking.md#whole-models).
-That also times `generate` and `Trainer` under `optimize`, for which no figures are recorded here.
+Our figures use no tuning table, as on an Arc card.
 
-## Whole models
+## Generating text
 
-{_speed_ups()}
+{_headline()}
 
-Seconds for the first call, with every cache empty. Several processes started together, which lengthens each.
+On so fast a card, the stock model waits for the CPU, which launches each of its small kernels. A slower card, or a
+faster CPU, gains less.
 
-{model_summary.first_calls(_blocks())}
+Arc A and Meteor Lake have no graphs. These are the tokens a second without them, on the same card:
 
-![Speed-ups on the stock model](models.svg)
+{model_summary.tokens_a_second(_replies(), with_graphs=False)}
+
+Seconds for the very first reply, of 72 tokens, with every cache empty. Ten or more such processes ran at once, which
+lengthens each. Ours count [the trial](optimize.md#replay), which later processes skip.
+
+{model_summary.first_replies(_replies())}
+
+## Fine-tuning
+
+QLoRA of Qwen3-1.7B under `Trainer`, with 2,048 tokens a step, on an {_read(_FINETUNE)["device"]}. The
+matrix products and attention stay torch's, so there is less to gain than in decoding.
+
+{model_summary.finetuning(_read(_FINETUNE)["overheads"])}
+
+## Under `torch.compile`
+
+One forward of a few blocks of each model, at its real widths, on an {_read(_IMAGES)["device"]}. `inductor` is torch's
+own compiler, and the others are [ours](compile.md).
+
+{model_summary.image_steps(_read(_IMAGES)["overheads"])}
 
 ## A layer's matrix products
 
@@ -100,11 +122,12 @@ Our time for a decoder layer's add, norm, GEMMs and gate, over that of its bare 
 
 ## The norms alone
 
-Geometric means over widths from 64 to 16384, in bfloat16 and float32, on an {_read(_NORMS)["device"]} with its
-tuning table. The *floor* is the time of a plain copy or add of as many bytes. The *peers* are torch, `torch.compile`
-and Liger.
+Geometric means over the widths of real models, from 256 to 8192, in bfloat16, on an {_read(_NORMS)["device"]}.
+The *floor* is the time of a plain copy or add of as many bytes. The *peers* are torch, `torch.compile` and Liger.
 
-{results.summary_table(_widths())}
+{results.summary_table(_suite("model-widths"))}
+
+Narrower, wider and odd rows are further from the floor, and so is float32. [Tuning](tuning.md) may gain there.
 
 ![Bandwidth against width](bandwidth.svg)
 
@@ -125,12 +148,11 @@ xpunorm bench --read benchmarks/results/{_GEMMS}.json
 def with_headline(readme: str) -> str:
     """Returns the README with the figures between its two markers made anew."""
     before, after = readme[: readme.index(_BEGIN)], readme[readme.index(_END) :]
-    return f"{before}{_BEGIN}\n{_speed_ups()}\n\n{after}"
+    return f"{before}{_BEGIN}\n{_headline()}\n\n{after}"
 
 
 if __name__ == "__main__":
     matplotlib.rcParams["svg.hashsalt"] = "xpunorm"  # or each drawing of the same figures would have new ids
     PAGE.write_text(render())
     README.write_text(with_headline(README.read_text()))
-    plot.draw(_widths(), _read(_NORMS)["device"], PAGE.with_name("bandwidth.svg"))
-    model_summary.draw(_blocks(), _read(_MODELS)["device"], PAGE.with_name("models.svg"))
+    plot.draw(_suite("widths"), _read(_NORMS)["device"], PAGE.with_name("bandwidth.svg"))
