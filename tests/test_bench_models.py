@@ -88,6 +88,13 @@ def test_a_flag_that_does_not_apply_is_refused(capsys, flags, message):
     assert main(["bench", *flags.split()]) == 1 and message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("weights", "compiled"), [("", True), ("int8", True), ("nf4", False)])
+def test_transformers_compile_is_a_side_only_where_transformers_compiles(tmp_path, weights, compiled):
+    run = model_tasks.Run(hub.find(str(folder_of(tmp_path, "llama"))), "generate", "bfloat16", weights, True, None)
+    sides = models.sides(run, torch.device("cuda"), ["sycl"], with_inductor=True)
+    assert (models.Side("transformers' compile") in sides) == compiled
+
+
 def test_a_failure_with_no_message_is_still_reported(monkeypatch):
     def fail(name, subfolder):
         raise OSError

@@ -117,6 +117,7 @@ own compiler, and the others are [ours](compile.md).
 
 Our time for a decoder layer's add, norm, GEMMs and gate, over that of its bare bfloat16 GEMMs alone, on an
 {_read(_GEMMS)["device"]}. Lower is better, and each range is over layers of widths 2048 to 4096.
+The lowest ratios are for q, k and v, which the stock model makes with three small products, and we with one.
 
 {_decoding()}
 
