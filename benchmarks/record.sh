@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Measures everything that docs/performance.md shows for one GPU. It needs the `dev` and `hf` extras, and comfy-kitchen.
-# Each of the jobs holds a model, so 16 of them need about 135 GiB of the GPU's memory.
+# Each of the jobs holds a model, so 16 of them need a card as large as an H200.
 #
 #   benchmarks/record.sh benchmarks/results/h200 [--jobs 16]
 set -uo pipefail

@@ -30,12 +30,13 @@ def test_each_work_item_of_a_sycl_forward_has_well_over_one_read_in_flight(op, l
 
 
 @pytest.mark.parametrize("op", NORMS)
-def test_a_sycl_backward_asks_for_its_next_row_unless_it_has_over_40_kib_in_flight(op):
+def test_a_sycl_backward_has_40_kib_in_flight_on_each_multiprocessor(op):
     for task in tasks(op, "backward"):
         config = sycl.default_config(task, H100)
         in_flight = config.resident * config.rows * task.width * task.bytes_read
         is_staged = sycl.plan(task, config, H100).calls[0].constants["staged"]
         assert in_flight > 40960 or config.prefetch or is_staged, task.width
+        assert (1 + config.prefetch + is_staged) * in_flight >= 40960, task.width
 
 
 @pytest.mark.parametrize("op", NORMS)
@@ -101,3 +102,9 @@ def test_a_backward_is_staged_only_if_its_row_fits_in_local_memory():
     too_wide, usual = sycl.PLANNER.plan(task, H100, settings).calls[0], sycl.PLANNER.plan(narrow, H100, {}).calls[0]
     assert (too_wide.constants["staged"], too_wide.local_bytes) == (False, 8192)
     assert (usual.constants["staged"], usual.local_bytes) == (True, 2 * 4096 * 2 + 8 * 16)
+
+
+@pytest.mark.parametrize("op", NORMS)
+def test_a_backward_that_is_wider_than_a_models_never_gets_five_vectors(op):
+    wide = (replace(tasks(op, "backward")[0], width=width) for width in range(8256, 32769, 64))
+    assert [task.width for task in wide if sycl.default_config(task, H100).vectors == 5] == []

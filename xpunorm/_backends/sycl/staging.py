@@ -35,5 +35,5 @@ def fits(task: NormTask, config: NormConfig, target: Target) -> bool:
 
 
 def local_bytes(task: NormTask, config: NormConfig, target: Target, staged: bool) -> int:
-    """Returns `KernelCall.local_bytes`."""
+    """Returns how much of its largest array in local memory the kernel uses, or 0 if that has a fixed size."""
     return max(_SUMS_BYTES, _staged_bytes(config) * staged) if _has_the_code(task, config, target) else 0

@@ -1,4 +1,4 @@
-"""Tiles for the norms that most models call, on NVIDIA. They are the ones that suit both an H100 and an H200.
+"""Tiles for the norms that most models call, on NVIDIA. They were chosen from times on an H100 and an H200.
 
 A tile is padded to a power of two, and its padding takes threads but brings no bytes. So these have few warps.
 """
@@ -23,7 +23,8 @@ def forward_tile(task: NormTask, padded: int) -> tuple[int, int, int]:
     width, adds = task.width, "residual" in task.layouts
     if task.spec.center and not adds:  # each further warp has a share in two reductions
         # Programs with fewer than about 600 elements end sooner than the GPU can start them.
-        rows, is_full = 2 if 512 < width < 640 else max(1, 1024 // padded), width == padded or 1536 <= width <= 2048
+        rows = 2 if 512 < width < 640 else max(1, 1024 // padded)
+        is_full = width == padded or 1536 <= width <= 2048
         return rows, padded, max(1, padded // (1024 if is_full else 2048))
     rows = 2 if padded == 1024 and not adds else max(1, 1024 // padded)
     return rows, padded, 1 if padded == 512 else max(2, padded // 1024)

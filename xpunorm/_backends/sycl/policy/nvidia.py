@@ -57,7 +57,7 @@ class Nvidia(Policy):
         return super().live_words(task) + (0 if task.rope else _early_tensors(task))
 
     def fits_registers(self, task: NormTask, elements: int, vectors: int, lanes: int) -> bool:
-        if vectors == nvidia_plain.MOST_VECTORS and not nvidia_plain.covers(task):  # it was timed in no other call
+        if not nvidia_plain.allows(task, vectors):
             return False
         return elements * vectors * self.live_words(task) + _SPARE_REGISTERS <= min(
             _REGISTERS // lanes, _MOST_REGISTERS
@@ -67,9 +67,8 @@ class Nvidia(Policy):
         registers = held * self.live_words(task) + _SPARE_REGISTERS
         registers += _SPARE_REGISTERS // 2 if _is_unaligned_backward(task) else 0
         items = _REGISTERS // registers
-        if (
-            task.stage == "backward" and task.spec.center and nvidia_plain.covers(task)
-        ):  # which has no registers to spare
+        has_no_spare_registers = task.stage == "backward" and task.spec.center and nvidia_plain.covers(task)
+        if has_no_spare_registers:
             items -= items % (4 * self.limits.sub_group)  # each quarter of a multiprocessor holds whole sub-groups
         return max(1, min(items, 1024) // group_size)
 
@@ -118,7 +117,8 @@ class Nvidia(Policy):
         if task.stage != "backward" or elements == 1 or not is_plain:
             return []
         found, prefetch = [], int(task.width * task.bytes_read <= 4 * _WIDE_BYTES)
-        for reread, vectors in itertools.product((Reread.source, Reread.both), built):
+        allowed = [vectors for vectors in built if nvidia_plain.allows(task, vectors)]
+        for reread, vectors in itertools.product((Reread.source, Reread.both), allowed):
             lanes = self.team_for(divide_up(task.width, elements * vectors))
             words = elements * vectors * (len(task.summed_grads) + (reread is Reread.source)) + _SPARE_REGISTERS
             if vectors >= FEWEST_REREAD and lanes <= _MOST_REREADING and words * lanes <= _REGISTERS:
@@ -139,8 +139,8 @@ class Nvidia(Policy):
     def sum_geometry(self, total: Sum) -> tuple[int, int]:
         columns, slices = super().sum_geometry(total)
         if total.segments is None and total.columns >= _MANY_COLUMNS:
-            more = 64 if total.columns > 8192 else 32
-            return more, columns * slices // more
+            wider = 64 if total.columns > 8192 else 32
+            return wider, columns * slices // wider
         return columns, slices
 
     def most_fused_rows(self, task: GemmTask, engine_can_run: bool) -> int:

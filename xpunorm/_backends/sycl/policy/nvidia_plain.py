@@ -11,7 +11,7 @@ from .. import staging
 from ..configs import NormConfig
 from .base import smallest_team
 
-MOST_VECTORS = 5  # of 8 elements. Five fit such widths as 576, 1152 and 2560, which fewer would pad
+_MOST_VECTORS = 5  # of 8 elements. Five fit such widths as 576, 1152 and 2560, which fewer would pad
 # A backward wants about 40 KiB in flight on each multiprocessor. With 24 it takes 1.3 times the floor, and not 1.15.
 _WANTED_BYTES, _FEWEST_BYTES = 40960, 32768
 _STAGING_ITEMS = {2: 640, 3: 512, 5: 256}  # for each count of vectors: the work-items that the registers allow
@@ -20,6 +20,11 @@ _STAGING_ITEMS = {2: 640, 3: 512, 5: 256}  # for each count of vectors: the work
 def covers(task: NormTask) -> bool:
     """Whether it is a plain norm of 16-bit rows, as wide as a model's."""
     return task.is_plain_norm and task.dtype.itemsize == 2 and task.width <= 8192
+
+
+def allows(task: NormTask, vectors: int) -> bool:
+    """Whether a default may have that many vectors. Five have been timed only in the norms that this file covers."""
+    return vectors != _MOST_VECTORS or covers(task)
 
 
 def _span(task: NormTask, config: NormConfig) -> int:
@@ -31,9 +36,9 @@ def forward(task: NormTask, choices: Sequence[NormConfig], usual: NormConfig) ->
     if task.bytes_read > task.dtype.itemsize:  # two inputs keep enough bytes in flight in any team
         return usual
     if not task.spec.center:
-        most = MOST_VECTORS if 512 < task.width <= 640 else 3 if task.width <= 6144 else 4
+        most = _MOST_VECTORS if 512 < task.width <= 640 else 3 if task.width <= 6144 else 4
         return smallest_team(choices, most) or usual
-    heavy = [each for each in choices if 3 <= each.vectors <= MOST_VECTORS]
+    heavy = [each for each in choices if 3 <= each.vectors <= _MOST_VECTORS]
     if task.width < 256 or not heavy:
         return smallest_team(choices, 4) or usual
     config = min(heavy, key=lambda each: (_span(task, each), each.lanes))

@@ -98,7 +98,7 @@ def load(row_starts, span, live, F):
 
 @triton.jit
 def load_parameter(start, span, live, F):
-    """Reads it for the rows past the end too. A thread's rows then have equal loads, which the assembler merges."""
+    """Reads a weight or a bias, even for rows past the last. The assembler then merges a thread's equal loads."""
     return load(start, span, tl.full(live.shape, True, tl.int1), F)
 
 
